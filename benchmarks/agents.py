@@ -18,7 +18,8 @@ from statistics import geometric_mean
 from msgspec.structs import replace
 
 from benchmarks import unseen
-from benchmarks.baselines import REFERENCES, SCENARIOS_PER_FAMILY, SHARED, refereed
+from benchmarks.baselines import REFERENCES, SCENARIOS_PER_FAMILY, refereed
+from benchmarks.data import SHARED
 from duetto.cli.output import print_table
 from duetto.config import compose
 from duetto.platform.core.rules import LIVE_RULES, NO_RULES

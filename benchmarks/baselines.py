@@ -6,13 +6,13 @@ Every schedule is checked and scored by the independent referee. Figures are geo
 import argparse
 import csv
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import geometric_mean
 
+from benchmarks.data import SHARED
 from duetto.cli.output import print_table
 from duetto.platform.core.policy import Policy
 from duetto.platform.formats.topologies import load_topology
@@ -23,7 +23,6 @@ from duetto.policies.heuristics.backfilling import Easy, Saf
 from duetto.policies.heuristics.greedy import Fifo, Sjf
 from duetto.policies.heuristics.planner import Planner
 
-SHARED = Path(os.environ.get("DUETTO_SHARED", "../shared"))
 POLICIES = {"fifo": Fifo, "sjf": Sjf, "planner": Planner, "easy": Easy, "saf": Saf}
 SCENARIOS_PER_FAMILY = 8
 

@@ -9,7 +9,6 @@ The planner is told the layer and transfer times, and one mean contention figure
 """
 
 import ast
-import os
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ import numpy as np
 import polars as pl
 from msgspec import structs
 
+from benchmarks.data import PROFILES
 from duetto.platform.chains.devices import Pool
 from duetto.platform.chains.kernels import Network
 from duetto.platform.chains.layer_tables import ROCK_PI_UNITS, RockPi
@@ -26,7 +26,6 @@ from duetto.platform.chains.pacing import Floats, Pacing, pace
 from duetto.platform.chains.sharing import Mappings, SharingModel
 from duetto.platform.topology import DeviceGroup
 
-PROFILES = Path(os.environ.get("DUETTO_SHARED", "../shared")) / "data/profiles"
 STAND_INS = {"big": ("3A021JEHN02756", "big"), "little": ("3A021JEHN02756", "little"), "gpu": ("jetson", "cuda")}
 CONVOLUTIONS = [0, 2, 4, 5, 6]  # among the stages of the dense CNN
 

@@ -28,7 +28,6 @@ from duetto.policies.colocation.planner import REMAPPING, MixPlan, plan_mix
 BUDGET = Budget(evaluations=30_000)
 BASE_BUDGET = Budget(evaluations=90_000)  # without the estimator, evaluations are cheaper
 GAP = 0.005  # to which the exact optimum is solved
-LEFT_OUT = "googlenet"
 
 
 def cost(board: Board) -> None:
@@ -77,13 +76,16 @@ def mixes(board: Board) -> None:
         means = [statistics.geometric_mean(some) for some in (gains, gains[~np.array(broken[name])])]
         rows.append([name, *(f"{gain:.3f}" for gain in (*means, gains.min(), gains.max())), sum(broken[name])])
     print_table(["method", "mean", "where it keeps the floors", "least", "greatest", "mixes with a floor broken"], rows)
-    print_errors(board, plans, None)
+    print_errors(board, [(plan, None) for plan in plans])
 
 
-def print_errors(board: Board, plans: Iterable[MixPlan], only: str | None) -> None:
-    """A network that the board and the prediction both hold at its floor would flatter the error, and is left out."""
+def print_errors(board: Board, plans: Iterable[tuple[MixPlan, str | None]]) -> None:
+    """Each plan comes with the network to look at, or None for all.
+
+    A network that the board and the prediction both hold at its floor would flatter the error, and is left out.
+    """
     errors = defaultdict(list)
-    for plan in plans:
+    for plan, only in plans:
         model, mapping = plan.objective.model, plan.mapping[None]
         loads = board.loads(model, mapping)
         true, counted = pace(loads, model.demand), np.array([only in (None, name) for name in members(model.networks)])
@@ -94,23 +96,24 @@ def print_errors(board: Board, plans: Iterable[MixPlan], only: str | None) -> No
             errors[name, "throughput of a network above its floor"].extend(abs(pacing.rates / true.rates - 1)[free])
             errors[name, "load of a network on a unit"].extend(abs(predicted[used] / loads[used] - 1))
     rows = [
-        [what, *(f"{np.mean(errors[name, what]):.1%}" for name in ("estimator", "analytic"))]
+        [what, *(f"{mean(errors[each, what]):.1%}" for mean in (np.mean, np.median) for each in (name, "analytic"))]
         for name, what in list(errors)
         if name == "estimator"
     ]
-    print_table([f"mean error, on the mappings picked{f', for {only}' if only else ''}", "estimator", "analytic"], rows)
+    print_table(["error, on the mappings picked", "mean: estimator", "analytic", "median: estimator", "analytic"], rows)
 
 
 def unseen(board: Board) -> None:
     from benchmarks.colocation_estimator import train
 
-    estimator = train(board, LEFT_OUT)
-    chosen = [mix for mix in unseen_mixes(board) if LEFT_OUT in members(mix)][:20]
-    favoured = [[each.changed(priority=10 if LEFT_OUT in each.name else 1) for each in mix] for mix in chosen]
-    print(f"Simulated: trained without {LEFT_OUT}; 20 unseen mixes in which it has the highest priority")
-    print_errors(
-        board, (plan_mix(mix, board.pool, estimator, budget=Budget(evaluations=10_000)) for mix in favoured), LEFT_OUT
-    )
+    plans = []
+    for left_out in board.networks:
+        estimator = train(board, left_out)
+        for mix in [mix for mix in unseen_mixes(board) if left_out in members(mix)][:20]:
+            favoured = [each.changed(priority=10 if left_out in each.name else 1) for each in mix]
+            plans.append((plan_mix(favoured, board.pool, estimator, budget=Budget(evaluations=10_000)), left_out))
+    print("Simulated: each network is left out of training in turn, and given the highest priority in 20 unseen mixes")
+    print_errors(board, plans)
 
 
 def priority(board: Board) -> None:

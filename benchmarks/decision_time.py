@@ -2,7 +2,8 @@
 
 Alibaba's 2023 pods, drawn again and again, wait on its 1,523 nodes. Arrivals keep the backlog full.
 An event is all that follows one job's end: learning from it, and every start that it allows, in the core too. One
-decision is one of those starts, or the event if it has none.
+decision is one of those starts, or the event if it has none. The run is deterministic, so it is repeated and each
+event takes its least time: on a virtual machine other tenants can slow a core by half.
 """
 
 import argparse
@@ -58,10 +59,12 @@ def main() -> None:
     parser.add_argument("policies", nargs="*", default=["dual", "planner"], help="names or policy files")
     parser.add_argument("--waiting", type=int, default=100_000)
     parser.add_argument("--events", type=int, default=2000)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     rows = []
     for policy in options.policies:
-        cuts = [quantiles(times, n=100) for times in decision_times(policy, options.waiting, options.events)]
+        runs = [decision_times(policy, options.waiting, options.events) for _ in range(options.repeats)]
+        cuts = [quantiles(map(min, zip(*repeats, strict=True)), n=100) for repeats in zip(*runs, strict=True)]
         rows.append([cut[percent - 1] for cut in cuts for percent in (50, 99)])
     figures = ("decision median, ms", "p99", "event median, ms", "event p99", f"median over {options.policies[-1]}'s")
     cells = ([f"{value:.2f}" for value in (*row, row[0] / rows[-1][0])] for row in rows)

@@ -6,11 +6,11 @@ They are offered one by one and never leave; a pod that the policy does not star
 
 import argparse
 import csv
-import os
 import random
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.data import TRACES
 from duetto.cli.output import print_table
 from duetto.config import compose
 from duetto.platform.core.core import Core
@@ -22,7 +22,7 @@ from duetto.platform.topology import Topology
 from duetto.platform.units import MILLI
 from duetto.policies.loading import build_policy
 
-DATA = Path(os.environ.get("DUETTO_SHARED", "../shared")) / "data/traces/alibaba-gpu-2023"
+DATA = TRACES / "alibaba-gpu-2023"
 DEMAND = 1.3
 PUBLISHED_FGD = {"default": 95.39, "gpuspec33": 94.55, "multigpu50": 97.18}  # Weng et al., USENIX ATC 2023
 

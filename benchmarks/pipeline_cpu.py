@@ -18,7 +18,8 @@ import msgspec
 import torch
 from msgspec import structs
 
-from benchmarks.pipeline_plans import PROFILES, regret, regret_row
+from benchmarks.data import DATA
+from benchmarks.pipeline_plans import regret, regret_row
 from duetto import Client, pipeline
 from duetto.cli.output import print_table
 from duetto.platform.chains.devices import Pool
@@ -30,7 +31,7 @@ from duetto.policies.pipelines.profiling import Stopwatch, time_program
 from duetto.policies.pipelines.units import units_at_hand
 from tests.support.service import Service
 
-MATRICES = PROFILES.parent / "matrices"
+MATRICES = DATA / "matrices"
 ITEMS, WARM_UP, CORA_WIDTH = 120, 10, 512
 
 

@@ -6,7 +6,6 @@ over the K40m's; GEMM on the U280 at its peak; the fastest link.
 """
 
 import itertools
-import os
 import re
 import statistics
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import get_args
 import polars as pl
 from msgspec import structs
 
+from benchmarks.data import PROFILES
 from duetto.cli.output import print_table
 from duetto.platform.chains.devices import Pool
 from duetto.platform.chains.fitting import Sample, fit_chain, fit_formula
@@ -24,7 +24,6 @@ from duetto.platform.chains.stages import Plan, cost_of
 from duetto.platform.topology import DeviceGroup, Link, Node, Topology
 from duetto.policies.pipelines.planner import DEFAULT_BALANCE, Objective, best_plan
 
-PROFILES = Path(os.environ.get("DUETTO_SHARED", "../shared")) / "data/profiles"
 LINKS = (10.5e9, 26.3e9, 64e9)  # PCIe 3 and PCIe 4 as measured; PCIe 5 at its nominal speed
 WIDTH, COLUMNS_PER_PASS = 128, 8
 V100_OVER_K40M = 14.0 / 4.29  # peak single precision

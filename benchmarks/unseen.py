@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from benchmarks.baselines import SHARED
+from benchmarks.data import PROFILES, TRACES
 from duetto.platform.formats.traces.drafting import draft_topology
 from duetto.platform.formats.traces.reader import read_trace
 from duetto.platform.formats.traces.settings import TraceSettings
@@ -18,7 +18,6 @@ from duetto.platform.topology import DeviceGroup, Node, Topology
 from duetto.platform.units import MILLI
 from duetto.platform.workloads.varied import Scenario
 
-TRACES = SHARED / "data/traces"
 PRICES = {"v100": 0.74, "p100": 0.43, "k80": 0.135}
 PHILLY_CLUSTERS = ("6214e9", "7f04ca", "103959", "b436b2", "e13805", "ee9e8c", "ed69ec", "2869ce")  # not Gavel's three
 PHILLY_JOBS, LOG_JOBS = 1500, 5000
@@ -31,7 +30,7 @@ def philly(number: int, told: bool) -> Scenario:
     exact; if not, the scheduler knows only each job's program and size.
     """
     log = read_trace(TRACES / "philly/philly.csv", TraceSettings(where={"cluster": (PHILLY_CLUSTERS[number],)}))
-    table = json.loads((SHARED / "data/profiles/gpu/gavel/simulation_throughputs.json").read_text())
+    table = json.loads((PROFILES / "gpu/gavel/simulation_throughputs.json").read_text())
     rates = {model: {ast.literal_eval(key): row["null"] for key, row in table[model].items()} for model in PRICES}
     rng, trace = random.Random(number), []
     for traced in log.jobs():

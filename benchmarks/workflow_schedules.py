@@ -4,16 +4,15 @@ Everything is simulated. Ratios are geometric means over paired runs, with their
 """
 
 import argparse
-import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 from msgspec import structs
 
+from benchmarks.data import DATA
 from duetto.cli.output import print_table
 from duetto.platform.formats.topologies import load_topology
 from duetto.platform.topology import Node, Topology
@@ -29,7 +28,6 @@ from duetto.policies.workflows.loading import POLICIES, load_policy
 from duetto.policies.workflows.symphony import WEIGHTS, Symphony, Teacher
 from duetto.workflows import Task, Variant, Workflow, load, simulate
 
-DATA = Path(os.environ.get("DUETTO_SHARED", "../shared")) / "data"
 SAGA = {
     "1000genome-chameleon-2ch-100k-001": 355.04,
     "epigenomics-chameleon-hep-1seq-100k-001": 76.86,

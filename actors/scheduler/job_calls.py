@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _LOG_CHUNK = 1024**2
 _LOG_PAUSES = (0.02, 0.5)  # between looks at a quiet job's output: the first, and the longest
 _NODE_PATIENCE = 15.0
+_RECALL_PATIENCE = 3.0
 _PAGE_BYTES = 3 * 1024**2  # gRPC clients take 4 MiB by default
 
 
@@ -117,15 +118,21 @@ class JobCalls:
         return answer
 
     async def cancel(self, caller: Caller, request: pb.JobIds) -> pb.Empty:
-        for job in self._own(caller, request.ids):
+        jobs = self._own(caller, request.ids)
+        for job in jobs:
             if job.state <= pb.RUNNING:
                 self.scheduler.cancel(job, f"cancelled by {caller.user}")
-        return self._changed("cancelled", caller, request.ids)
+        reply = self._changed("cancelled", caller, request.ids)
+        await self._until_taken_back(jobs)
+        return reply
 
     async def hold(self, caller: Caller, request: pb.JobIds) -> pb.Empty:
-        for job in self._waiting(caller, request.ids, "be held"):
+        jobs = self._waiting(caller, request.ids, "be held")
+        for job in jobs:
             self.scheduler.hold(job.id, True)
-        return self._changed("held", caller, request.ids)
+        reply = self._changed("held", caller, request.ids)
+        await self._until_taken_back(jobs)
+        return reply
 
     async def release(self, caller: Caller, request: pb.JobIds) -> pb.Empty:
         jobs = self._own(caller, request.ids)
@@ -194,6 +201,15 @@ class JobCalls:
             if job.state > (pb.RUNNING if job.tasks else pb.PENDING):
                 raise InputError(f"job {job.id} is {STATES[job.state]}; only a waiting job can {change}")
         return jobs
+
+    async def _until_taken_back(self, jobs: Sequence[Brief]) -> None:
+        """A job that was handed ahead could begin until its worker has heard, so the reply waits for that."""
+        ahead = self.scheduler.handed_ahead()
+        ours = {other for job in jobs for other in ahead if job.id <= other <= job.id + job.tasks}
+        deadline = self.scheduler.clock() + _RECALL_PATIENCE
+        while ours and self.scheduler.clock() < deadline:
+            await asyncio.sleep(0.005)
+            ours &= self.scheduler.handed_ahead()
 
     def _changed(self, how: str, caller: Caller, ids: Sequence[int]) -> pb.Empty:
         log.info(how, extra={"user": caller.user, "jobs": ids[:20], "count": len(ids)})

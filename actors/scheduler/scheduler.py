@@ -183,6 +183,10 @@ class Scheduler:
         """Jobs that a worker has been given, and that have not been seen to end."""
         return list(self._recorder.lane_of)
 
+    def handed_ahead(self) -> set[int]:
+        """Those of them that still wait there, behind another."""
+        return self._recorder.lane_of.keys() - self._recorder.began.keys()
+
     def began_at(self, job: int) -> float | None:
         return self._recorder.began.get(job)
 

@@ -18,6 +18,7 @@ from duetto.actors.stages.leases import Lease, LeaseError, Queue
 from duetto.actors.stages.stage import ItemError, Key, Parcel, StageActor
 from duetto.platform.errors import DuettoError
 from duetto.platform.topology import DeviceGroup
+from duetto.policies.pipelines.packing import pack, unpack
 from duetto.policies.pipelines.programs import Step, described
 
 _RETRIES = 2
@@ -100,7 +101,7 @@ class Crew:
     def carry(self, route: Sequence[Hop], item: Any) -> Delivery:
         """The item's result, exactly once: if a stage is lost, the item starts again from its input."""
         try:
-            parcel = Parcel(cloudpickle.dumps(item))
+            parcel = Parcel(pack(item))
         except Exception as error:
             raise ItemError(f"it cannot be sent to a stage: {described(error)}") from error
         with suppress(RayError):
@@ -167,7 +168,7 @@ def _send(route: Sequence[Hop], parcel: Parcel) -> Delivery:
     result: Parcel = ray.get(passed)
     if result.error:
         raise result.error
-    return Delivery(cloudpickle.loads(result.packed), result.seconds)
+    return Delivery(unpack(result.packed), result.seconds)
 
 
 def _packed(steps: Mapping[Key, Step]) -> dict[Key, bytes]:

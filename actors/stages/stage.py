@@ -1,5 +1,6 @@
 """The actor that runs steps on one leased device."""
 
+import ctypes
 import os
 import socket
 import sys
@@ -13,6 +14,7 @@ from ray import cloudpickle
 
 from duetto.actors.stages.holder import Offer
 from duetto.platform.errors import DuettoError
+from duetto.policies.pipelines.packing import Packed
 from duetto.policies.pipelines.programs import described
 from duetto.policies.pipelines.units import Unit
 
@@ -31,7 +33,7 @@ class ItemError(DuettoError):
 class Parcel(NamedTuple):
     """An item on its way."""
 
-    packed: bytes
+    packed: Packed
     seconds: tuple[float, ...] = ()  # that each stage so far has spent on it
     error: ItemError | None = None
 
@@ -46,6 +48,7 @@ class StageActor:
         self._unit = unit
         self._steps: dict[Key, tuple[str, Callable[[Any], Any]]] = {}
         unit.enter()
+        _keep_freed_memory()
 
     def pid(self) -> int:
         return os.getpid()
@@ -76,9 +79,17 @@ class StageActor:
                 value = function(value)
             packed = self._unit.pack(value)
         except Exception as error:
-            return Parcel(b"", error=ItemError(f"{name} raised {described(error)}", name, traceback.format_exc()))
+            return Parcel(Packed(), error=ItemError(f"{name} raised {described(error)}", name, traceback.format_exc()))
         time.sleep(max(0.0, start + pace - time.perf_counter()))
         return Parcel(packed, (*parcel.seconds, time.perf_counter() - start))
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc gives each item's tensors back to the kernel, and the next item pays a fault for every page."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, 256 * 2**20)
+    mallopt(mmap_threshold, 32 * 2**20)
 
 
 def _end_with(lease: socket.socket) -> None:

@@ -5,5 +5,8 @@ defaults:
   - _self_
 
 task:
-  families: {gpu: 0.68, team: 0.1, batch: 0.22}
-  validation_cases: 40
+  families: {gpu: 0.74, team: 0.15, batch: 0.11}
+  validation_cases: 60
+trainer:
+  steps: 4500000
+  validate_every: 1500000

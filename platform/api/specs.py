@@ -86,15 +86,19 @@ def core_job(spec: pb.JobSpec, job_id: int, user: str, submitted: float, tasks: 
         priority=spec.priority,
         limit=spec.time_limit or None,
         estimate=spec.estimate or None,
-        speeds=tuple(sorted(spec.speeds.items())),
-        after=tuple(Dependency(one.job, _CONDITIONS[one.on]) for one in spec.after),  # type: ignore[arg-type]
+        speeds=tuple(sorted(spec.speeds.items())) if spec.speeds else (),
+        after=tuple(map(_dependency, spec.after)) if spec.after else (),
         retries=spec.retries,
         retry_delay=spec.retry_delay if spec.HasField("retry_delay") else DEFAULT_RETRY_DELAY,
         preemptible=spec.preemptible,
         held=spec.held,
         tasks=tasks,
-        throttle=spec.array.throttle,
+        throttle=spec.array.throttle if tasks else 0,
     )
+
+
+def _dependency(one: pb.Dependency) -> Dependency:
+    return Dependency(one.job, _CONDITIONS[one.on])  # type: ignore[arg-type]
 
 
 def shown_name(spec: pb.JobSpec) -> bytes:

@@ -107,6 +107,9 @@ class View(Protocol):
     def any_room(self, request: Request) -> bool:
         """Whether `has_room` is true anywhere; much cheaper than asking it."""
 
+    def room_on(self, request: Request, sites: Iterable[int]) -> bool:
+        """Whether `has_room` is true for any of a few sites; cheaper still, on a large cluster."""
+
     def with_room(self, requests: Iterable[Request]) -> list[Request]:
         """Those for which `any_room` is true; cheaper than asking for each."""
 

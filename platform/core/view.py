@@ -70,6 +70,10 @@ class CoreView:
     def any_room(self, request: Request) -> bool:
         return self._cluster.any_room(request)
 
+    def room_on(self, request: Request, sites: Iterable[int]) -> bool:
+        pools, suited = self._cluster.pools, self._cluster.shape_sites(request).mask
+        return any(suited.item(site) and pools[site].machine.free.holds(request, pools[site]) for site in sites)
+
     def with_room(self, requests: Iterable[Request]) -> list[Request]:
         return self._cluster.with_room(requests)
 

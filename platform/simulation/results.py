@@ -1,6 +1,7 @@
 """What happened in a simulation: a record for each job, and the figures that policies are compared by."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from duetto.platform.core.jobs import Job, JobState, Outcome, Run
+from duetto.platform.core.jobs import Job, JobState, Outcome, Request, Run
 
 SLOWDOWN_FLOOR = 10.0
 """Bounded slowdown counts a shorter run as this many seconds."""
@@ -88,15 +89,19 @@ class Result:
 
     def utilizations(self) -> dict[str, float]:
         """By kind: the part of the cluster that jobs held, from the first submission to the last end."""
-        held = dict.fromkeys(("cpu", "gpu", "fpga"), 0.0)
+        seconds: dict[Request, float] = defaultdict(float)
+        first, last = math.inf, -math.inf
         for record in self.records:
-            cpus, _, gpus, fpgas = record.job.request.totals
-            seconds = record.jct - record.wait
-            held["cpu"] += cpus * seconds
-            held["gpu"] += gpus * seconds
-            held["fpga"] += fpgas * seconds
-        span = max((record.end for record in self.records), default=0.0)
-        span -= min((record.job.submitted for record in self.records), default=0.0)
+            job = record.job
+            first = job.submitted if job.submitted < first else first
+            for each in record.runs:
+                seconds[job.request] += each.end - each.run.started
+                last = each.end if each.end > last else last
+        span = max(last - first, 0.0)
+        held = {
+            kind: sum(request.totals[place] * total for request, total in seconds.items())
+            for kind, place in (("cpu", 0), ("gpu", 2), ("fpga", 3))
+        }
         return {kind: held[kind] / (size * span) if span else 0.0 for kind, size in self.capacity.items() if size}
 
     def utilization(self) -> float:
@@ -109,16 +114,17 @@ class Result:
 
     def metrics(self) -> dict[str, float]:
         """With no job run, every figure is 0."""
-        records = self.records
-        jcts = sorted(record.jct for record in records) or [0.0]
+        # One pass, since in a long log each record is a cache miss.
+        rows = [(record.jct, record.wait, record.bounded_slowdown, record.fee) for record in self.records]
+        jcts, waits, slowdowns, fees = zip(*rows or [(0.0,) * 4], strict=True)
         return {
-            "jobs": len(records),
+            "jobs": len(rows),
             "skipped": len(self.skipped),
             "mean_jct": fmean(jcts),
-            "p99_jct": jcts[int(0.99 * (len(jcts) - 1))],
-            "max_wait": max((record.wait for record in records), default=0.0),
-            "mean_bounded_slowdown": fmean([record.bounded_slowdown for record in records] or [0.0]),
-            "mean_fee": fmean([record.fee for record in records] or [0.0]),
+            "p99_jct": sorted(jcts)[int(0.99 * (len(jcts) - 1))],
+            "max_wait": max(waits),
+            "mean_bounded_slowdown": fmean(slowdowns),
+            "mean_fee": fmean(fees),
             "utilization": self.utilization(),
             "fallbacks": self.fallbacks,
         }

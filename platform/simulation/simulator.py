@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from heapq import heappop, heappush
+from operator import attrgetter
 
 from duetto.platform.core.core import Core
 from duetto.platform.core.events import AttemptEnded, Ended, Finished, NodeJoined, Start, Stop, Submitted, Tick
@@ -18,6 +19,7 @@ from duetto.platform.topology import Topology
 from duetto.platform.units import MILLI
 
 _MOST_IDLE_TICKS = 100_000  # in a row, with nothing running and nothing to come
+_ARRIVAL = attrgetter("job.submitted", "job.id")
 
 
 class Simulation:
@@ -36,7 +38,7 @@ class Simulation:
     ) -> None:
         if rules.lanes:
             raise InputError("rules.lanes is for a live service only: a simulated worker has no round trip to save")
-        self._to_come = sorted(trace, key=lambda traced: (traced.job.submitted, traced.job.id), reverse=True)
+        self._to_come = sorted(trace, key=_ARRIVAL, reverse=True)
         self.now = self._to_come[-1].job.submitted if self._to_come else 0.0
         self.core = Core(policy, rules)
         for node in topology.machines:
@@ -101,7 +103,7 @@ class Simulation:
             capacity["cpu"] += round(status.node.cpus * MILLI)
             capacity["gpu"] += len(status.free_gpus) * MILLI
             capacity["fpga"] += len(status.free_fpgas) * MILLI
-        records = sorted(self.ended, key=lambda record: (record.job.submitted, record.job.id))
+        records = sorted(self.ended, key=_ARRIVAL)
         fallbacks = self.core.policy.fallbacks - self._fallbacks_before
         return Result(records, list(self._skipped), capacity, fallbacks)
 

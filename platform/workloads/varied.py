@@ -12,26 +12,31 @@ from duetto.platform.workloads.sessions import Sessions
 Scenario = tuple[Topology, list[TraceJob]]
 Rng = np.random.Generator
 
+_GPUS_PER_WINDOW = 96  # a larger cluster gets more jobs, or it would never fill
+
 
 def gpu_cluster(seed: int, jobs: int) -> Scenario:
     """Two to four GPU models and whole-GPU jobs. In half of them, estimates are off and racks secretly slow."""
     rng = np.random.default_rng(seed)
     uncertain = rng.random() < 0.5
     topology = Topology(_gpu_nodes(rng, slow_racks=uncertain))
-    habits = _habits(rng, jobs)
+    gpus = sum(node.devices[0].count for node in topology.nodes)
+    habits = _habits(rng, max(jobs, jobs * gpus // _GPUS_PER_WINDOW))
     habits.update(kinds={"gpu": 1}, told="noisy" if uncertain else "exact")
     habits["load"] *= 0.75 if uncertain else 1  # the racks' mean speed
     return topology, Sessions(**habits).generate(topology, seed)
 
 
 def team_cluster(seed: int, jobs: int) -> Scenario:
-    """CPUs, GPUs and FPGAs, with gangs, part-GPU jobs and priorities, and users who may say little."""
+    """CPUs, GPUs and FPGAs on one machine or many; gangs, part-GPUs, priorities, and users who may say little."""
     rng = np.random.default_rng(seed)
     nodes = _gpu_nodes(rng, slow_racks=rng.random() < 0.3)
-    if rng.random() < 0.25:
-        nodes = nodes[:1]
     boards = DeviceGroup("fpga", "fpga", int(rng.integers(1, 4)), price=0.8, reconfiguration=Seconds(4))
-    topology = Topology((*nodes, Node("fpga", cpus=16, devices=(boards,))))
+    if rng.random() < 0.5:
+        gpus = DeviceGroup("gpu", "gpu", int(rng.choice([1, 1, 2, 4])), price=1)
+        topology = Topology((Node("alone", cpus=int(rng.choice([6, 8, 12, 16])), devices=(gpus, boards)),))
+    else:
+        topology = Topology((*nodes, Node("fpga", cpus=16, devices=(boards,))))
     habits = _habits(rng, jobs) | {
         "runtime": _log_uniform(rng, 300, 3e4),
         "told": str(rng.choice(["exact", "noisy", "noisy", "limits", "nothing"])),
@@ -71,7 +76,8 @@ FAMILIES = {"gpu": gpu_cluster, "team": team_cluster, "batch": batch_pool}
 
 def _gpu_nodes(rng: Rng, slow_racks: bool) -> tuple[Node, ...]:
     models, size = int(rng.choice([2, 3, 3, 3, 4])), int(rng.choice([4, 8, 8, 8]))
-    counts = rng.integers(1, 3, models) if rng.random() < 0.65 else rng.integers(2, 5, models)
+    fewest, most = rng.choice([(1, 2), (2, 4), (4, 8)], p=[0.6, 0.3, 0.1])
+    counts = rng.integers(fewest, most + 1, models)
     if rng.random() < 0.5:
         counts[:] = counts[0]
     speeds = np.sort([1, *np.exp(-rng.uniform(0, 1, models - 2)), rng.uniform(0.15, 0.5)])[::-1]
@@ -92,12 +98,12 @@ def _habits(rng: Rng, jobs: int) -> dict[str, Any]:
         "load": _log_uniform(rng, 0.55, 1.7),
         "runtime": _log_uniform(rng, 2e4, 2e5),
         "projects": int(rng.integers(15, 60)),
-        "spread_between": rng.uniform(0.6, 1.6),
-        "spread_within": rng.uniform(0.6, 1.5),
+        "spread_between": rng.uniform(0.6, 2.2),
+        "spread_within": rng.uniform(0.6, 2),
         "session_tail": rng.uniform(0.7, 1.8),
         "scripted": rng.uniform(0.2, 1),
         "clumping": rng.uniform(0, 1.2),
-        "narrowness": rng.uniform(0.5, 2),
+        "narrowness": rng.uniform(0.5, 2.5),
         "wide_runs": rng.uniform(-0.5, 0),
         "speed_spread": rng.uniform(0.2, 0.6),
         "own_programs": float(rng.random() < 0.3),

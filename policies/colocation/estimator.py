@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from duetto.platform.chains.kernels import Kernel
-from duetto.platform.chains.layers import DESCRIPTOR_SIZE, descriptors
+from duetto.platform.chains.layers import DESCRIPTOR_SIZE, descriptors, memory_share
 from duetto.platform.chains.pacing import Floats, pace
 from duetto.platform.chains.sharing import Mappings, SharingModel
 from duetto.platform.errors import InputError
@@ -23,8 +23,8 @@ KIND = "colocation-estimator"
 SHIPPED = Path(__file__).with_name("estimator.safetensors")
 
 CODES, CODE_SIZE, WIDTH = 64, 16, 16
-TOKEN_SIZE = 10 + CODE_SIZE
-USAGE, PRESENT = 0, 1  # columns of a token
+USAGE, PRESENT, MEMORY_SHARE, FIRST_CODE = 0, 1, 10, 11  # columns of a token
+TOKEN_SIZE = FIRST_CODE + CODE_SIZE
 LAYERS = {
     "encoder.0": (DESCRIPTOR_SIZE, 48),
     "encoder.1": (48, CODE_SIZE),
@@ -96,8 +96,9 @@ class CorrectedModel:
 
     def __init__(self, model: SharingModel, estimator: Estimator) -> None:
         self._model, self._weights = model, estimator.file.weights
-        codes = np.zeros((len(model.blocks), len(model.networks), CODE_SIZE), np.float32)
-        codes[np.arange(len(model.blocks)), model.owner] = [estimator.embed(block) for block in model.blocks]
+        codes = np.zeros((len(model.blocks), len(model.networks), 1 + CODE_SIZE), np.float32)
+        described = [(2 * memory_share(block.layers), *estimator.embed(block)) for block in model.blocks]
+        codes[np.arange(len(model.blocks)), model.owner] = described
         self._codes = codes.reshape(len(codes), -1)
         most_cores = max(unit.cores for unit in model.units)
         self._units = np.array(
@@ -130,5 +131,5 @@ class CorrectedModel:
         tokens[..., 7:10] = self._units[:, None]
         placed = (mappings[:, None] == np.arange(len(model.units))[:, None]) * working.astype(np.float32)[:, None]
         codes = placed.reshape(-1, len(model.blocks)) @ self._codes
-        tokens[..., 10:] = codes.reshape(*loads.shape, CODE_SIZE) * inverse.astype(np.float32)[..., None]
+        tokens[..., MEMORY_SHARE:] = codes.reshape(*loads.shape, -1) * inverse.astype(np.float32)[..., None]
         return loads, tokens.reshape(len(mappings), -1, TOKEN_SIZE)

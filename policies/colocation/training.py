@@ -14,6 +14,7 @@ from duetto.policies.files import Description, PolicyFile
 
 _BATCH = 128
 _COMMITMENT = 0.25
+_CODE_NOISE = 0.3  # or the codes would serve to recognise the few networks in training, and mislead on others
 
 
 def untrained(described: Sequence[Layer], steps: int = 600, seed: int = 0) -> Estimator:
@@ -57,10 +58,15 @@ def trained(
     )
     weights = {name: torch.tensor(array) for name, array in start.file.weights.items()}
     generator = torch.Generator().manual_seed(seed)
+    spread = weights["codebook"].std(dim=0)
 
     def loss() -> Tensor:
         batch = torch.randint(len(tokens), (min(_BATCH, 4 * len(tokens)),), generator=generator)
-        predicted = layers.log_factors(weights, tokens[batch], torch)
+        shown = tokens[batch]
+        shown[..., layers.FIRST_CODE :] += (
+            _CODE_NOISE * spread * torch.randn(len(batch), 1, len(spread), generator=generator)
+        )
+        predicted = layers.log_factors(weights, shown, torch)
         errors = torch.nn.functional.smooth_l1_loss(predicted, targets[batch], reduction="none", beta=0.02)
         return (errors * importance[batch]).sum() / importance[batch].sum()
 

@@ -19,7 +19,7 @@ UNUSABLE = 1e7
 BURST_GAP = 120.0
 """Submissions at most this many seconds apart may be one script's."""
 
-MOST_COLUMNS = 32
+MOST_COLUMNS = 128
 """A market with more sites than this is large."""
 
 _MEMORY = 256  # arrivals that the averages reach back over
@@ -93,7 +93,7 @@ class Market:
 
     def __init__(self, name: str, sites: Sequence[Site], demand: Demand, worth: dict[str, float]) -> None:
         """`worth` is what an earlier layout had learnt of each model."""
-        self.demand = demand
+        self.name, self.demand = name, demand
         chosen = [index for index, site in enumerate(sites) if _market_of_site(site) == name]
         self.sites = np.array(chosen, np.intp)
         self.size = np.array([sites[index].size for index in chosen], float)
@@ -105,6 +105,7 @@ class Market:
         self.total_size = max(float(self.size.sum()), 1)
         self.mean_price = float(self.price @ self.size) / self.total_size
         self.worth = np.array([worth.get(model, 1.0) for model in self.models])  # arrivals' mean relative speed on it
+        self.capacity = self._count_capacity()  # in thousandths of a device that is every job's best
         self.large = len(chosen) > MOST_COLUMNS
         self.model_price = (np.bincount(self.model, self.price) / np.bincount(self.model)).round(9).tolist()
         self._profiles: dict[tuple[Request, tuple[tuple[str, float], ...]], Profile] = {}
@@ -133,9 +134,10 @@ class Market:
         if len(self.models) <= 1:
             self.demand.note(now, job, forecast, profile.best or 1, self.total_size)
         else:
-            rate = self.demand.note(now, job, forecast, profile.best or 1, self.capacity())
+            rate = self.demand.note(now, job, forecast, profile.best or 1, self.capacity)
             # A floor, since a model that nobody has wanted yet is not free.
             self.worth += rate * (np.maximum(profile.relative, 0.05) - self.worth)
+            self.capacity = self._count_capacity()
 
     def by_column(self, by_site: Floats) -> Floats:
         """Values for the market's sites or, in a large market, their mean for each model."""
@@ -144,6 +146,9 @@ class Market:
     def free_worth(self, view: View) -> float:
         return float(view.free[self.sites] @ self.worth[self.model])
 
-    def capacity(self) -> float:
-        """In thousandths of a device that is every job's best."""
+    def slots(self) -> float:
+        """The jobs that it can finish in one mean run time."""
+        return self.capacity * self.demand.seconds / self.demand.work
+
+    def _count_capacity(self) -> float:
         return float(self.model_size @ self.worth) or 1.0

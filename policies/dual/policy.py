@@ -1,6 +1,7 @@
 """The dual agents as a `Policy`."""
 
 import math
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,13 @@ from duetto.policies.dual.candidates import Candidate, fillers, leading_jobs
 from duetto.policies.dual.market import MOST_COLUMNS, Demand, Market, market_of
 from duetto.policies.dual.network import Architecture, NetworkAgents
 from duetto.policies.dual.objective import Objective
-from duetto.policies.dual.pricing import StandingQuotes, quotes
+from duetto.policies.dual.pricing import Quote, quotes
 from duetto.policies.dual.releases import Releases
 from duetto.policies.dual.room import RoomFinder
 from duetto.policies.dual.rounds import Round
 from duetto.policies.dual.siting import Siting
 from duetto.policies.dual.spaces import Agents
+from duetto.policies.dual.standing import StandingQuotes
 from duetto.policies.estimators.beliefs import Beliefs
 from duetto.policies.files import read_policy_file
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME
@@ -29,7 +31,7 @@ from duetto.policies.heuristics.correction import DEFAULT_RUNTIME
 KIND = "dual"
 SHIPPED_WEIGHTS = Path(__file__).with_name("dual.safetensors")
 WINDOW = 96
-"""The most jobs that the agents see in one round: enough bookings to reach the least wanted of 32 sites."""
+"""The most jobs that the agents see in one round: enough bookings to reach the sites that are least wanted."""
 
 _FEW_SITES = 8  # half as many do for these, and for large markets, where few jobs are booked for later
 _MARKETS = ("gpu", "fpga", "unit", "cpu")  # accelerators first, so that CPU jobs do not take the CPUs that they need
@@ -53,7 +55,7 @@ class BookingPolicy(Policy):
         self._worths: dict[str, dict[str, float]] = {name: {} for name in _MARKETS}
         self._markets: dict[str, Market] = {}
         self._candidates: dict[int, Candidate] = {}
-        self._standing: dict[str, StandingQuotes] = {}
+        self._standing: dict[str, StandingQuotes] = defaultdict(StandingQuotes)
         self._room = RoomFinder()
         self._siting = Siting(self.beliefs, self._releases)
         self._layout_version: int | None = None
@@ -81,37 +83,53 @@ class BookingPolicy(Policy):
     def _pass(self, view: View) -> Generator[Proposal, None, bool]:
         """Book the leading jobs, then others in the room that is left. Returns whether to go again."""
         waiting, jobs = len(view.waiting), leading_jobs(view, self._window)
-        partial = waiting > len(jobs)
+        others = waiting - len(jobs)
         self._releases.update(view.now)
         plan = Plan(view, self._releases, self._room, self._siting)
-        yield from self._book(jobs, waiting - len(jobs), plan, view, reuse=partial)
-        stale = partial and 3 * (waiting - len(view.waiting)) > len(jobs)  # so many started that others lead now
-        if partial and not stale:
-            shapes = self._room.among(view.waiting.shapes(), view)
-            if shapes := [each for each in shapes if plan.leaves_room(self._markets[market_of(each)], each)]:
-                waiting = len(view.waiting)
-                # Priced as if last in the queue: nobody else wants this room, however many wait.
-                yield from self._book(fillers(view, shapes, plan.seen), 0, plan, view, reuse=False)
-                stale = len(view.waiting) < waiting and bool(self._room.among(view.waiting.shapes(), view))
+        for market, own in self._by_market(jobs, view):
+            standing = self._standing[market.name]
+            prices = standing.leading(own, view.now) if others else None
+            if prices is None:
+                prices = self._price(own, others * len(own) / len(jobs), market, view)
+                if others:
+                    standing.keep_leading(prices, view.now, market.demand.seconds)
+            yield from plan.book(market, prices)
+        stale = others > 0 and 3 * (waiting - len(view.waiting)) > len(jobs)  # so many started that others lead now
+        if others and not stale:
+            waiting = len(view.waiting)
+            yield from self._fill(plan, view)
+            stale = len(view.waiting) < waiting and any(self._room.among(view.waiting.shapes(), view))
         self._wake_at = min(self._wake_at, plan.wake_at)
         return stale
 
-    def _book(self, jobs: list[Job], others: int, plan: Plan, view: View, reuse: bool) -> Iterator[Proposal]:
-        by_market: dict[str, list[Job]] = {}
-        for job in jobs:
-            by_market.setdefault(market_of(job.request), []).append(job)
-        for name in filter(by_market.__contains__, _MARKETS):
-            market, own = self._markets[name], by_market[name]
-            if not any(self._room.exists(request, view) for request in dict.fromkeys(job.request for job in own)):
-                continue
-            prices = self._standing[name].still_good(own, view.now) if reuse and name in self._standing else None
-            if prices is None and (candidates := self._refreshed(own, market, view)):
-                round = Round(view, market, candidates, others * len(own) / len(jobs), self.beliefs, self.objective)
-                prices = quotes(round, self.agents.act(round.observe(self._releases)))
-                if reuse:
-                    self._standing[name] = StandingQuotes(prices, view.now, market.demand.seconds)
-            if prices:
+    def _fill(self, plan: Plan, view: View) -> Iterator[Proposal]:
+        """Offer the room that is left to jobs from deeper in the backlog."""
+        with_room = self._room.among(view.waiting.shapes(), view)
+        shapes = (each for each in with_room if plan.leaves_room(self._markets[market_of(each)], each))
+        for market, own in self._by_market(fillers(view, shapes, plan.seen), view):
+            standing, waiting = self._standing[market.name], len(view.waiting)
+            yield from plan.book(market, standing.spare(own, view.now))
+            if len(view.waiting) == waiting:
+                # Priced as if last in the queue: nobody else wants this room, however many wait.
+                prices = self._price([job for job in own if job.id not in plan.seen], 0, market, view)
+                if market.large:
+                    standing.keep_spare(prices, view.now, market.demand.seconds)
                 yield from plan.book(market, prices)
+
+    def _by_market(self, jobs: list[Job], view: View) -> Iterator[tuple[Market, list[Job]]]:
+        """The markets in which any of the jobs has room."""
+        by_name: dict[str, list[Job]] = defaultdict(list)
+        for job in jobs:
+            by_name[market_of(job.request)].append(job)
+        for name in filter(by_name.__contains__, _MARKETS):
+            if any(self._room.exists(job.request, view) for job in by_name[name]):
+                yield self._markets[name], by_name[name]
+
+    def _price(self, jobs: list[Job], others_waiting: float, market: Market, view: View) -> list[Quote]:
+        if not (candidates := self._refreshed(jobs, market, view)):
+            return []
+        round = Round(view, market, candidates, others_waiting, self.beliefs, self.objective)
+        return quotes(round, self.agents.act(round.observe(self._releases)))
 
     def _refreshed(self, jobs: list[Job], market: Market, view: View) -> list[Candidate]:
         """Those of the jobs that some open site could run."""
@@ -133,17 +151,18 @@ class BookingPolicy(Policy):
         self._survey(view)
         candidate = self._candidates.pop(run.job.id, None)
         self._releases.add(run, candidate.forecast if candidate else None, view.now)
+        self._standing[market_of(run.job.request)].forget(run.job)
         self._room.note_taken()
 
     def ended(self, run: Run, outcome: Outcome, view: View) -> None:
         self._survey(view)
         self._releases.remove(run)
-        self._room.note_freed(run.sites)
+        self._room.note_freed(run.sites, view)
         self.beliefs.learn(run, outcome, view.now)
 
     def withdrawn(self, job: Job, view: View) -> None:
-        if self._candidates.pop(job.id, None):
-            self._standing.clear()
+        self._candidates.pop(job.id, None)
+        self._standing[market_of(job.request)].forget(job)
 
     def wake_at(self, view: View) -> float | None:
         wake_at, self._wake_at = self._wake_at, math.inf

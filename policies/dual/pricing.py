@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from duetto.platform.core.jobs import Job
 from duetto.policies.dual import spaces
 from duetto.policies.dual.candidates import Candidate
 from duetto.policies.dual.market import BURST_GAP
@@ -14,7 +13,6 @@ from duetto.policies.dual.spaces import MAX_OUTPUT, Actions, Term
 from duetto.policies.estimators.node_speeds import Floats
 
 _RECENT_SHARE = 0.35  # of the recent rate of arrivals, in the rate expected
-_STANDING_TIME = 0.1  # mean run times for which quotes may be used again
 _LONGEST_PAUSE = 0.01  # no job waits for a burst once it has waited for this share of its length
 
 
@@ -35,22 +33,6 @@ class Quote(NamedTuple):
     caution: float  # factors on its length, in that delay
     ceiling: float
     not_before: float  # the end of its pause for a burst
-
-
-class StandingQuotes:
-    """In a long backlog little changes from one start to the next, so the same prices serve for several."""
-
-    def __init__(self, quotes: list[Quote], now: float, usual_seconds: float) -> None:
-        self._quotes = {quote.candidate.job.id: quote for quote in quotes}
-        self._expiry = now + _STANDING_TIME * usual_seconds
-
-    def still_good(self, jobs: list[Job], now: float) -> list[Quote] | None:
-        """The quotes of those of the leading jobs that have one, unless the front of the queue has changed."""
-        quotes = self._quotes
-        if now > self._expiry or any(job.id not in quotes for job in jobs[: (2 * len(jobs) + 2) // 3]):
-            return None
-        waiting = {job.id for job in jobs}
-        return [quote for job_id, quote in quotes.items() if job_id in waiting]
 
 
 class _Scale:
@@ -83,13 +65,12 @@ def quotes(round: Round, actions: Actions) -> list[Quote]:
     key = place + length + width * breadth + cheapest * np.log(round.cheapest)
     order = np.argsort(key - np.log(weight) - age * np.log1p(round.age / demand.seconds), kind="stable")
 
-    wait, queue, arrivals, idle, drain, last_free, loose_fit, overrun, hold, rivals, caution = _PLACEMENT.values(
-        actions.placement
-    )
-    markup, exponent, doubt = _SITES.values(actions.sites)
+    *prices, rivals, caution, doubt = _PLACEMENT.values(actions.placement)
+    wait, queue, arrivals, idle, drain, last_free, loose_fit, overrun, hold = prices
+    markup, exponent = _SITES.values(actions.sites)
     relative_worth = round.capacity / round.market.total_size
     site_price = np.exp(markup) * (round.worth / relative_worth) ** exponent * (relative_worth**1.5 / round.capacity)
-    seconds = round.seconds * np.exp(doubt * round.doubt)
+    seconds = round.seconds * np.exp(doubt[:, None] * round.doubt)
 
     behind = np.empty(len(order))
     behind[order] = worth_of_time.sum() + round.others_waiting - worth_of_time[order].cumsum()

@@ -47,8 +47,8 @@ class Round:
         self.price = market.by_column(market.price)
         self.free = view.free[market.sites]  # by site
         self.worth = market.worth[self.model] * self.hidden
-        self.capacity, self.free_worth = market.capacity(), market.free_worth(view)
-        self.slots = self.capacity * demand.seconds / demand.work  # jobs that it can finish in one mean run time
+        self.capacity, self.free_worth = market.capacity, market.free_worth(view)
+        self.slots = market.slots()
         self.rates = [min(rate, _MAX_LOAD * self.slots) for rate in demand.rates(self.now)]
 
         rows = np.array([candidate.row for candidate in candidates]).T

@@ -32,7 +32,7 @@ ORDERING_TERMS = (
     Term("cheapest", 1, 0.6),  # of the least capacity that it could do with, given each model's worth
     Term("brevity", 1, 0.5),  # of its weight for slowdown
     Term("age", 0, 0.15),  # of its wait so far
-    Term("pause", 0, 0.001),  # share of its length to wait for the rest of a burst of submissions
+    Term("pause", 0, 0.0015),  # share of its length to wait for the rest of a burst of submissions
 )
 PRICE_TERMS = (
     Term("wait", 1.25, 0.2),  # of its own wait
@@ -47,13 +47,13 @@ PRICE_TERMS = (
 )
 PLACEMENT_TERMS = (
     *PRICE_TERMS,
-    Term("rivals", 0, 0.4),  # how far a model's price follows the jobs that the last round booked on it
+    Term("rivals", 0, 0.5),  # how far a model's price follows the jobs that the last round booked on it
     Term("caution", 0, 0.4),  # standard deviations added to its length, where it might delay a booking
+    Term("doubt", 0, 0.6),  # standard deviations by which hidden speeds are marked down; below 0, it tries nodes out
 )
 SITE_TERMS = (
     Term("markup", 0, 0.15),  # on the logarithm of the site's price
     Term("worth", 1.5, 0.25),  # exponent of its worth in that price
-    Term("doubt", 0, 0.6),  # standard deviations by which its hidden speed is marked down; below 0, it is tried out
 )
 MAX_OUTPUT = 6.0
 

@@ -2,10 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
+from statistics import NormalDist
 
 from duetto.platform.simulation.results import SLOWDOWN_FLOOR
 
 _OVERDUE = 0.5  # a job that has outlived all that was thought possible runs on for this share of its time so far
+_NORMAL = NormalDist()
 
 
 class Forecast(ABC):
@@ -33,13 +35,13 @@ class LogNormal(Forecast):
         self.ceiling = self.mean * math.exp(2 * sigma)
 
     def remaining(self, elapsed: float) -> float:
+        """The median: a waiting job takes whichever of many runs ends first, which their means would put too late."""
         if elapsed <= 0:
-            return self.mean
-        sigma = max(self.sigma, 1e-6)
-        z = (math.log(elapsed) - self.log_mean) / sigma
+            return math.exp(self.log_mean)
+        z = (math.log(elapsed) - self.log_mean) / max(self.sigma, 1e-6)
         if z > 3:
             return _OVERDUE * elapsed
-        return self.mean * math.erfc((z - sigma) / math.sqrt(2)) / math.erfc(z / math.sqrt(2)) - elapsed
+        return math.exp(self.log_mean - self.sigma * _NORMAL.inv_cdf(_NORMAL.cdf(-z) / 2)) - elapsed
 
 
 class Precedents(Forecast):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from statistics import median
 from typing import Any, TypeVar
 
 from duetto.platform.chains.fitting import Sample, fit_formula
@@ -15,6 +16,7 @@ from duetto.platform.chains.kernels import CONSTANT
 from duetto.platform.errors import InputError
 from duetto.platform.topology import Link
 from duetto.platform.units import Seconds
+from duetto.policies.pipelines.packing import Packed
 from duetto.policies.pipelines.programs import Program, Step, described
 from duetto.policies.pipelines.units import Unit
 
@@ -23,7 +25,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Stopwatch:
-    """Gives the fastest of some runs, after one to warm up: whatever else the machine does can only add to a time."""
+    """Gives the median of some runs, after one to warm up. The fastest would promise more than a stream can keep up."""
 
     repeats: int = 3
     clock: Callable[[], float] = time.perf_counter
@@ -35,7 +37,7 @@ class Stopwatch:
             start = self.clock()
             result = function(argument)
             times.append(self.clock() - start)
-        return result, min(times[1:])
+        return result, median(times[1:])
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,9 @@ def time_program(
                     )
                 # Whatever the plan, the first stage takes the item in and the last hands the result out.
                 working += unpacking * (step is program.steps[0]) + packing * (step is program.steps[-1])
-                memory = len(result) + _weight_bytes(step)
-                samples.append(Sample(step.name, unit.model, features, working, len(result), memory))
-                handovers[unit.model] += [(len(packed), unpacking), (len(result), packing)]
+                memory = result.size + _weight_bytes(step)
+                samples.append(Sample(step.name, unit.model, features, working, result.size, memory))
+                handovers[unit.model] += [(packed.size, unpacking), (result.size, packing)]
             packed = result
         progress(number + 1)
     if not samples:
@@ -80,13 +82,13 @@ def time_program(
 
 
 def _time_step(
-    function: Callable[[Any], Any], packed: bytes, unit: Unit, stopwatch: Stopwatch
-) -> tuple[bytes, float, float, float]:
-    """The packed result, and the seconds to unpack, to work and to pack. Ray copies the bytes once at each end."""
+    function: Callable[[Any], Any], packed: Packed, unit: Unit, stopwatch: Stopwatch
+) -> tuple[Packed, float, float, float]:
+    """The packed result, and the seconds to unpack, to work and to pack. Packing includes the copy that Ray makes."""
     value, working = stopwatch.time(function, lambda: unit.unpack(packed))
     brief = replace(stopwatch, repeats=1)
-    _, unpacking = brief.time(lambda data: unit.unpack(bytes(memoryview(data))), lambda: packed)
-    result, packing = brief.time(lambda output: bytes(memoryview(unit.pack(output))), lambda: value)
+    _, unpacking = brief.time(unit.unpack, lambda: packed)
+    result, packing = brief.time(lambda output: unit.pack(output).copy(), lambda: value)
     return result, unpacking, working, packing
 
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import tree
-from ray import cloudpickle
 
 from duetto.platform.chains.devices import CORE, groups_of
 from duetto.platform.devices.cpus import group_cpus
 from duetto.platform.devices.discovery import take_inventory
 from duetto.platform.topology import DeviceKind, Topology
+from duetto.policies.pipelines.packing import Packed, pack, unpack
 from duetto.policies.pipelines.programs import Step
 
 
@@ -62,12 +62,11 @@ class Unit:
 
         return call
 
-    def pack(self, value: Any) -> bytes:
-        return bytes(cloudpickle.dumps(value if self._torch_device == "cpu" else _moved(value, "cpu")))
+    def pack(self, value: Any) -> Packed:
+        return pack(value if self._torch_device == "cpu" else _moved(value, "cpu"))
 
-    def unpack(self, packed: bytes) -> Any:
-        """Only ever given what this same program packed."""
-        value = cloudpickle.loads(packed)
+    def unpack(self, packed: Packed) -> Any:
+        value = unpack(packed)
         return value if self._torch_device == "cpu" else _moved(value, self._torch_device)
 
     @property

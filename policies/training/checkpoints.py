@@ -18,6 +18,7 @@ def save_checkpoint(path: Path, learner: Learner, progress: Progress) -> None:
         "format_version": FORMAT_VERSION,
         "network": learner.network.state_dict(),
         "optimizer": learner.optimizer.state_dict(),
+        "average": (learner.average, learner.averaged_steps),
         "progress": msgspec.to_builtins(progress),
     }
     draft = path.with_name(f".{path.name}.part")
@@ -33,6 +34,7 @@ def restore_checkpoint(path: Path, learner: Learner) -> Progress:
             raise InputError(f"{path}: checkpoint format {version} is newer than this Duetto's {FORMAT_VERSION}")
         learner.network.load_state_dict(state["network"])
         learner.optimizer.load_state_dict(state["optimizer"])
+        learner.average, learner.averaged_steps = state["average"]
         return msgspec.convert(state["progress"], Progress)
     except (OSError, EOFError, RuntimeError, LookupError, pickle.UnpicklingError, msgspec.ValidationError) as error:
         raise InputError(f"{path}: damaged, or a checkpoint of another network than the config's") from error

@@ -8,7 +8,11 @@ from duetto.policies.training.task import Weights
 
 
 class Learner:
-    def __init__(self, network: nn.Module, device: torch.device, max_gradient_norm: float) -> None:
+    def __init__(
+        self, network: nn.Module, device: torch.device, max_gradient_norm: float, averaging: float = 0.0
+    ) -> None:
+        """`averaging` is about the share of the latest steps whose weights are averaged into the policy."""
+        self._averaging = averaging
         self.network = network.to(device)
         self.device = device
         self._max_gradient_norm = max_gradient_norm
@@ -17,9 +21,15 @@ class Learner:
 
     def reset_optimizer(self) -> None:
         self.optimizer = torch.optim.Adam(self._parameters.values(), eps=1e-6, fused=True)
+        self.average: dict[str, Tensor] = {}
+        self.averaged_steps = 0
 
     def weights(self) -> Weights:
         return {name: tensor.cpu().numpy().copy() for name, tensor in self.network.state_dict().items()}
+
+    def policy_weights(self) -> Weights:
+        """What is validated and written out. Noisy gradients make each step wander, and the average does not."""
+        return self.weights() | {name: tensor.cpu().numpy().copy() for name, tensor in self.average.items()}
 
     def descend(self, loss: Tensor, learning_rate: float) -> float:
         """One step down the loss. Returns the gradient's norm, before clipping."""
@@ -40,6 +50,11 @@ class Learner:
             raise DuettoError("training diverged: a gradient is not finite. Lower the learning rate, or check the task")
         self.optimizer.param_groups[0]["lr"] = learning_rate
         self.optimizer.step()
+        if self._averaging:
+            self.averaged_steps += 1
+            rate = 1 / (1 + self._averaging * (self.averaged_steps - 1))
+            for name, parameter in self._parameters.items():
+                self.average[name] = self.average.get(name, parameter).lerp(parameter, rate).detach()
         return float(norm)
 
 

@@ -43,7 +43,8 @@ class Run:
             raise InputError("the task has no validation cases, so no best checkpoint could be chosen")
 
         torch.manual_seed(settings.seed)
-        self._learner = Learner(task.network(), choose_device(trainer.device), trainer.max_gradient_norm)
+        device = choose_device(trainer.device)
+        self._learner = Learner(task.network(), device, trainer.max_gradient_norm, trainer.averaging)
         self._parent: Description | None = None
         if (plan.folder / CHECKPOINT).exists():
             self._progress = restore_checkpoint(plan.folder / CHECKPOINT, self._learner)
@@ -97,7 +98,7 @@ class Run:
         return train_a3c(self._learner, self._workers, self._budget, self._trainer)
 
     def _validate(self) -> None:
-        progress, weights = self._progress, self._learner.weights()
+        progress, weights = self._progress, self._learner.policy_weights()
         validation = validate_on_all(self._workers, weights, self._task.validation_cases())
         result = Result(progress.phase, progress.steps, validation)
         self._plot("validation", validation)

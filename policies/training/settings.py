@@ -51,6 +51,7 @@ class Trainer(Document, frozen=True, tag_field="algorithm"):
     minibatch: Count
     learning_rate: Positive
     schedule: Schedule
+    averaging: Share
     max_gradient_norm: Positive
     normalize_advantages: Literal["standardize", "scale", "none"]
     value_weight: NonNegative

@@ -45,9 +45,9 @@ def test_a_slow_node_casts_most_doubt_on_its_rack_and_the_evidence_fades():
 
 
 @pytest.mark.parametrize("elapsed", [10, 100, 250])
-def test_the_time_left_is_the_conditional_mean(elapsed):
+def test_the_time_left_is_the_conditional_median(elapsed):
     times = np.random.default_rng(0).lognormal(math.log(100), 0.5, 400_000)
-    left = (times[times > elapsed] - elapsed).mean()
+    left = np.median(times[times > elapsed] - elapsed)
     assert LogNormal(math.log(100), 0.5).remaining(elapsed) == pytest.approx(left, rel=0.03)
 
 

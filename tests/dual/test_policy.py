@@ -69,12 +69,25 @@ def test_every_job_runs_whatever_the_agents_say(family, seed):
 @pytest.mark.parametrize("random", [False, True])
 def test_a_large_cluster_with_a_long_backlog_runs_every_kind_of_job(random):
     fpgas = Node("fpga", 40, cpus=2, devices=(DeviceGroup("fpga", "u280", reconfiguration=4),))
-    topology = Topology((gpu_node("fast", 2, 2, count=20, rack="a"), gpu_node("slow", 1, 4, count=20, rack="b"), fpgas))
-    trace = Sessions(jobs=400, load=30, gangs=0.2, parts=0.3).generate(topology, 1)
+    topology = Topology((gpu_node("fast", 2, 2, count=70, rack="a"), gpu_node("slow", 1, 4, count=70, rack="b"), fpgas))
+    trace = Sessions(jobs=500, load=60, gangs=0.2, parts=0.3).generate(topology, 1)
     policy = BookingPolicy(RandomAgents(0), Objective()) if random else DualPolicy()
     ours = simulate(trace, topology, Guarded(policy)).metrics()
-    assert (ours["jobs"], ours["fallbacks"]) == (400, 0)
+    assert (ours["jobs"], ours["fallbacks"]) == (500, 0)
     assert random or ours["mean_jct"] < 1.05 * simulate(trace, topology, Planner()).metrics()["mean_jct"]
+
+
+def test_on_a_large_cluster_long_jobs_wait_for_the_fast_model_and_a_deep_backlog_uses_all():
+    topology = Topology((gpu_node("fast", 5, 1, count=70), gpu_node("slow", 1, 1, count=70)))
+    brief = [(0.0, 2000, GPU)] * 70
+
+    def slow_starts(long_jobs):
+        trace = known(*brief, *[(200.0, 500_000, GPU)] * long_jobs)
+        records = simulate(trace, topology, DualPolicy()).records[len(brief) :]
+        return sum(record.runs[0].run.shares[0].model == "slow" and record.start == 200 for record in records)
+
+    assert slow_starts(30) == 0
+    assert slow_starts(1000) == 70
 
 
 def test_the_future_changes_no_earlier_decision():

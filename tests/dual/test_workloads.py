@@ -37,7 +37,7 @@ def test_every_job_fits_the_cluster_and_every_kind_of_device_has_some(topology, 
 def test_random_clusters_can_run_their_jobs(family, jobs):
     for seed in range(8):
         topology, trace = FAMILIES[family](seed, jobs)
-        assert simulate(trace, topology, Fifo()).metrics()["jobs"] == jobs
+        assert simulate(trace, topology, Fifo()).metrics()["jobs"] == len(trace) >= jobs
 
 
 @pytest.mark.parametrize(

@@ -27,12 +27,13 @@ class Bench:
     def __init__(self, root):
         self.home = Home(root)
         self.home.create()
+        self.rules = LIVE_RULES
         self.now = 1_700_000_000.0
 
     def start(self):
         self.launches, self.stops, self.acknowledged = {}, [], []
         self.store = Store(self.home.store)
-        self.scheduler = Scheduler(self.store, Core(Fifo(), LIVE_RULES), self, lambda: self.now)
+        self.scheduler = Scheduler(self.store, Core(Fifo(), self.rules), self, lambda: self.now)
         self.scheduler.recover()
         self.scheduler.node_up(NODE)
         self.scheduler.flush()

@@ -1,5 +1,6 @@
 """The scheduler's own rules, with no processes and no waiting."""
 
+import asyncio
 import os
 import time
 
@@ -8,13 +9,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from duetto import ExhaustedError, InputError, NotFoundError
-from duetto.actors.scheduler.pump import steady_clock
+from duetto.actors.scheduler.job_calls import JobCalls
+from duetto.actors.scheduler.pump import Pump, steady_clock
 from duetto.actors.scheduler.views import node_views
 from duetto.client_specs import job_spec
 from duetto.platform.api import limits
 from duetto.platform.api.access import Caller, Gate, token_hash
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core.jobs import Outcome
+from duetto.platform.core.rules import Lanes, Rules
 from duetto.platform.topology import Node
 
 
@@ -223,3 +226,25 @@ def test_one_user_over_the_rate_is_refused_for_a_while_and_nobody_else():
     assert gate.admit("b").user == "bob"
     now[0] += 0.1
     assert gate.admit("a").user == "ann"
+
+
+@pytest.mark.parametrize(("method", "outcome"), [("cancel", Outcome.CANCELLED), ("hold", Outcome.RETURNED)])
+def test_a_reply_about_a_job_that_was_handed_ahead_waits_for_its_worker(bench, method, outcome):
+    with bench.stopped():
+        bench.rules = Rules(lanes=Lanes())
+    bench.finish(bench.submit(cpus=2), seconds=0.01)  # so its like are known to be short
+    _, ahead = bench.submit(cpus=2), bench.submit(cpus=2)
+    assert bench.scheduler.handed_ahead() == {ahead}
+
+    async def ask():
+        pump = Pump(pytest.fail)
+        pump.attach(bench.scheduler)
+        reply = asyncio.create_task(getattr(JobCalls(pump, None), method)(Caller("ann"), pb.JobIds(ids=[ahead])))
+        await asyncio.sleep(0.05)
+        assert not reply.done()
+        assert [stop.job for stop in bench.stops] == [ahead]
+        bench.finish(ahead, outcome, None, ran=False)
+        await reply
+
+    asyncio.run(ask())
+    assert bench.status(ahead).attempts == 0

@@ -11,6 +11,7 @@ schedule: # of the learning rate, within each phase
   shape: linear # constant, linear or cosine
   warm_up: 0 # share of the phase
   final: 0.1 # multiple of the learning rate at the end
+averaging: 0 # about the share of the latest steps whose weights are averaged into the policy; 0 for the last alone
 max_gradient_norm: 0.5
 normalize_advantages: standardize # or scale, which keeps their signs, or none
 value_weight: 0.5
