@@ -30,6 +30,8 @@ class Simulation:
         machine = world.machine
         self.world = world
         self.graphs = [Graph(workflow, machine, time) for time, workflow in sorted(stream, key=lambda it: it.time)]
+        for step in (step for graph in self.graphs for step in graph.steps) if machine.resources else ():
+            world.appetite(step.kernel)  # now, so that every policy meets the same ones
         self.state = State(machine, policy, world)
         self.starts: Floats = np.zeros(machine.size)
         self.ends: Floats = np.full(machine.size, np.inf)  # at the present slowdowns

@@ -1,7 +1,5 @@
 """The simulated truth that policies must infer: kernels' appetites, outsiders' load, and noisy counters."""
 
-import zlib
-
 import numpy as np
 
 from duetto.platform.workflows.counters import READINGS_PER_REPORT, Readings, Wiring
@@ -51,8 +49,9 @@ class World:
         self.outsiders = np.where(stays, self.outsiders, self._draw_outsiders())
 
     def appetite(self, kernel: str) -> Floats:
+        """Drawn in the order in which kernels are first met, so that renaming one changes nothing."""
         if kernel not in self._appetites:
-            random = np.random.default_rng([self.seed, zlib.crc32(kernel.encode())])
+            random = np.random.default_rng([self.seed, len(self._appetites), 2])
             self._appetites[kernel] = random.beta(APPETITE_SHAPES[:, 0], APPETITE_SHAPES[:, 1])
         return self._appetites[kernel]
 

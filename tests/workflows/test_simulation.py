@@ -166,3 +166,9 @@ def test_a_task_that_no_device_can_run_is_refused(task, needs):
 def test_a_shared_resource_names_devices_that_exist():
     with pytest.raises(InputError, match="'link': the node has no gpu 0"):
         Machine(topology({"name": "n", "shared": [{"name": "link", "kind": "pcie", "gpus": [0]}]}))
+
+
+def test_renaming_a_workflow_does_not_change_its_contention():
+    tasks = tuple(Task(f"task-{number}", cpu=Variant(estimate=1 + number % 3)) for number in range(30))
+    makespans = {simulate(Workflow(tasks, name), "server", "eft")["makespan"] for name in ("one", "other")}
+    assert len(makespans) == 1
