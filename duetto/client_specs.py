@@ -142,7 +142,8 @@ def _array(value: str | int | range) -> pb.Array:
         indices = range(value) if isinstance(value, int) else value
         if not indices:
             raise InputError("an array needs at least one task")
-        return pb.Array(ranges=[pb.IndexRange(first=min(indices), last=max(indices), step=abs(indices.step))])
+        first, last = sorted((indices[0], indices[-1]))
+        return pb.Array(ranges=[pb.IndexRange(first=first, last=last, step=abs(indices.step))])
     listed, has_throttle, throttle = value.replace(" ", "").partition("%")
     matches = [_RANGE.fullmatch(part) for part in listed.split(",")]
     ranges = [(int(match[1]), int(match[2] or match[1]), int(match[3] or 1)) for match in matches if match]

@@ -1,7 +1,6 @@
 """Several networks on one board, from Python: profile them, plan their mapping, and run them together."""
 
 import itertools
-import os
 import threading
 import time
 import warnings
@@ -22,7 +21,7 @@ from duetto.platform.chains.files import read_mix, require_distinct, write_mix
 from duetto.platform.chains.kernels import Network
 from duetto.platform.chains.sharing import board_of
 from duetto.platform.errors import DuettoError, InputError
-from duetto.platform.formats.topologies import load_topology
+from duetto.platform.formats.topologies import as_topology
 from duetto.platform.topology import Topology
 from duetto.policies.colocation import measurements
 from duetto.policies.colocation.estimator import SHIPPED, Estimator
@@ -60,7 +59,7 @@ def profile(
     model: "Model",
     example: "Tensor",
     *,
-    topology: Topology | str | os.PathLike[str] = "local",
+    topology: Topology | str | Path = "local",
     repeats: int = 3,
     priority: float = 1.0,
     min_throughput: float = 0.0,
@@ -70,14 +69,14 @@ def profile(
     from duetto.policies.colocation.cutting import cut
     from duetto.policies.colocation.profiling import profile_blocks
 
-    units = units_at_hand(topology if isinstance(topology, Topology) else load_topology(os.fspath(topology)))
+    units = units_at_hand(as_topology(topology))
     timed = profile_blocks(name, cut(model, example, name), example, units, Stopwatch(repeats))
     return Network(name, timed.kernels, priority, min_throughput, max_throughput, input_shape=timed.input_shape)
 
 
 def plan(
     networks: Sequence[Network],
-    topology: Topology | str | os.PathLike[str] = "local",
+    topology: Topology | str | Path = "local",
     *,
     node: str | None = None,
     dynamic: bool = False,
@@ -85,7 +84,7 @@ def plan(
     estimator: str | Path | None = SHIPPED,
 ) -> MixPlan:
     """The best mapping found within the budget. Raises `FloorsError` if the floors cannot all be met."""
-    topology = topology if isinstance(topology, Topology) else load_topology(os.fspath(topology))
+    topology = as_topology(topology)
     pool = Pool.of(topology, node=board_of(networks, topology, node))
     return plan_mix(networks, pool, Estimator.read(estimator) if estimator else None, budget=budget, dynamic=dynamic)
 

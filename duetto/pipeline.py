@@ -1,9 +1,9 @@
 """Inference pipelines from Python: profile a program, plan its stages, and run items through them."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from msgspec import structs
@@ -20,7 +20,7 @@ from duetto.platform.chains.kernels import Chain, Features
 from duetto.platform.chains.stages import Plan, Stage
 from duetto.platform.chains.tables import read_samples
 from duetto.platform.errors import DuettoError, InputError
-from duetto.platform.formats.topologies import load_topology
+from duetto.platform.formats.topologies import as_topology
 from duetto.platform.topology import Topology
 from duetto.policies.pipelines.planner import DEFAULT_BALANCE, Objective, best_plan
 from duetto.policies.pipelines.profiling import Stopwatch, time_program
@@ -60,7 +60,7 @@ def profile(
     program: Program | Steps,
     items: Iterable[Any] | None = None,
     *,
-    topology: Topology | str | os.PathLike[str] = "local",
+    topology: Topology | str | Path = "local",
     imported: Sequence[Sample] = (),
     repeats: int = 3,
     progress: Callable[[float], None] = lambda _: None,
@@ -78,14 +78,14 @@ def profile(
     if strays := {sample.kernel for sample in imported} - set(names):
         raise InputError(f"the imported times name {listed(sorted(strays))}; the program has {listed(names)}")
     items = program.samples() if items is None and program.samples else items or ()
-    timings = time_program(program, items, units_at_hand(_as_topology(topology)), Stopwatch(repeats), progress)
+    timings = time_program(program, items, units_at_hand(as_topology(topology)), Stopwatch(repeats), progress)
     samples = [*timings.samples, *imported]
     return Profile(structs.replace(fit_chain(samples), links=timings.links), accuracy_of(samples))
 
 
 def plan(
     chain: Chain,
-    topology: Topology | str | os.PathLike[str] = "local",
+    topology: Topology | str | Path = "local",
     *,
     features: Features | None = None,
     objective: Objective = "throughput",
@@ -93,7 +93,7 @@ def plan(
     devices: Mapping[str, int] | None = None,
 ) -> Plan:
     """The optimal stages for an input with these features, on at most `devices` of the models named there."""
-    pool = Pool.of(_as_topology(topology), devices, chain.links)
+    pool = Pool.of(as_topology(topology), devices, chain.links)
     return best_plan(chain.at(features or {}), pool, objective, balance)
 
 
@@ -162,7 +162,3 @@ class Pipeline:
 
 def _as_program(program: Program | Steps) -> Program:
     return program if isinstance(program, Program) else Program(program)
-
-
-def _as_topology(topology: Topology | str | os.PathLike[str]) -> Topology:
-    return topology if isinstance(topology, Topology) else load_topology(os.fspath(topology))

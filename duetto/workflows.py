@@ -50,7 +50,7 @@ def simulate(
 
     `count` workflows, taken in turn from those given, arrive at random, `interval` seconds apart on average.
     """
-    from duetto.platform.formats.topologies import load_topology
+    from duetto.platform.formats.topologies import as_topology
     from duetto.platform.workflows.generator import spaced_stream
     from duetto.platform.workflows.machine import Machine
     from duetto.platform.workflows.simulation import Simulation
@@ -67,7 +67,7 @@ def simulate(
         raise InputError(f"the stream has more than the limit of {MAX_SIMULATED_TASKS:,} tasks")
     if seed < 0 or not interval >= 0:
         raise InputError("neither the seed nor the interval can be negative")
-    machine = Machine(topology if isinstance(topology, Topology) else load_topology(topology))
+    machine = Machine(as_topology(topology))
     chosen = load_policy(policy) if isinstance(policy, str) else policy
     return Simulation(spaced_stream(given, count, interval, seed), World(machine, seed), chosen).run().summary()
 

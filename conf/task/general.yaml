@@ -8,5 +8,5 @@ task:
   families: {gpu: 0.74, team: 0.15, batch: 0.11}
   validation_cases: 60
 trainer:
-  steps: 4500000
-  validate_every: 1500000
+  steps: 3000000
+  validate_every: 1000000

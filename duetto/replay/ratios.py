@@ -26,6 +26,12 @@ class Ratio(NamedTuple):
         return "" if self.low is None or self.high is None else f"{_as_change(self.low)} to {_as_change(self.high)}"
 
 
+def spelt(ratio: Ratio | None) -> str:
+    if ratio is None:
+        return "-"
+    return f"{ratio.change()} ({ratio.interval()})" if ratio.interval() else ratio.change()
+
+
 def typical(values: Sequence[float]) -> float:
     """The geometric mean, so that two of them have the ratio that `paired_ratio` gives; the plain mean if one is 0."""
     if len(set(values)) == 1:

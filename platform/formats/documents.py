@@ -64,7 +64,9 @@ def parse_yaml(path: Path) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = " ".join(filter(None, (error.context, error.problem)))
-        hint = "; YAML is indented with spaces, never tabs" if "cannot start any token" in problem else ""
+        hint = ""
+        if "cannot start any token" in problem:
+            hint = "; YAML is indented with spaces, never tabs, and text that starts with @, ` or % needs quotes"
         raise InputError(f"{path}{line}: {problem}{hint}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not UTF-8 text ({str(error).splitlines()[0]})") from error

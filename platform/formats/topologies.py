@@ -32,6 +32,10 @@ def load_topology(name_or_file: str | Path) -> Topology:
     return _described(data, path)
 
 
+def as_topology(given: Topology | str | Path) -> Topology:
+    return given if isinstance(given, Topology) else load_topology(given)
+
+
 def topology_from_config(config: Mapping[str, Any]) -> Topology:
     """The topology in a composed config: `{file: PATH}`, `{discover: true}`, or its nodes and links."""
     if set(config) == {"file"}:
@@ -51,7 +55,8 @@ def topology_as_yaml(topology: Topology) -> str:
 
 
 def _flow(item: object) -> str:
-    return yaml.safe_dump(_readable("", item), default_flow_style=True, sort_keys=False, width=math.inf).strip()
+    plain = _readable("", item)
+    return yaml.safe_dump(plain, default_flow_style=True, sort_keys=False, width=math.inf, allow_unicode=True).strip()
 
 
 def _readable(key: str, value: Any) -> Any:

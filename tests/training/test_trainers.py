@@ -128,6 +128,16 @@ def test_ppo_stops_an_update_at_its_target_kl(plan, train, curve):
     assert curve(plans[0].folder, "reinforcement/kl")[0][1] > 1e-6
 
 
+def test_the_policy_is_an_average_that_wanders_less_than_the_last_step():
+    random = np.random.default_rng(0)
+    learner = Learner(torch.nn.Linear(200, 1, bias=False), torch.device("cpu"), 1e9, averaging=0.25)
+    for _ in range(400):  # noisy gradients of a bowl whose bottom is at 1
+        slope = learner.weights()["weight"] - 1
+        learner.apply({"weight": (slope + random.normal(0, 1, slope.shape)).astype(np.float32)}, 0.2)
+    last, average = (np.abs(each["weight"] - 1).mean() for each in (learner.weights(), learner.policy_weights()))
+    assert average < last / 2
+
+
 def test_an_actors_gradient_does_not_depend_on_its_minibatches(plan):
     settings = plan("trainer=a3c").settings()
     worker = Worker(settings.task)

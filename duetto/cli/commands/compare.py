@@ -12,7 +12,6 @@ from duetto.platform.formats.packaged import packaged_files
 
 if TYPE_CHECKING:
     from duetto.replay import Comparison
-    from duetto.replay.ratios import Ratio
 
 PANEL = "Simulation and training"
 REPLAYS_FOR_REPORT = 5
@@ -87,6 +86,7 @@ def command(
 
 def _print(comparison: "Comparison") -> None:
     from duetto.replay.describing import counted, describe_topology
+    from duetto.replay.ratios import spelt
     from duetto.replay.verdict import verdict
 
     first = comparison.scenarios[0]
@@ -94,11 +94,11 @@ def _print(comparison: "Comparison") -> None:
         trials = comparison.on(scenario)
         baseline = trials[comparison.baseline]
         rows = {name: trial.typical for name, trial in trials.items()}
-        changes = {name: _spelt(trial.over(baseline)) for name, trial in trials.items() if trial is not baseline}
+        changes = {name: spelt(trial.over(baseline)) for name, trial in trials.items() if trial is not baseline}
         extra = {f"JCT vs {printable(baseline.policy)}": changes}
         if scenario is not first:
             before = comparison.on(first)
-            changes = {name: _spelt(trial.over_on_common_jobs(before[name])) for name, trial in trials.items()}
+            changes = {name: spelt(trial.over_on_common_jobs(before[name])) for name, trial in trials.items()}
             extra[f"JCT vs {printable(first.name)}"] = changes
         elif recorded := comparison.recorded():
             rows["(recorded)"] = recorded.figures()
@@ -111,9 +111,3 @@ def _print(comparison: "Comparison") -> None:
     found = verdict(comparison)
     for sentence in (found.headline, *found.details):
         print(printable(sentence))
-
-
-def _spelt(ratio: "Ratio | None") -> str:
-    if ratio is None:
-        return "-"
-    return f"{ratio.change()} ({ratio.interval()})" if ratio.interval() else ratio.change()

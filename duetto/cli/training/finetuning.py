@@ -19,7 +19,7 @@ from duetto.policies.dual.policy import KIND, SHIPPED_WEIGHTS
 from duetto.policies.files import read_policy_file
 from duetto.policies.training.plans import BEST, Plan
 from duetto.replay.comparison import COMPARED
-from duetto.replay.ratios import Ratio, paired_ratio
+from duetto.replay.ratios import Ratio, paired_ratio, spelt
 from duetto.replay.scenario import Scenario
 
 _DUAL = "duetto.policies.dual.policy.DualPolicy"
@@ -104,7 +104,7 @@ def print_verdict(verdict: Verdict, improved_in_training: bool) -> None:
     replays = verdict.figures["old"]
     print(f"Simulated the latest {replays[0]['jobs']:,} jobs, which training never saw, {len(replays)} times.\n")
     changes = {
-        title: {name: _spelt(verdict.ratio(figure, name)) for name in ("planner", "new")}
+        title: {name: spelt(verdict.ratio(figure, name)) for name in ("planner", "new")}
         for title, figure in (("JCT vs old", "mean_jct"), ("objective vs old", "cost"))
     }
     print_figures({name: each[0] for name, each in verdict.figures.items()}, changes)
@@ -120,7 +120,3 @@ def print_verdict(verdict: Verdict, improved_in_training: bool) -> None:
     else:
         finding = "worse" if verdict.outcome == "worse" else "not clearly better"
         print(printable(f"The new policy, {verdict.policy}, is {finding} on these jobs. Keep the old one."))
-
-
-def _spelt(ratio: Ratio | None) -> str:
-    return f"{ratio.change()} ({ratio.interval()})" if ratio else "-"
