@@ -7,7 +7,7 @@ task:
   objective:
     slowdown: 0.03 # one unit of bounded slowdown costs this many mean run times
     fee: 0.1 # a fee 1% higher costs as much as a JCT this many percent longer
-    long_waits: 0.03 # and so does a longest wait that is 1% longer
+    long_waits: 0.01 # and so does a longest wait that is 1% longer
     patience: 18 # mean run times that a job may wait, beyond the backlog's length, before it gains urgency
   network: {width: 24, summaries: 3, attention: true}
   exploration: 1.3 # standard deviation of the noise on the agents' outputs

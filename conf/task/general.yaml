@@ -8,5 +8,5 @@ task:
   families: {gpu: 0.74, team: 0.15, batch: 0.11}
   validation_cases: 60
 trainer:
-  steps: 3000000
-  validate_every: 1000000
+  steps: 1400000
+  validate_every: 700000

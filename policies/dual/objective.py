@@ -11,7 +11,7 @@ class Objective(Document, frozen=True):
 
     slowdown: NonNegative = 0.03  # one unit of bounded slowdown costs this many mean run times
     fee: NonNegative = 0.1  # a fee 1% higher costs as much as a JCT this many percent longer
-    long_waits: NonNegative = 0.03  # and so does a longest wait that is 1% longer
+    long_waits: NonNegative = 0.01  # and so does a longest wait that is 1% longer
     patience: Positive = (
         18.0  # mean run times that a job may wait, beyond the backlog's length, before it gains urgency
     )

@@ -14,6 +14,7 @@ from duetto.policies.dual.spaces import Observation
 from duetto.policies.estimators.beliefs import Beliefs
 
 _AGEING_POWER, _MAX_IMPATIENCE = 20, 4.0  # a job that has waited twice its patience goes before all others
+_FEW_SLOTS = 6.0  # where fewer jobs run at once, the same queue takes longer, and patience grows in proportion
 _MAX_LOAD = 4.0  # a burst is not taken for a lasting rate above this many times the capacity
 _PAST_LIMIT = 4.0  # a site where the job would probably hit its time limit counts as this much slower still
 
@@ -56,7 +57,7 @@ class Round:
         self.age = np.maximum(self.now - submitted, 0)
         self.brevity = 1 + objective.slowdown * demand.seconds * brevity  # what a second of its time is worth
         self.usual_brevity = 1 + objective.slowdown * demand.seconds * demand.brevity
-        patience = objective.patience * demand.seconds + demand.peak_backlog
+        patience = objective.patience * demand.seconds * max(_FEW_SLOTS / self.slots, 1) + demand.peak_backlog
         self.urgency = np.minimum(self.age / (patience + self.shortest), _MAX_IMPATIENCE) ** _AGEING_POWER
         self.ceiling = np.array([each.forecast.ceiling / each.forecast.mean for each in candidates])
         self.fee_weight = objective.fee * demand.seconds / demand.work / market.mean_price if market.mean_price else 0
