@@ -32,7 +32,7 @@ from duetto.policies.pipelines.units import units_at_hand
 from tests.support.service import Service
 
 MATRICES = DATA / "matrices"
-ITEMS, WARM_UP, CORA_WIDTH = 120, 10, 512
+ITEMS, WARM_UP, ROUNDS, CORA_WIDTHS = 80, 10, 5, (512, 1024)
 
 
 def two_cores() -> Topology:
@@ -50,22 +50,36 @@ def serving(topology: Topology) -> Iterator[Client]:
 
 
 def cora() -> None:
-    gcn, topology = pipeline.load_program("gcn"), two_cores()
-    sizes = itertools.product((1500, 4000), (3, 12), (384, 640))
-    others = (gcn.make(None, {"rows": rows, "nonzeros": rows * each, "width": width}) for rows, each, width in sizes)
+    """Each round profiles afresh, since a virtual machine's speed drifts."""
+    topology = two_cores()
+    with serving(topology) as client:
+        rounds = {width: [_cora_round(width, topology, client) for _ in range(ROUNDS)] for width in CORA_WIDTHS}
+    rows = []
+    for width, pairs in rounds.items():
+        errors = sorted(measured / predicted - 1 for predicted, measured in pairs)
+        rates = (f"{statistics.median(each):.1f}" for each in zip(*pairs, strict=True))
+        rows.append([width, *rates, *(f"{error:+.0%}" for error in (statistics.median(errors), errors[0], errors[-1]))])
+    print(f"A GCN on Cora, which was not profiled; outputs equal the unsplit model's. Medians of {ROUNDS} rounds")
+    print_table(["width", "items/s: predicted", "measured", "error", "least", "greatest"], rows)
+
+
+def _cora_round(width: int, topology: Topology, client: Client) -> tuple[float, float]:
+    """Items a second, predicted and measured."""
+    gcn = pipeline.load_program("gcn")
+    sizes = itertools.product((1500, 4000), (3, 12), (width * 3 // 4, width * 5 // 4))
+    others = (gcn.make(None, {"rows": rows, "nonzeros": rows * each, "width": wide}) for rows, each, wide in sizes)
     chain = pipeline.profile(gcn, others, topology=topology, repeats=2).chain
-    item = expected = gcn.make(MATRICES / "cora.cites", {"width": CORA_WIDTH})
+    item = expected = gcn.make(MATRICES / "cora.cites", {"width": width})
     for step in gcn.steps:
         expected = step.function(expected)
-    with serving(topology) as client, pipeline.Pipeline(gcn, chain, client=client) as running:
-        arrivals = [(time.perf_counter(), result) for result in running.map([item] * ITEMS)]
-    for _, result in arrivals:
-        torch.testing.assert_close(result.value, expected)
+    with pipeline.Pipeline(gcn, chain, client=client) as running:
+        for result in running.map([item] * WARM_UP):  # checking would take time from the stages, so it is not timed
+            torch.testing.assert_close(result.value, expected)
+        arrivals = [time.perf_counter() for result in running.map([item] * ITEMS) if result.error is None]
     plan = running.switches[-1].plan
-    measured = (ITEMS - 1 - WARM_UP) / (arrivals[-1][0] - arrivals[WARM_UP][0])
-    print(f"GCN of width {CORA_WIDTH} on Cora, which was not profiled; outputs equal the unsplit model's")
-    print(f"{len(plan.stages)} stages, busy for {' and '.join(f'{busy * 1000:.1f}' for busy in plan.busy)} ms an item")
-    print(f"predicted {plan.throughput:.1f} items/s, measured {measured:.1f} ({measured / plan.throughput - 1:+.1%})")
+    if len(plan.stages) != 2 or len(arrivals) != ITEMS:
+        sys.exit(f"{len(arrivals)} of {ITEMS} items came through {len(plan.stages)} stages")
+    return plan.throughput, (ITEMS - 1 - WARM_UP) / (arrivals[-1] - arrivals[WARM_UP])
 
 
 def fits() -> None:

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,9 +16,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from duetto.actors.stages import leases
 from duetto.actors.stages.leases import Lease, LeaseError, Queue
 from duetto.actors.stages.stage import ItemError, Key, Parcel, StageActor
+from duetto.actors.stages.trays import Trays
 from duetto.platform.errors import DuettoError
 from duetto.platform.topology import DeviceGroup
-from duetto.policies.pipelines.packing import pack, unpack
+from duetto.policies.pipelines.packing import Packed, pack, unpack
 from duetto.policies.pipelines.programs import Step, described
 
 _RETRIES = 2
@@ -62,6 +63,8 @@ class Crew:
         self._lock = threading.RLock()
         self._ray = ExitStack()
         self._ray.enter_context(leases.SharedRay.joined(queue))
+        self._trays = Trays()
+        self._near = True  # every stage so far can reach this process's trays
         self.members: list[Member] = []
 
     def hire(self, groups: Sequence[DeviceGroup]) -> None:
@@ -101,17 +104,17 @@ class Crew:
     def carry(self, route: Sequence[Hop], item: Any) -> Delivery:
         """The item's result, exactly once: if a stage is lost, the item starts again from its input."""
         try:
-            parcel = Parcel(pack(item))
+            packed = pack(item)
         except Exception as error:
             raise ItemError(f"it cannot be sent to a stage: {described(error)}") from error
         with suppress(RayError):
-            return _send(route, parcel)
+            return self._send(route, packed)
         # One at a time, so that an item that kills its stage does not take the blame or the others with it.
         with self._lock:
             for _ in range(_RETRIES):
                 self._repair()
                 with suppress(RayError):
-                    return _send(route, parcel)
+                    return self._send(route, packed)
             self._repair()
         raise ItemError(f"a stage died each of the {_RETRIES + 1} times that it was tried")
 
@@ -120,7 +123,21 @@ class Crew:
         for member in members:
             member.gone = True
             ray.kill(member.actor)  # which ends its holder
+        self._trays.close()
         self._ray.close()
+
+    def _send(self, route: Sequence[Hop], packed: Packed) -> Delivery:
+        """The item goes from stage to stage, and never back through this process."""
+        with self._trays.borrowed() if self._near else nullcontext() as tray:
+            passed: Any = Parcel.of(packed, tray)
+            for member, keys, pace in route:
+                if member.gone:
+                    raise DeviceLostError(f"a {member.group.model} was lost, and the queue has no other")
+                passed = member.actor.run.remote(keys, pace, passed)
+            result: Parcel = ray.get(passed)
+            if result.error:
+                raise result.error
+            return Delivery(unpack(result.contents()), result.seconds)
 
     def _start(self, groups: Sequence[DeviceGroup], patience: float) -> list[tuple[Lease, Any]]:
         jobs: list[int] = []
@@ -136,7 +153,8 @@ class Crew:
                     allow_out_of_order_execution=True,  # an item that is still upstream must not hold up the rest
                 )
                 started.append((lease, actor.remote(lease.unit, lease.offer, sys.path)))
-            ray.get([actor.pid.remote() for _, actor in started])
+            with self._trays.borrowed() as tray:
+                self._near &= all(ray.get([actor.reaches.remote(tray) for _, actor in started]))
         except BaseException as error:
             self._queue.cancel(jobs)
             if isinstance(error, RayError):
@@ -156,19 +174,6 @@ class Crew:
                 member.gone = True
                 ray.kill(member.actor)
         self.members = [member for member in self.members if not member.gone]
-
-
-def _send(route: Sequence[Hop], parcel: Parcel) -> Delivery:
-    """The item goes from stage to stage through Ray's object store, and never back through this process."""
-    passed: Any = parcel
-    for member, keys, pace in route:
-        if member.gone:
-            raise DeviceLostError(f"a {member.group.model} was lost, and the queue has no other")
-        passed = member.actor.run.remote(keys, pace, passed)
-    result: Parcel = ray.get(passed)
-    if result.error:
-        raise result.error
-    return Delivery(unpack(result.packed), result.seconds)
 
 
 def _packed(steps: Mapping[Key, Step]) -> dict[Key, bytes]:

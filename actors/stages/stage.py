@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ray import cloudpickle
 
 from duetto.actors.stages.holder import Offer
+from duetto.actors.stages.trays import Tray
 from duetto.platform.errors import DuettoError
 from duetto.policies.pipelines.packing import Packed
 from duetto.policies.pipelines.programs import described
@@ -36,6 +37,14 @@ class Parcel(NamedTuple):
     packed: Packed
     seconds: tuple[float, ...] = ()  # that each stage so far has spent on it
     error: ItemError | None = None
+    tray: Tray | None = None  # has its buffers; without one they go through Ray's object store
+
+    @classmethod
+    def of(cls, packed: Packed, tray: Tray | None) -> "Parcel":
+        return cls(Packed(packed.pickled), tray=tray.holding(packed.buffers)) if tray else cls(packed)
+
+    def contents(self) -> Packed:
+        return Packed(self.packed.pickled, self.tray.contents(), private=True) if self.tray else self.packed
 
 
 class StageActor:
@@ -52,6 +61,9 @@ class StageActor:
 
     def pid(self) -> int:
         return os.getpid()
+
+    def reaches(self, tray: Tray) -> bool:
+        return tray.is_at(tray.path)
 
     def load(self, steps: Mapping[Key, bytes], unwanted: Collection[Key]) -> str | None:
         """Returns the cause, if a step cannot be loaded."""
@@ -73,15 +85,15 @@ class StageActor:
         start = time.perf_counter()
         name = self._steps[keys[0]][0]
         try:
-            value = self._unit.unpack(parcel.packed)
+            value = self._unit.unpack(parcel.contents())
             for key in keys:
                 name, function = self._steps[key]
                 value = function(value)
-            packed = self._unit.pack(value)
+            result = Parcel.of(self._unit.pack(value), parcel.tray)
         except Exception as error:
             return Parcel(Packed(), error=ItemError(f"{name} raised {described(error)}", name, traceback.format_exc()))
         time.sleep(max(0.0, start + pace - time.perf_counter()))
-        return Parcel(packed, (*parcel.seconds, time.perf_counter() - start))
+        return result._replace(seconds=(*parcel.seconds, time.perf_counter() - start))
 
 
 def _keep_freed_memory() -> None:

@@ -12,10 +12,11 @@ from ray import cloudpickle
 
 
 class Packed(NamedTuple):
-    """The buffers are views of the value that was packed, or of Ray's object store."""
+    """Unless `private`, the buffers are views of the value that was packed, or of Ray's object store."""
 
     pickled: bytes = b""
     buffers: tuple[NDArray[np.uint8], ...] = ()
+    private: bool = False
 
     @property
     def size(self) -> int:
@@ -42,4 +43,4 @@ def pack(value: Any) -> Packed:
 
 def unpack(packed: Packed) -> Any:
     """A value of the caller's own, which it may change. Only ever given what this same program packed."""
-    return pickle.loads(packed.pickled, buffers=packed.copy().buffers)
+    return pickle.loads(packed.pickled, buffers=(packed if packed.private else packed.copy()).buffers)
