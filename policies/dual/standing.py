@@ -6,7 +6,12 @@ from duetto.platform.core.jobs import Job
 from duetto.policies.dual.pricing import Quote
 
 _STANDING_TIME = 0.1  # mean run times for which quotes may be used again
+_LEAST_SECONDS = 0.25  # or pricing very short jobs would take as long as running them
 _MOST_SPARE = 1024
+
+
+def _expiry(now: float, usual_seconds: float) -> float:
+    return now + max(_STANDING_TIME * usual_seconds, _LEAST_SECONDS)
 
 
 class StandingQuotes:
@@ -19,7 +24,7 @@ class StandingQuotes:
 
     def keep_leading(self, quotes: list[Quote], now: float, usual_seconds: float) -> None:
         self._leading = {quote.candidate.job.id: quote for quote in quotes}
-        self._expiry = now + _STANDING_TIME * usual_seconds
+        self._expiry = _expiry(now, usual_seconds)
 
     def leading(self, jobs: list[Job], now: float) -> list[Quote] | None:
         """The quotes of those of the leading jobs that have one, unless the front of the queue has changed."""
@@ -32,7 +37,7 @@ class StandingQuotes:
     def keep_spare(self, quotes: list[Quote], now: float, usual_seconds: float) -> None:
         if len(self._spare) > _MOST_SPARE:
             self._spare.clear()
-        self._spare.update((quote.candidate.job.id, (quote, now + _STANDING_TIME * usual_seconds)) for quote in quotes)
+        self._spare.update((quote.candidate.job.id, (quote, _expiry(now, usual_seconds))) for quote in quotes)
 
     def spare(self, jobs: list[Job], now: float) -> list[Quote]:
         """Of those of the jobs that have one."""
