@@ -79,17 +79,21 @@ class Board:
 
 
 def random_mix(networks: Sequence[Network], rng: np.random.Generator) -> list[Network]:
-    """Three to five networks, repeats allowed. Together the floors would take 20 to 130% of the GPU alone."""
+    """Three to five networks, repeats allowed."""
     chosen = sorted(rng.integers(len(networks), size=rng.integers(3, 6)))
-    shares = rng.dirichlet(np.full(len(chosen), 3.0)) * rng.uniform(0.2, 1.3)
+    return _with_demands([networks[index] for index in chosen], rng)
+
+
+def _with_demands(networks: Sequence[Network], rng: np.random.Generator) -> list[Network]:
+    """Together the floors would take 20 to 130% of the GPU alone."""
+    shares = rng.dirichlet(np.full(len(networks), 3.0)) * rng.uniform(0.2, 1.3)
     return [
-        structs.replace(
-            networks[index],
-            name=f"{networks[index].name}#{number}",
+        network.changed(
+            name=f"{network.name}#{number}",
             priority=float(rng.integers(1, 11)),
-            min_throughput=share / sum(block.seconds["gpu"] for block in networks[index].kernels),
+            min_throughput=share / sum(block.seconds["gpu"] for block in network.kernels),
         )
-        for number, (index, share) in enumerate(zip(chosen, shares, strict=True))
+        for number, (network, share) in enumerate(zip(networks, shares, strict=True))
     ]
 
 
@@ -98,9 +102,13 @@ def members(mix: Sequence[Network]) -> tuple[str, ...]:
 
 
 def unseen_mixes(board: Board, count: int = 60) -> list[list[Network]]:
-    """Training sees no mix of the same members as any of the first 60."""
-    rng = np.random.default_rng(2024)
-    return [random_mix(list(board.networks.values()), rng) for _ in range(count)]
+    """Training sees no mix of the same members as any of the first 60.
+
+    Their priorities and floors are drawn a second time, since the first draw was used in designing the search.
+    """
+    rng, second = np.random.default_rng(2024), np.random.default_rng(2025)
+    drawn = (members(random_mix(list(board.networks.values()), rng)) for _ in range(count))
+    return [_with_demands([board.networks[name] for name in names], second) for names in drawn]
 
 
 def _evaluations(tables: RockPi, folder: Path) -> Iterator[dict[str, object]]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from duetto.platform.chains.kernels import Kernel
 from duetto.platform.chains.layers import DESCRIPTOR_SIZE, descriptors, memory_share
-from duetto.platform.chains.pacing import Floats, pace
+from duetto.platform.chains.pacing import FULL, Floats, pace
 from duetto.platform.chains.sharing import Mappings, SharingModel
 from duetto.platform.errors import InputError
 from duetto.policies.files import PolicyFile, read_policy_file
@@ -110,7 +110,11 @@ class CorrectedModel:
 
     def loads(self, mappings: Mappings) -> Floats:
         analytic, tokens = self.tokens(mappings)
-        return np.asarray(analytic * np.exp(log_factors(self._weights, tokens)).reshape(analytic.shape))
+        factors = np.exp(log_factors(self._weights, tokens)).reshape(analytic.shape)
+        # Where the analytic model breaks a floor, the tokens show the other units idle, and so promise too much.
+        broken = (analytic @ self._model.demand.floors).max(axis=1) > FULL
+        factors[broken] = np.maximum(factors[broken], 1)
+        return np.asarray(analytic * factors)
 
     def tokens(self, mappings: Mappings) -> tuple[Floats, Tokens]:
         """The analytic loads, and a token for each of them."""

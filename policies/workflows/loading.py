@@ -14,7 +14,7 @@ POLICIES: dict[str, Callable[[], WorkflowPolicy]] = {
     "heft": Heft,
     "eft": EarliestFinish,
     "paragon": Paragon,
-    "no-network": lambda: Symphony.load(WEIGHTS / "symphony.safetensors", "counters"),
+    "no-network": lambda: Symphony.load(WEIGHTS / "no-network.safetensors"),
     "oracle": lambda: Symphony.load(WEIGHTS / "symphony.safetensors", "truth"),
 }
 
