@@ -39,15 +39,14 @@ def test_on_the_simulated_board_the_estimator_beats_the_analytic_model_and_the_s
 
 
 def test_the_estimator_never_calls_floors_safe_that_the_analytic_model_breaks(board):
-    for mix in unseen_mixes(board, 5):
-        model = SharingModel(mix, board.pool)
-        mappings = Moves(model, 0).fresh(400)
-        analytic, corrected = (
-            (each.loads(mappings) @ model.demand.floors).max(axis=1)
-            for each in (model, CorrectedModel(model, Estimator.read()))
-        )
-        assert (analytic > FULL).any()
-        assert (corrected[analytic > FULL] > FULL).all()
+    model = SharingModel([each.changed(min_throughput=1.5) for each in unseen_mixes(board, 1)[0]], board.pool)
+    mappings = Moves(model, 0).fresh(2000)
+    analytic, corrected = (
+        (each.loads(mappings) @ model.demand.floors).max(axis=1)
+        for each in (model, CorrectedModel(model, Estimator.read()))
+    )
+    assert ((analytic > FULL) & (analytic < 1.05)).sum() > 10
+    assert (corrected[analytic > FULL] > FULL).all()
 
 
 def test_the_codes_keep_most_of_what_tells_layers_apart(board):
