@@ -52,11 +52,13 @@ def mixes(board: Board) -> None:
         base = plan_mix(without_transfers(mix), board.base_pool, budget=BASE_BUDGET)
         exact = best_mapping(base.objective.model, math.inf, GAP)
         shortfalls.append(1 - base.value / exact.bound)
-        plans.append(plan := plan_mix(mix, board.pool, estimator, budget=BUDGET))
+        plan, plain = (plan_mix(mix, board.pool, each, budget=BUDGET) for each in (estimator, None))
+        plans.append((plan, plain, None))
         model = plan.objective.model
         mappings = {
             "tree search": plan.mapping,
             "genetic search": plan_mix(mix, board.pool, estimator, method="genetic", budget=BUDGET).mapping,
+            "tree search with no estimator": plain.mapping,
             "exact optimum of the base model": exact.mapping,
             "greedy split": greedy_split(model),
             "all on the GPU": model.on_gpu(),
@@ -76,31 +78,36 @@ def mixes(board: Board) -> None:
         means = [statistics.geometric_mean(some) for some in (gains, gains[~np.array(broken[name])])]
         rows.append([name, *(f"{gain:.3f}" for gain in (*means, gains.min(), gains.max())), sum(broken[name])])
     print_table(["method", "mean", "where it keeps the floors", "least", "greatest", "mixes with a floor broken"], rows)
-    print_errors(board, [(plan, None) for plan in plans])
+    print_errors(board, plans)
 
 
-def print_errors(board: Board, plans: Iterable[tuple[MixPlan, str | None]]) -> None:
-    """Each plan comes with the network to look at, or None for all.
+def print_errors(board: Board, plans: Iterable[tuple[MixPlan, MixPlan, str | None]]) -> None:
+    """Each plan comes with one made without the estimator, and with the network to look at, or None for all.
 
+    A search favours the mappings that its own model overrates, so the analytic model is judged on both plans.
     A network that the board and the prediction both hold at its floor would flatter the error, and is left out.
     """
-    errors = defaultdict(list)
-    for plan, only in plans:
-        model, mapping = plan.objective.model, plan.mapping[None]
-        loads = board.loads(model, mapping)
-        true, counted = pace(loads, model.demand), np.array([only in (None, name) for name in members(model.networks)])
-        for name, predicted in (("estimator", plan.objective.loads(mapping)), ("analytic", model.loads(mapping))):
-            pacing, used = pace(predicted, model.demand), (loads > 0) & counted
+    errors = defaultdict(lambda: defaultdict(list))
+    for plan, plain, only in plans:
+        model = plan.objective.model
+        counted = np.array([only in (None, name) for name in members(model.networks)])
+        rivals = {
+            "estimator": (plan.mapping[None], plan.objective.loads),
+            "analytic, on the same mappings": (plan.mapping[None], model.loads),
+            "analytic, on its own": (plain.mapping[None], model.loads),
+        }
+        for name, (mapping, predict) in rivals.items():
+            loads, predicted = board.loads(model, mapping), predict(mapping)
+            true, pacing, used = pace(loads, model.demand), pace(predicted, model.demand), (loads > 0) & counted
             free = (np.maximum(pacing.rates, true.rates) > model.demand.floors * FULL) & counted
-            errors[name, "weighted throughput"].append(abs(pacing.value[0] / true.value[0] - 1))
-            errors[name, "throughput of a network above its floor"].extend(abs(pacing.rates / true.rates - 1)[free])
-            errors[name, "load of a network on a unit"].extend(abs(predicted[used] / loads[used] - 1))
+            errors["weighted throughput"][name].append(abs(pacing.value[0] / true.value[0] - 1))
+            errors["throughput of a network above its floor"][name].extend(abs(pacing.rates / true.rates - 1)[free])
+            errors["load of a network on a unit"][name].extend(abs(predicted[used] / loads[used] - 1))
     rows = [
-        [what, *(f"{mean(errors[each, what]):.1%}" for mean in (np.mean, np.median) for each in (name, "analytic"))]
-        for name, what in list(errors)
-        if name == "estimator"
+        [what, *(f"{np.mean(each):.1%} ({np.median(each):.1%})" for each in by_model.values())]
+        for what, by_model in errors.items()
     ]
-    print_table(["error, on the mappings picked", "mean: estimator", "analytic", "median: estimator", "analytic"], rows)
+    print_table(["mean (median) error", *rivals], rows)
 
 
 def unseen(board: Board) -> None:
@@ -111,7 +118,10 @@ def unseen(board: Board) -> None:
         estimator = train(board, left_out)
         for mix in [mix for mix in unseen_mixes(board) if left_out in members(mix)][:20]:
             favoured = [each.changed(priority=10 if left_out in each.name else 1) for each in mix]
-            plans.append((plan_mix(favoured, board.pool, estimator, budget=Budget(evaluations=10_000)), left_out))
+            both = (
+                plan_mix(favoured, board.pool, each, budget=Budget(evaluations=10_000)) for each in (estimator, None)
+            )
+            plans.append((*both, left_out))
     print("Simulated: each network is left out of training in turn, and given the highest priority in 20 unseen mixes")
     print_errors(board, plans)
 
