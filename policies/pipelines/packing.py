@@ -26,18 +26,18 @@ class Packed(NamedTuple):
         return Packed(self.pickled, tuple(buffer.copy() for buffer in self.buffers))
 
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, value: Any) -> Any:
         """Torch would write a tensor into the pickle, by way of several copies."""
         if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
             with suppress(TypeError, RuntimeError):  # sparse, or of a type that numpy lacks
                 return torch.from_numpy, (value.numpy(),)
-        return super().reducer_override(value)
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
 def pack(value: Any) -> Packed:
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(file, 5, buffer_callback=buffers.append).dump(value)
+    _Pickler(file, 5, buffer_callback=buffers.append).dump(value)  # type: ignore[no-untyped-call]
     return Packed(file.getvalue(), tuple(np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers))
 
 
