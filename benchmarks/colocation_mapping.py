@@ -1,7 +1,7 @@
 """Mappings of Rock Pi mixes: python -m benchmarks.colocation_mapping [cost] [mixes] [priority] [unseen] [speed]
 
 All but `cost` and `speed` are simulated. Searches get a number of evaluations, so the figures do not depend on the
-machine; it is about what the default time budget allows on an idle core.
+machine's speed; it is about what the default time budget allows on an idle core.
 """
 
 import math
