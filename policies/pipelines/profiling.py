@@ -58,6 +58,8 @@ def time_program(
         if not any(unit.runs(step) for unit in units):
             raise InputError(f"no device at hand can run {step.name!r}, so it cannot be timed; import its times")
     functions = {(step.name, unit): unit.prepare(step) for step in program.steps for unit in units if unit.runs(step)}
+    # The caller packs what the first stage unpacks, and unpacks what the last packs, on their cores if it has no other.
+    crowded = os.sched_getaffinity(0) <= {cpu for unit in units if unit.kind == "cpu" for cpu in unit.cpus}
     samples = []
     handovers: dict[str, list[tuple[int, float]]] = {unit.model: [] for unit in units}
     for number, item in enumerate(items):
@@ -70,7 +72,8 @@ def time_program(
                         functions[step.name, unit], packed, unit, stopwatch
                     )
                 # Whatever the plan, the first stage takes the item in and the last hands the result out.
-                working += unpacking * (step is program.steps[0]) + packing * (step is program.steps[-1])
+                ends = unpacking * (step is program.steps[0]) + packing * (step is program.steps[-1])
+                working += ends * (2 if crowded and unit.kind == "cpu" else 1)
                 memory = result.size + _weight_bytes(step)
                 samples.append(Sample(step.name, unit.model, features, working, result.size, memory))
                 handovers[unit.model] += [(packed.size, unpacking), (result.size, packing)]

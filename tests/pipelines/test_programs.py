@@ -1,5 +1,7 @@
 """The built-in chains against plain dense formulas, and profiling on this machine's cores."""
 
+import itertools
+import os
 import time
 
 import numpy as np
@@ -9,6 +11,8 @@ from scipy import sparse
 
 from duetto import InputError, pipeline
 from duetto.policies.pipelines import builtin
+from duetto.policies.pipelines.profiling import Stopwatch, time_program
+from duetto.policies.pipelines.units import Unit
 
 
 @pytest.mark.parametrize("normalised", [True, False])
@@ -63,3 +67,11 @@ def test_an_fpga_step_calls_the_users_kernel_only_on_real_hardware():
     assert (card.prepare(step)(None), card.runs(step)) == ("card 2", True)
     assert (stand_in.prepare(step)(None), stand_in.runs(step)) == ("reference", False)
     assert not card.runs(pipeline.Step("gemm", abs))
+
+
+@pytest.mark.parametrize(("kind", "ticks"), [("cpu", [3, 1, 3]), ("fpga", [2, 1, 2])])
+def test_the_callers_copies_count_only_where_they_take_the_stages_cores(kind, ticks):
+    program = pipeline.Program([pipeline.Step(name, abs, lambda value, _: value) for name in "abc"])
+    unit = Unit("unit", kind, tuple(os.sched_getaffinity(0)), torch.get_num_threads())
+    timings = time_program(program, [1], [unit], Stopwatch(1, itertools.count().__next__))
+    assert [sample.seconds for sample in timings.samples] == ticks
