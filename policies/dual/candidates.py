@@ -8,6 +8,7 @@ import numpy as np
 
 from duetto.platform.core.jobs import Job, Request
 from duetto.platform.core.policy import View
+from duetto.policies.dual.cohorts import length_is_told
 from duetto.policies.dual.market import Market
 from duetto.policies.estimators.beliefs import Beliefs
 
@@ -43,6 +44,7 @@ class Candidate:
             forecast.brevity * speed,
             forecast.sigma,
             math.inf if job.limit is None else job.limit,
+            length_is_told(job),
         )
 
 

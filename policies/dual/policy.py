@@ -14,6 +14,7 @@ from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import validate
 from duetto.policies.dual.booking import Plan
 from duetto.policies.dual.candidates import Candidate, fillers, leading_jobs
+from duetto.policies.dual.cohorts import Cohorts
 from duetto.policies.dual.market import MOST_COLUMNS, Demand, Market, market_of
 from duetto.policies.dual.network import Architecture, NetworkAgents
 from duetto.policies.dual.objective import Objective
@@ -57,6 +58,7 @@ class BookingPolicy(Policy):
         self._candidates: dict[int, Candidate] = {}
         self._standing: dict[str, StandingQuotes] = defaultdict(StandingQuotes)
         self._room = RoomFinder()
+        self._cohorts = Cohorts()
         self._siting = Siting(self.beliefs, self._releases)
         self._layout_version: int | None = None
         self._known_sites = 0
@@ -71,6 +73,7 @@ class BookingPolicy(Policy):
         forecast = self.beliefs.run_times.forecast(job, speed)
         self._siting.fragmentation.observe(job.request)
         market.note(view.now, job, forecast, profile)
+        forecast = self._cohorts.join(job, forecast)
         weight = 1 + self.objective.slowdown * market.demand.seconds * forecast.brevity * speed
         return forecast.mean / speed * job.request.amount * job.request.nodes / weight
 
@@ -152,6 +155,7 @@ class BookingPolicy(Policy):
         candidate = self._candidates.pop(run.job.id, None)
         self._releases.add(run, candidate.forecast if candidate else None, view.now)
         self._standing[market_of(run.job.request)].forget(run.job)
+        self._cohorts.leave(run.job)
         self._room.note_taken()
 
     def ended(self, run: Run, outcome: Outcome, view: View) -> None:
@@ -162,6 +166,7 @@ class BookingPolicy(Policy):
 
     def withdrawn(self, job: Job, view: View) -> None:
         self._candidates.pop(job.id, None)
+        self._cohorts.leave(job)
         self._standing[market_of(job.request)].forget(job)
 
     def wake_at(self, view: View) -> float | None:

@@ -53,12 +53,13 @@ class Round:
         self.rates = [min(rate, _MAX_LOAD * self.slots) for rate in demand.rates(self.now)]
 
         rows = np.array([candidate.row for candidate in candidates]).T
-        self.shortest, self.amount, submitted, brevity, self.sigma, limit = rows
+        self.shortest, self.amount, submitted, brevity, self.sigma, limit, told = rows
         self.age = np.maximum(self.now - submitted, 0)
         self.brevity = 1 + objective.slowdown * demand.seconds * brevity  # what a second of its time is worth
         self.usual_brevity = 1 + objective.slowdown * demand.seconds * demand.brevity
         patience = objective.patience * demand.seconds * max(_FEW_SLOTS / self.slots, 1) + demand.peak_backlog
-        self.urgency = np.minimum(self.age / (patience + self.shortest), _MAX_IMPATIENCE) ** _AGEING_POWER
+        # With no estimates or limits, the backlog is underrated and all would soon be urgent. The core's ageing serves.
+        self.urgency = told * np.minimum(self.age / (patience + self.shortest), _MAX_IMPATIENCE) ** _AGEING_POWER
         self.ceiling = np.array([each.forecast.ceiling / each.forecast.mean for each in candidates])
         self.fee_weight = objective.fee * demand.seconds / demand.work / market.mean_price if market.mean_price else 0
 

@@ -173,6 +173,20 @@ def test_a_long_backlog_of_one_kind_hides_no_job_of_another():
     assert 300 in core.running
 
 
+@pytest.mark.parametrize("name", ["", "train"])
+def test_a_burst_that_follows_one_long_run_is_not_left_behind_its_later_like(name):
+    """The burst arrives when the only precedent is long, and the later jobs when the precedents are short."""
+    burst, later = [(10_001, 10)] * 2 * WINDOW, [(10_300, 10)] * 2 * WINDOW
+    trace = [
+        TraceJob(Job(number, GPU, submit, name=name), runtime, str(number))
+        for number, (submit, runtime) in enumerate([(0, 10_000), *burst, *later], 1)
+    ]
+    began = [
+        start for _, (_, start) in sorted(starts(trace, Topology((gpu_node("a"),))).items(), key=lambda it: int(it[0]))
+    ]
+    assert np.mean(began[1 : 1 + len(burst)]) < np.mean(began[1 + len(burst) :])
+
+
 def test_what_it_has_learnt_survives_a_restart():
     topology, trace = gpu_cluster(2, 60)
     taught, restarted = DualPolicy(), DualPolicy()
