@@ -152,10 +152,8 @@ class BookingPolicy(Policy):
 
     def started(self, run: Run, view: View) -> None:
         self._survey(view)
-        candidate = self._candidates.pop(run.job.id, None)
+        candidate = self._stop_waiting(run.job)
         self._releases.add(run, candidate.forecast if candidate else None, view.now)
-        self._standing[market_of(run.job.request)].forget(run.job)
-        self._cohorts.leave(run.job)
         self._room.note_taken()
 
     def ended(self, run: Run, outcome: Outcome, view: View) -> None:
@@ -165,9 +163,12 @@ class BookingPolicy(Policy):
         self.beliefs.learn(run, outcome, view.now)
 
     def withdrawn(self, job: Job, view: View) -> None:
-        self._candidates.pop(job.id, None)
+        self._stop_waiting(job)
+
+    def _stop_waiting(self, job: Job) -> Candidate | None:
         self._cohorts.leave(job)
         self._standing[market_of(job.request)].forget(job)
+        return self._candidates.pop(job.id, None)
 
     def wake_at(self, view: View) -> float | None:
         wake_at, self._wake_at = self._wake_at, math.inf

@@ -181,9 +181,8 @@ def test_a_burst_that_follows_one_long_run_is_not_left_behind_its_later_like(nam
         TraceJob(Job(number, GPU, submit, name=name), runtime, str(number))
         for number, (submit, runtime) in enumerate([(0, 10_000), *burst, *later], 1)
     ]
-    began = [
-        start for _, (_, start) in sorted(starts(trace, Topology((gpu_node("a"),))).items(), key=lambda it: int(it[0]))
-    ]
+    placed = starts(trace, Topology((gpu_node("a"),)))
+    began = [placed[each.id][1] for each in trace]
     assert np.mean(began[1 : 1 + len(burst)]) < np.mean(began[1 + len(burst) :])
 
 
