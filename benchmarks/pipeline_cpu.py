@@ -32,7 +32,7 @@ from duetto.policies.pipelines.units import units_at_hand
 from tests.support.service import Service
 
 MATRICES = DATA / "matrices"
-ITEMS, WARM_UP, ROUNDS, CORA_WIDTHS = 80, 10, 5, (512, 1024)
+ITEMS, WARM_UP, ROUNDS, CORA_WIDTHS = 80, 10, 5, (320, 512, 1024)
 
 
 def two_cores() -> Topology:

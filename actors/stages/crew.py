@@ -4,7 +4,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,15 +13,16 @@ from ray import cloudpickle
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from duetto.actors.stages import leases
+from duetto.actors.stages import hatches, leases
 from duetto.actors.stages.leases import Lease, LeaseError, Queue
 from duetto.actors.stages.stage import ItemError, Key, Parcel, StageActor
-from duetto.actors.stages.trays import Trays
 from duetto.platform.errors import DuettoError
 from duetto.platform.topology import DeviceGroup
 from duetto.policies.pipelines.packing import Packed, pack, unpack
 from duetto.policies.pipelines.programs import Step, described
+from duetto.policies.pipelines.trays import Trays
 
+_STAGE_DIED = (RayError, ConnectionError, EOFError)
 _RETRIES = 2
 _REPLACEMENT_SECONDS = 10.0  # that a lost device may stay in the queue before the work goes on without it
 
@@ -37,6 +38,7 @@ class Member:
     group: DeviceGroup
     lease: Lease
     actor: Any
+    hatch: str | None  # if this process can reach it
     steps: dict[Key, Step] = field(default_factory=dict)
     gone: bool = False
 
@@ -64,7 +66,6 @@ class Crew:
         self._ray = ExitStack()
         self._ray.enter_context(leases.SharedRay.joined(queue))
         self._trays = Trays()
-        self._near = True  # every stage so far can reach this process's trays
         self.members: list[Member] = []
 
     def hire(self, groups: Sequence[DeviceGroup]) -> None:
@@ -107,13 +108,13 @@ class Crew:
             packed = pack(item)
         except Exception as error:
             raise ItemError(f"it cannot be sent to a stage: {described(error)}") from error
-        with suppress(RayError):
+        with suppress(*_STAGE_DIED):
             return self._send(route, packed)
         # One at a time, so that an item that kills its stage does not take the blame or the others with it.
         with self._lock:
             for _ in range(_RETRIES):
                 self._repair()
-                with suppress(RayError):
+                with suppress(*_STAGE_DIED):
                     return self._send(route, packed)
             self._repair()
         raise ItemError(f"a stage died each of the {_RETRIES + 1} times that it was tried")
@@ -127,19 +128,31 @@ class Crew:
         self._ray.close()
 
     def _send(self, route: Sequence[Hop], packed: Packed) -> Delivery:
-        """The item goes from stage to stage, and never back through this process."""
-        with self._trays.borrowed() if self._near else nullcontext() as tray:
-            passed: Any = Parcel.of(packed, tray)
+        """The item's data goes from stage to stage, and never back through this process."""
+        if lost := next((hop.member for hop in route if hop.member.gone), None):
+            raise DeviceLostError(f"a {lost.group.model} was lost, and the queue has no other")
+        addresses = [hop.member.hatch for hop in route if hop.member.hatch]
+        if len(addresses) == len(route):
+            result = self._through_hatches(route, addresses, packed)
+        else:
+            passed: Any = Parcel(packed)
             for member, keys, pace in route:
-                if member.gone:
-                    raise DeviceLostError(f"a {member.group.model} was lost, and the queue has no other")
                 passed = member.actor.run.remote(keys, pace, passed)
-            result: Parcel = ray.get(passed)
-            if result.error:
-                raise result.error
-            return Delivery(unpack(result.contents()), result.seconds)
+            result = ray.get(passed)
+        if result.error:
+            raise result.error
+        return Delivery(unpack(result.packed), result.seconds)
 
-    def _start(self, groups: Sequence[DeviceGroup], patience: float) -> list[tuple[Lease, Any]]:
+    def _through_hatches(self, route: Sequence[Hop], addresses: Sequence[str], packed: Packed) -> Parcel:
+        with self._trays.borrowed() as tray:
+            tray.put(packed)
+            parcel = Parcel()
+            for address, (_, keys, pace) in zip(addresses, route, strict=True):
+                if (parcel := hatches.hand_over(address, tray, (keys, pace, parcel))).error:
+                    return parcel
+            return parcel._replace(packed=tray.take())
+
+    def _start(self, groups: Sequence[DeviceGroup], patience: float) -> list[tuple[Lease, Any, str | None]]:
         jobs: list[int] = []
         started: list[tuple[Lease, Any]] = []
         try:
@@ -153,26 +166,28 @@ class Crew:
                     allow_out_of_order_execution=True,  # an item that is still upstream must not hold up the rest
                 )
                 started.append((lease, actor.remote(lease.unit, lease.offer, sys.path)))
-            with self._trays.borrowed() as tray:
-                self._near &= all(ray.get([actor.reaches.remote(tray) for _, actor in started]))
+            addresses = ray.get([actor.hatch.remote() for _, actor in started])
         except BaseException as error:
             self._queue.cancel(jobs)
             if isinstance(error, RayError):
                 raise LeaseError(f"a stage did not start: {described(error)}") from error
             raise
-        return started
+        return [
+            (lease, actor, address if hatches.is_near(address) else None)
+            for (lease, actor), address in zip(started, addresses, strict=True)
+        ]
 
     def _repair(self) -> None:
         for member in self.members:
             with suppress(RayError):
-                ray.get(member.actor.pid.remote())
+                ray.get(member.actor.hatch.remote())
                 continue
             try:
-                [(member.lease, member.actor)] = self._start([member.group], min(self._patience, _REPLACEMENT_SECONDS))
-                _check_loaded([member.actor.load.remote(_packed(member.steps), ())])
+                [(lease, actor, hatch)] = self._start([member.group], min(self._patience, _REPLACEMENT_SECONDS))
+                _check_loaded([actor.load.remote(_packed(member.steps), ())])
+                member.lease, member.actor, member.hatch = lease, actor, hatch  # only now may items come
             except (DuettoError, RayError):
-                member.gone = True
-                ray.kill(member.actor)
+                member.gone = True  # a new actor that failed ends with its last handle
         self.members = [member for member in self.members if not member.gone]
 
 

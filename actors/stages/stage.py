@@ -1,6 +1,5 @@
 """The actor that runs steps on one leased device."""
 
-import ctypes
 import os
 import socket
 import sys
@@ -12,12 +11,13 @@ from typing import Any, NamedTuple
 
 from ray import cloudpickle
 
+from duetto.actors.stages.hatches import Hatch
 from duetto.actors.stages.holder import Offer
-from duetto.actors.stages.trays import Tray
 from duetto.platform.errors import DuettoError
 from duetto.policies.pipelines.packing import Packed
 from duetto.policies.pipelines.programs import described
-from duetto.policies.pipelines.units import Unit
+from duetto.policies.pipelines.trays import Tray
+from duetto.policies.pipelines.units import Unit, keep_freed_memory
 
 Key = tuple[int, int]
 """A step: the number of its program, and its place there."""
@@ -34,78 +34,80 @@ class ItemError(DuettoError):
 class Parcel(NamedTuple):
     """An item on its way."""
 
-    packed: Packed
+    packed: Packed = Packed()  # empty if the item is on a tray
     seconds: tuple[float, ...] = ()  # that each stage so far has spent on it
     error: ItemError | None = None
-    tray: Tray | None = None  # has its buffers; without one they go through Ray's object store
-
-    @classmethod
-    def of(cls, packed: Packed, tray: Tray | None) -> "Parcel":
-        return cls(Packed(packed.pickled), tray=tray.holding(packed.buffers)) if tray else cls(packed)
-
-    def contents(self) -> Packed:
-        return Packed(self.packed.pickled, self.tray.contents(), private=True) if self.tray else self.packed
 
 
 class StageActor:
+    """Items come through its hatch from a caller on this machine, and otherwise by `run`."""
+
     def __init__(self, unit: Unit, offer: Offer, import_paths: Sequence[str]) -> None:
         lease = socket.socket(socket.AF_UNIX)
         lease.connect(offer["socket"])
-        threading.Thread(target=_end_with, args=(lease,), daemon=True).start()
+        _end_after(lambda: lease.recv(1))  # the device is somebody else's then
         os.environ.update(offer["variables"], OMP_NUM_THREADS=str(unit.threads))
         sys.path[:0] = [path for path in import_paths if path not in sys.path]
         self._unit = unit
         self._steps: dict[Key, tuple[str, Callable[[Any], Any]]] = {}
+        self._device = threading.Lock()
+        self._entered: set[int] = set()  # the threads that have, since the last loading
         unit.enter()
-        _keep_freed_memory()
+        keep_freed_memory()
+        self._hatch = Hatch()
+        _end_after(lambda: self._hatch.serve(lambda tray, request: self._run_on(tray, *request)))
 
-    def pid(self) -> int:
-        return os.getpid()
-
-    def reaches(self, tray: Tray) -> bool:
-        return tray.is_at(tray.path)
+    def hatch(self) -> str:
+        return self._hatch.address
 
     def load(self, steps: Mapping[Key, bytes], unwanted: Collection[Key]) -> str | None:
         """Returns the cause, if a step cannot be loaded."""
-        for key in unwanted:
-            self._steps.pop(key, None)
-        try:
-            for key, packed in steps.items():
-                step = cloudpickle.loads(packed)
-                self._steps[key] = step.name, self._unit.prepare(step)
-        except Exception as error:
-            return described(error)
-        self._unit.enter()  # again, now that the steps may have brought torch in
+        with self._device:
+            self._entered.clear()  # the steps may bring torch in, whose settings are by thread
+            for key in unwanted:
+                self._steps.pop(key, None)
+            try:
+                for key, packed in steps.items():
+                    step = cloudpickle.loads(packed)
+                    self._steps[key] = step.name, self._unit.prepare(step)
+            except Exception as error:
+                return described(error)
         return None
 
     def run(self, keys: Sequence[Key], pace: float, parcel: Parcel) -> Parcel:
         """Apply the steps, and take at least `pace` seconds over it."""
-        if parcel.error:
-            return parcel
-        start = time.perf_counter()
-        name = self._steps[keys[0]][0]
+        return parcel if parcel.error else self._run_on(None, keys, pace, parcel)
+
+    def _run_on(self, tray: Tray | None, keys: Sequence[Key], pace: float, parcel: Parcel) -> Parcel:
+        with self._device:
+            if threading.get_ident() not in self._entered:
+                self._entered.add(threading.get_ident())
+                self._unit.enter()
+            start = time.perf_counter()
+            name = None
+            try:
+                name = self._steps[keys[0]][0]
+                value = self._unit.unpack(tray.take() if tray else parcel.packed)
+                for key in keys:
+                    name, function = self._steps[key]
+                    value = function(value)
+                packed = self._unit.pack(value)
+                if tray:
+                    tray.put(packed)
+            except Exception as error:
+                return Parcel(error=ItemError(f"{name} raised {described(error)}", name, traceback.format_exc()))
+            if pace:
+                time.sleep(max(0.0, start + pace - time.perf_counter()))
+            return Parcel(Packed() if tray else packed, (*parcel.seconds, time.perf_counter() - start))
+
+
+def _end_after(work: Callable[[], object]) -> None:
+    """Do it on another thread, and end the process when it returns or fails."""
+
+    def work_and_end() -> None:
         try:
-            value = self._unit.unpack(parcel.contents())
-            for key in keys:
-                name, function = self._steps[key]
-                value = function(value)
-            result = Parcel.of(self._unit.pack(value), parcel.tray)
-        except Exception as error:
-            return Parcel(Packed(), error=ItemError(f"{name} raised {described(error)}", name, traceback.format_exc()))
-        time.sleep(max(0.0, start + pace - time.perf_counter()))
-        return result._replace(seconds=(*parcel.seconds, time.perf_counter() - start))
+            work()
+        finally:
+            os._exit(1)
 
-
-def _keep_freed_memory() -> None:
-    """Or glibc gives each item's tensors back to the kernel, and the next item pays a fault for every page."""
-    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(trim_threshold, 256 * 2**20)
-    mallopt(mmap_threshold, 32 * 2**20)
-
-
-def _end_with(lease: socket.socket) -> None:
-    try:
-        lease.recv(1)
-    finally:
-        os._exit(1)  # the device is somebody else's now
+    threading.Thread(target=work_and_end, daemon=True).start()

@@ -6,7 +6,7 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from duetto.actors.stages.crew import Crew, DeviceLostError, Hop, Member
 from duetto.actors.stages.stage import ItemError
 from duetto.platform.chains.devices import Pool
-from duetto.platform.chains.kernels import Chain, Features
+from duetto.platform.chains.kernels import Chain, Kernel
 from duetto.platform.chains.stages import Plan, Stage, cost_of
 from duetto.platform.errors import DuettoError, InputError
 from duetto.policies.pipelines.planner import NoPlanError
@@ -97,7 +97,7 @@ class Stream:
         """Choose the item's way, switching plan first if that pays. Returns the call that carries it."""
         try:
             features = {name: float(value) for name, value in self._program.features(item).items()}
-            self._chain.at(features)
+            kernels = self._chain.at(features)
         except Exception as error:
             return _failing(index, f"its features could not be read: {described(error)}")
         for name, warning in self._chain.extrapolations(features).items():
@@ -106,30 +106,30 @@ class Stream:
                 warnings.warn(f"item {index}: {warning}", OutOfRangeWarning, stacklevel=1)
         try:
             with self._lock:
-                changed = self._replanner.observe(features)
+                changed = self._replanner.observe(features, kernels)
         except NoPlanError as error:
             return _failing(index, str(error))
         if changed:
             wait(moving)  # the old stages give up their kernels, so they must be empty
             with self._lock:
-                self._install(index, features, drained=True)
-        route, predicted = self._route(index, features)
-        return lambda: self._carry(index, item, features, route, predicted)
+                self._install(index, kernels, drained=True)
+        route, predicted = self._route(index, kernels)
+        return lambda: self._carry(index, item, kernels, route, predicted)
 
-    def _carry(self, index: int, item: Any, features: Features, route: list[Hop], predicted: float) -> Result:
+    def _carry(self, index: int, item: Any, kernels: Sequence[Kernel], route: list[Hop], predicted: float) -> Result:
         while True:
             try:
                 return Result(index, self._crew.carry(route, item).value, predicted=predicted)
             except ItemError as error:
                 return Result(index, error=error)
             except DeviceLostError:
-                route, predicted = self._route(index, features)
+                route, predicted = self._route(index, kernels)
 
-    def _route(self, index: int, features: Features) -> tuple[list[Hop], float]:
+    def _route(self, index: int, kernels: Sequence[Kernel]) -> tuple[list[Hop], float]:
         with self._lock:
             if self._devices_lost() or self.switches[-1].plan.stages != self._replanner.stages:
-                self._install(index, features, drained=False)
-            plan = cost_of(self._replanner.stages, self._chain.at(features), self._pool)
+                self._install(index, kernels, drained=False)
+            plan = cost_of(self._replanner.stages, kernels, self._pool)
             route = []
             for stage, busy, turns in zip(plan.stages, plan.busy, self._turns, strict=True):
                 member, keys = next(turns), _keys(stage)
@@ -139,7 +139,7 @@ class Stream:
     def _devices_lost(self) -> bool:
         return self._crew.counts() != Counter({model: group.count for model, group in self._pool.groups.items()})
 
-    def _install(self, index: int, features: Features, *, drained: bool) -> None:
+    def _install(self, index: int, kernels: Sequence[Kernel], *, drained: bool) -> None:
         start = time.monotonic()
         while True:
             members = list(self._crew.members)
@@ -158,7 +158,7 @@ class Stream:
             self._replanner.loading_seconds = time.monotonic() - start
         self._turns = [itertools.cycle(team) for _, team in teams]
         emulated = tuple(any(member.emulates(_keys(stage)) for member in team) for stage, team in teams)
-        plan = cost_of(self._replanner.stages, self._chain.at(features), self._pool)
+        plan = cost_of(self._replanner.stages, kernels, self._pool)
         self.switches.append(Switch(index, plan, emulated))
 
     def _plan_for_fewer(self, counts: Counter[str]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 from msgspec import Struct, structs
@@ -21,16 +22,17 @@ Formula = Mapping[str, float]
 """A sum of terms, such as `{"constant": 2e-5, "nonzeros*width": 1e-11}`."""
 
 
-def factors(term: str) -> list[str]:
-    return [] if term == CONSTANT else [factor.strip() for factor in term.split("*")]
+@lru_cache(maxsize=4096)  # a stream prices every item
+def factors(term: str) -> tuple[str, ...]:
+    return () if term == CONSTANT else tuple(factor.strip() for factor in term.split("*"))
 
 
 def value_of(formula: Formula, inputs: Sequence[Features]) -> float:
     """The formula's mean over the inputs."""
     total = 0.0
     for term, coefficient in formula.items():
-        names = factors(term)
-        total += coefficient * sum(math.prod(features[name] for name in names) for features in inputs)
+        for features in inputs:
+            total += coefficient * math.prod(map(features.__getitem__, factors(term)))
     return total / len(inputs)
 
 
@@ -60,7 +62,7 @@ class FittedKernel(Struct, frozen=True):
         return Kernel(self.name, seconds, value_of(self.output_bytes, inputs), memory, self.transfers)
 
 
-class Chain(Struct, frozen=True):
+class Chain(Struct, frozen=True, dict=True):
     """The kernels that every item passes through, in order."""
 
     kernels: tuple[FittedKernel, ...]
@@ -69,7 +71,7 @@ class Chain(Struct, frozen=True):
     ranges: Mapping[str, tuple[float, float]] = {}  # of the features that were profiled
     links: tuple[Link, ...] = ()  # measured while profiling; the topology's own come first
 
-    @property
+    @cached_property
     def features(self) -> list[str]:
         """The names of the features that its costs depend on."""
         formulas = (

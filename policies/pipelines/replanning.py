@@ -41,9 +41,12 @@ class Replanner:
         self.stages: tuple[Stage, ...] = ()
         self.loading_seconds = 0.0  # that the latest switch took, besides draining
 
-    def observe(self, features: Features) -> bool:
-        """Take note of the next item. Returns whether `stages` changed, in which case the item goes the new way."""
-        kernels = self._chain.at(features)
+    def observe(self, features: Features, kernels: Sequence[Kernel] = ()) -> bool:
+        """Take note of the next item. Returns whether `stages` changed, in which case the item goes the new way.
+
+        `kernels` are the chain at these features, if the caller has them already.
+        """
+        kernels = kernels or self._chain.at(features)
         current = cost_of(self.stages, kernels, self._pool) if self.stages else None
         if current is None or math.isinf(current.period):  # as when the item is too large for this plan's memory
             self._switch(best_plan(kernels, self._pool, self._objective, self._balance).stages, 0.0)

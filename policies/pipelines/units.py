@@ -1,6 +1,7 @@
 """Running a step on one device. Profiling and stages both go through here, so that what is timed is what runs."""
 
 import copy
+import ctypes
 import os
 import socket
 import sys
@@ -92,6 +93,14 @@ def units_at_hand(topology: Topology) -> list[Unit]:
             own = cpus[-1:] if group.model == CORE else group_cpus(group, inventory.processors)[0]
             units[group.model] = Unit(group.model, "cpu", own, group.cores)
     return list(units.values())
+
+
+def keep_freed_memory() -> None:
+    """Or glibc gives each item's tensors back to the kernel, and the next item pays a fault for every page."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, 256 * 2**20)
+    mallopt(mmap_threshold, 32 * 2**20)
 
 
 def _has_cuda() -> bool:

@@ -6,14 +6,13 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from scipy import sparse
 
 from duetto import DuettoError
-from duetto.actors.stages.trays import Tray, Trays
+from duetto.actors.stages import hatches
 from duetto.pipeline import Chain, OutOfRangeWarning, Pipeline, Program, Step, load_program
 from duetto.platform.chains.kernels import FittedKernel
 from tests.support.boards import CPU_OF, leases, live_board
@@ -55,7 +54,7 @@ def test_a_gcn_on_cora_runs_in_two_stages_and_equals_the_unsplit_model(client, s
 
 
 def test_stages_that_cannot_reach_the_callers_memory_get_arrays_through_ray(client, monkeypatch):
-    monkeypatch.setattr(Trays, "borrowed", lambda _: nullcontext(Tray("/proc/self/fd/1", "on another machine")))
+    monkeypatch.setattr(hatches, "is_near", lambda _: False)
     items = [np.full(100_000, index) for index in range(5)]
     steps = {"double": lambda values: values * 2, "negate": lambda values: -values}
     with Pipeline(steps, even_chain(steps, ["first", "second"]), client=client) as pipeline:
