@@ -16,8 +16,9 @@ demo: install
 	$(BIN)/duetto demo
 
 # Many tests mostly wait for a service, so three processes keep two cores busy.
+# Idle OpenMP threads spin, so each process has one.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -25,9 +26,14 @@ def shared():
 
 @pytest.fixture(scope="session")
 def scenarios(shared, tmp_path_factory):
-    """The benchmark scenarios, one folder each."""
-    folder = tmp_path_factory.mktemp("scenarios")
-    subprocess.run([sys.executable, shared / "tools/scenarios.py", folder], check=True)
+    """The benchmark scenarios, one folder each. Parallel test processes share them."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "scenarios"
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            unfinished = tmp_path_factory.mktemp("scenarios")
+            subprocess.run([sys.executable, shared / "tools/scenarios.py", unfinished], check=True)
+            unfinished.rename(folder)
     return folder
 
 

@@ -148,7 +148,8 @@ class Crew:
             tray.put(packed)
             parcel = Parcel()
             for address, (_, keys, pace) in zip(addresses, route, strict=True):
-                if (parcel := hatches.hand_over(address, tray, (keys, pace, parcel))).error:
+                parcel = Parcel(*hatches.hand_over(address, tray, (keys, pace, parcel)))
+                if parcel.error:
                     return parcel
             return parcel._replace(packed=tray.take())
 

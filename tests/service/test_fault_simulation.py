@@ -17,5 +17,5 @@ def test_a_seed_always_gives_the_same_run():
 @pytest.mark.parametrize("bug", PLANTED)
 def test_a_planted_bug_is_caught_and_the_seed_is_named(bug):
     with PLANTED[bug](), pytest.raises(BrokenPromiseError, match=r"seed \d+: "):
-        for seed in range(200):
+        for seed in (35, *range(200)):  # 35 meets the rarest of them
             run_seed(seed)
