@@ -18,7 +18,7 @@ demo: install
 # Many tests mostly wait for a service, so three processes keep two cores busy.
 # Idle OpenMP threads spin, so each process has one.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -45,6 +45,7 @@ def build_app(first_word: str = "") -> "typer.Typer":
 
 def main() -> None:
     """Run the command in `sys.argv`."""
+    gc.set_threshold(20_000)  # imports make many objects and little garbage
     try:
         sys.exit(_run(sys.argv[1:]))
     except DuettoError as error:
@@ -53,6 +54,8 @@ def main() -> None:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # or leaving takes a second once torch is loaded
 
 
 def _run(words: list[str]) -> int | None:
