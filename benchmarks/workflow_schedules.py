@@ -74,6 +74,10 @@ def unseen_streams(seeds: int) -> Iterator[tuple[float, list[Arrival], Callable[
         yield demand, mixed_stream(workflows, machine, demand, random), partial(World, machine, seed, TIME_NOISE)
 
 
+def undisturbed(world: World) -> World:
+    return World(Machine(with_resources(world.machine.topology, lambda node: ())), world.seed, world.time_noise)
+
+
 def ratio(logs: np.ndarray) -> str:
     return f"{np.exp(logs.mean()):.3f} ± {logs.std(ddof=1) / len(logs) ** 0.5:.3f}"
 
@@ -105,6 +109,12 @@ def with_contention(options: argparse.Namespace) -> None:
         logs[name] = np.log(
             [Simulation(stream, world(), make()).run().mean_completion_time for _, stream, world in streams]
         )
+    logs["symphony, were there no contention"] = np.log(
+        [
+            Simulation(stream, undisturbed(world()), load_policy("symphony")).run().mean_completion_time
+            for _, stream, world in streams
+        ]
+    )
     gaps = {name: logs["symphony"] - values for name, values in logs.items()}
     rows = (
         [

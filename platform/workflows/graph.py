@@ -61,6 +61,11 @@ class Step:
                 np.maximum(times, parent.end + machine.transfer(parent.unit, size), out=times)
         return times
 
+    @cached_property
+    def heir(self) -> "Step | None":
+        """The child with the longest path ahead."""
+        return max((child for child, _ in self.children), key=lambda child: child.tail, default=None)
+
     @property
     def cpus(self) -> int:
         return self.task.cpus

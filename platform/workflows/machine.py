@@ -76,6 +76,8 @@ class Machine:
         self.node_of: Indices = np.array([unit.node for unit in self.units], np.intp)
         self.kind_of: Indices = np.array([KINDS.index(unit.kind) for unit in self.units], np.intp)
         self.kind_count = np.maximum(1, np.bincount(self.kind_of, minlength=len(KINDS)))
+        speeds = np.array([design.speed for design in self.designs])[self.design_of]
+        self.worth: Floats = speeds / speeds.max(initial=0)  # of a second on each unit
         self.is_cpu = self.kind_of == KINDS.index("cpu")
         self._routes: dict[int, tuple[Floats, Floats]] = {}
         self._index_resources()

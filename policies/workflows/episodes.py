@@ -39,9 +39,7 @@ class Episode(Symphony):
         self._rewards: list[float] = []
         self._potential = self._time = 0.0
         self._present: list[Graph] = []
-        speeds = np.array([design.speed for design in world.machine.designs])[world.machine.design_of]
-        self._worth = speeds / speeds.max()
-        self._capacity = np.bincount(world.machine.kind_of, self._worth, 3) + 1e-9
+        self._capacity = np.bincount(world.machine.kind_of, world.machine.worth, 3) + 1e-9
         self.simulation = Simulation(stream, world, self)
 
     def choose(self) -> Choice | None:
@@ -82,7 +80,7 @@ class Episode(Symphony):
         for unit, step in state.running.items():
             if step.graph in paths:
                 paths[step.graph].append(lefts[unit] + usual * (step.tail - step.shortest))
-                work[step.graph][machine.kind_of[unit]] += lefts[unit] * self._worth[unit]
+                work[step.graph][machine.kind_of[unit]] += lefts[unit] * machine.worth[unit]
         ahead, total = np.zeros(3), 0.0
         for graph in sorted(graphs, key=lambda graph: work[graph].sum()):
             ahead += work[graph] / self._capacity

@@ -38,7 +38,8 @@ class EarliestFinish(BelievingPolicy):
     def choose(self) -> Choice | None:
         if not (steps := shortlist(self.state, self._by_arrival)):
             return None
-        return Bookings(Outlook(self.state, self.belief, steps, self.belief.free_in()), self._harm_weight).first
+        outlook = Outlook(self.state, self.belief, steps, self.belief.free_in())
+        return Bookings(outlook, self._harm_weight and self._harm_weight * outlook.harm).first
 
 
 class Paragon(EarliestFinish):

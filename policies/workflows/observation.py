@@ -10,13 +10,14 @@ from duetto.platform.workflows.graph import Step
 from duetto.platform.workflows.machine import Floats, Indices
 from duetto.platform.workflows.state import Choice, State
 from duetto.policies.workflows.belief import Belief
-from duetto.policies.workflows.outlook import Bookings, Deadlines, Outlook, shortlist
+from duetto.policies.workflows.outlook import Bookings, shortlist
+from duetto.policies.workflows.stakes import Stakes, WeighedOutlook
 
 PAIRS, NEIGHBOURS, CHILDREN = 8, 12, 3
 WAIT, PRELOAD = PAIRS, PAIRS + 1
 SHAPES = {
-    "pairs": (PAIRS, 15),  # a task on a free unit
-    "tasks": (PAIRS, 4),
+    "pairs": (PAIRS, 16),  # a task on a free unit
+    "tasks": (PAIRS, 5),
     "children": (PAIRS, CHILDREN, 6),
     "resources": (PAIRS, 3, 5),  # of the pair's unit
     "neighbours": (NEIGHBOURS, 5),  # running tasks
@@ -24,7 +25,7 @@ SHAPES = {
     "context": (12,),
     "mask": (PAIRS + 2,),
 }
-HARM_WEIGHT = 0.3
+FURTHER_TASKS = 4  # that are candidates, after the first that would start now
 MAX_REGRET = 1.0
 """A pair is no candidate if the task would end later than elsewhere by more than this multiple of its run time."""
 
@@ -42,11 +43,11 @@ class Decision:
         steps = shortlist(state)
         claimed: set[int] = set()
         if steps:
-            self.deadlines = Deadlines(state, belief)
-            self.outlook = Outlook(state, belief, sorted(steps, key=self.deadlines.laxity), self.deadlines.free_in)
-            self.bookings = Bookings(self.outlook, HARM_WEIGHT)
+            self.stakes = Stakes(state, belief, steps)
+            self.outlook = WeighedOutlook(state, belief, steps, self.stakes)
+            self.bookings = Bookings(self.outlook, self.outlook.toll, self.outlook.stake.tolist(), FURTHER_TASKS)
             self._find_pairs()
-            claimed = {unit for unit in state.bitstreams if self.bookings.first_claim[unit] < len(steps)}
+            claimed = {unit for unit in state.bitstreams if self.bookings.first_claim[unit] < len(self.outlook.steps)}
         if state.can_preload and (preload := _useful_preload(state, claimed)):
             self.choices[PRELOAD] = preload
         if state.running or not self.has_booking:
@@ -54,20 +55,22 @@ class Decision:
 
     def _find_pairs(self) -> None:
         state, outlook, bookings = self.state, self.outlook, self.bookings
-        order = np.arange(len(outlook.steps))[:, None]
+        order = np.arange(len(bookings.costs))[:, None]
         best = bookings.costs.argmin(axis=1)[:, None]
         self._scale = outlook.seconds[order, best] + 1e-9
-        regret = (bookings.costs - bookings.costs[order, best]) / self._scale
+        regret = (bookings.costs - bookings.costs[order, best]) / (self._scale * (1 + outlook.toll[order, best]))
         displaces = np.array(bookings.first_claim) < order
         blocked = np.where(state.busy, np.inf, 0)
         merit = regret + 0.3 * displaces + 0.02 * order + blocked
-        for index, step in enumerate(outlook.steps):
-            if step.cpus > 1:
+        for index, step in enumerate(outlook.steps[: len(merit)]):
+            if step.missing:
+                merit[index] = np.inf
+            elif step.cpus > 1:
                 merit[index] += state.machine.latest_in_span(blocked, step.cpus)
         merit[regret > MAX_REGRET] = np.inf
         if bookings.immediate:
             self.has_booking = True
-            merit[bookings.immediate[0]] = -1
+            merit[bookings.immediate] = -1
         cells = merit.argsort(axis=None, kind="stable")[:PAIRS]
         self.tasks, self.units = np.divmod(cells[merit.flat[cells] < np.inf], state.machine.size)
         self.regret: Floats = regret[self.tasks, self.units]
@@ -85,12 +88,12 @@ class Decision:
         return seen
 
     def _describe_pairs(self, seen: Observation) -> None:
-        outlook, deadlines, machine = self.outlook, self.deadlines, self.state.machine
+        outlook, stakes, machine = self.outlook, self.stakes, self.state.machine
         cells = tasks, units = self.tasks, self.units
         steps = [outlook.steps[task] for task in tasks.tolist()]
         scale, kinds = self._scale[tasks, 0], machine.kind_of[units]
         shortest, due_in, laxity, place = np.array(
-            [(s.shortest, deadlines.due_in[s.graph], deadlines.laxity(s), deadlines.place[s.graph]) for s in steps]
+            [(s.shortest, stakes.due_in[s.graph], stakes.laxity(s), stakes.place[s.graph]) for s in steps]
         ).T
         seconds = outlook.seconds[cells]
         columns = (
@@ -98,31 +101,33 @@ class Decision:
             np.minimum(1, 20 * self.regret),
             2.0 * self.displaces,
             3 * np.log(outlook.slowdown[cells]),
-            3 * outlook.harm[cells],
+            np.log1p(3 * outlook.toll[cells]),
+            10 * outlook.harm[cells],
             np.log((outlook.undisturbed[cells] + 1e-9) / (shortest + 1e-9)),
             np.log1p(np.maximum(0, outlook.data_in[cells]) / scale),
             np.log1p(np.maximum(0, self.bookings.starts[cells]) / scale),
             np.log1p(4 * seconds / due_in),
-            np.log1p(deadlines.backlog[-1, kinds] / due_in),
-            deadlines.backlog[place.astype(int), kinds] / due_in,
+            np.log1p(stakes.backlog[-1, kinds] / due_in),
+            stakes.backlog[place.astype(int), kinds] / due_in,
             np.log1p(tasks),
             kinds == 1,
             kinds == 2,
             np.log1p(seconds / (outlook.steps[0].shortest + 1e-9)),
         )
         seen["pairs"][: len(steps)] = np.minimum(4, np.array(columns)).T
-        behind = len(deadlines.place) - 1 - place
+        behind = len(stakes.place) - 1 - place
         columns_of_tasks = (
             laxity / due_in,
             np.log1p(np.maximum(0, laxity) / scale) / 2,
             np.log1p(place),
             np.log1p(behind),
+            2 * outlook.stake[tasks],
         )
         seen["tasks"][: len(steps)] = np.clip(np.array(columns_of_tasks), -1, 3).T
         seen["children"][: len(steps)] = [_describe_children(step) for step in steps]
 
     def _describe_machine(self, seen: Observation) -> None:
-        state, belief, deadlines, machine = self.state, self.belief, self.deadlines, self.state.machine
+        state, belief, stakes, machine = self.state, self.belief, self.stakes, self.state.machine
         count, scale = len(self.units), float(self._scale[self.tasks[0], 0])
         resources = machine.resources_of[self.units]
         labels = np.array([np.minimum(1, belief.demand()), belief.outsiders, 4 * belief.doubt, machine.severity])
@@ -140,12 +145,12 @@ class Decision:
             steps = [state.running[unit] for unit in units.tolist()]
             seen["edges"][:count, :, : len(near)] = edges[:, :, near] * machine.share[resources][:, :, None]
             seen["neighbours"][: len(near), :3] = belief.appetites[belief.row_on[units]]
-            seen["neighbours"][: len(near), 3] = np.minimum(2, deadlines.free_in[units] / scale)
-            seen["neighbours"][: len(near), 4] = [min(2, step.tail / deadlines.due_in[step.graph]) for step in steps]
+            seen["neighbours"][: len(near), 3] = np.minimum(2, stakes.free_in[units] / scale)
+            seen["neighbours"][: len(near), 4] = [2 * stakes.of[step] for step in steps]
 
-        soonest = deadlines.free_in[running].min() if len(running) else 0
+        soonest = stakes.free_in[running].min() if len(running) else 0
         seen["context"][2:5] = np.bincount(machine.kind_of, state.busy, 3) / machine.kind_count
-        seen["context"][5:8] = np.minimum(3, np.log1p(deadlines.backlog[-1].clip(0) / scale) / 2)
+        seen["context"][5:8] = np.minimum(3, np.log1p(stakes.backlog[-1] / scale) / 2)
         seen["context"][8:] = (
             min(3, math.log(len(state.graphs))),
             math.log(len(self.outlook.steps)) / 2,

@@ -1,13 +1,17 @@
 """The most urgent ready tasks against every unit, as a belief expects them to run."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from duetto.platform.workflows.graph import Graph, Step
+from duetto.platform.workflows.graph import Step
 from duetto.platform.workflows.machine import Floats
 from duetto.platform.workflows.state import Choice, State
 from duetto.policies.workflows.belief import Belief
+
+CLASH = 0.3
+"""The share of its overrun into a reservation that a task pays for, since the coming task may go elsewhere."""
 
 TASKS_PER_GROUP = 12
 """Of the ready tasks that suit the same designs, so many are looked at. A decision's cost ignores the backlog."""
@@ -38,74 +42,75 @@ class Outlook:
         self.state, self.belief, self.steps = state, belief, steps
         self.free_in: Floats = np.maximum(free_in, state.usable_at - state.now)
         self.rows = [belief.row(step.kernel) for step in steps]
-        self.slowdown: Floats = (1 + belief.appetites[self.rows][:, :, None] * belief.strain().T).prod(axis=1)
+        factors = 1 + belief.appetites[self.rows][:, None, :] * self.strain()
+        self.slowdown: Floats = factors[:, :, 0] * factors[:, :, 1] * factors[:, :, 2]
         self.undisturbed: Floats = np.array([step.durations for step in steps])
         self.seconds: Floats = self.undisturbed * self.slowdown
-        self.data_in: Floats = np.array([step.data_at for step in steps]) - state.now
+        self.data_in: Floats = np.array([self.data_at(step) for step in steps]) - state.now
+
+    def data_at(self, step: Step) -> Floats:
+        return step.data_at
+
+    def strain(self) -> Floats:
+        """What a task would meet on each unit, by kind of resource."""
+        return self.belief.strain()
+
+    def fragility(self) -> Floats:
+        """Per unit and kind of resource: the share by which its task slows, for each share that others add."""
+        machine, belief = self.state.machine, self.belief
+        appetites, strain = belief.appetites[belief.row_on], belief.strain()
+        room = np.minimum(1, 3 * (1 - strain / np.maximum(machine.severity_of, 1e-9)))
+        return np.asarray(appetites * machine.severity_of / machine.knee_of / (1 + appetites * strain) * room)
 
     @cached_property
     def harm(self) -> Floats:
         """The seconds that each start would cost the running tasks, for each second that they overlap."""
-        machine, belief = self.state.machine, self.belief
-        appetites, strain = belief.appetites[belief.row_on], belief.strain()
-        room = 1 - strain / np.maximum(machine.severity_of, 1e-9)
-        fragility = (
-            appetites * machine.severity_of / machine.knee_of / (1 + appetites * strain) * np.minimum(1, 3 * room)
-        )
+        machine, fragility = self.state.machine, self.fragility()
         neighbours = machine.total(fragility)[machine.resources_of] - fragility
-        return belief.pressures(self.rows) @ (neighbours * machine.share_of).T
+        return self.belief.pressures(self.rows) @ (neighbours * machine.share_of).T
 
 
 class Bookings:
-    """Each task in turn takes the unit where it would end first, after those booked before it.
+    """Each task in turn takes the unit where it would end first, until one starts now and `further` more are booked.
 
-    The harm that it would do to running tasks counts too, at `harm_weight`.
+    A second of running costs 1 + `toll`. A task that is not ready yet only reserves its unit, and a later task pays
+    for running into a reservation, by their `stakes`. Arrays have a row for each task that was booked.
     """
 
-    def __init__(self, outlook: Outlook, harm_weight: float = 0.0) -> None:
+    def __init__(
+        self, outlook: Outlook, toll: Floats | float = 0.0, stakes: Sequence[float] = (), further: int = 0
+    ) -> None:
         state, machine = outlook.state, outlook.state.machine
         free_in, loaded = outlook.free_in.copy(), dict(state.bitstreams)
-        costs = outlook.seconds * (1 + harm_weight * outlook.harm) if harm_weight else outlook.seconds
-        costs = costs + 1e-12 * state.busy  # among equals, a free unit comes first
+        reserved: dict[int, tuple[float, float, float]] = {}  # by unit: from, until, and the stake
+        costs = outlook.seconds * (1 + toll) + 1e-12 * state.busy  # among equals, a free unit comes first
         starts = np.empty_like(costs)
         self.first_claim: list[int] = np.where(state.busy, -1, len(costs)).tolist()  # by unit: the first task booked
-        self.immediate: list[tuple[int, int]] = []  # tasks that are first on a free unit, with that unit
+        self.immediate: tuple[int, int] | None = None  # the first task that is first on a free unit, with that unit
         for index, step in enumerate(outlook.steps):
-            begin = machine.latest_in_span(free_in, step.cpus)
-            if step.bitstream:
-                stale = [unit for unit, bitstream in loaded.items() if bitstream != step.bitstream]
-                begin = begin.copy()
-                begin[stale] += machine.reconfiguration[stale]
-            np.maximum(begin, outlook.data_in[index], out=starts[index])
-            unit = int((starts[index] + costs[index]).argmin())
+            start, cost, seconds = starts[index], costs[index], outlook.seconds[index]
+            start[:] = machine.latest_in_span(free_in, step.cpus)
+            for unit, bitstream in loaded.items() if step.bitstream else ():
+                if bitstream != step.bitstream:
+                    start[unit] += machine.reconfiguration[unit]
+            np.maximum(start, outlook.data_in[index], out=start)
+            for unit, (since, until, stake) in reserved.items():
+                if (begin := start[unit]) < until:
+                    cost[unit] += max(0.0, begin + seconds[unit] - since) * CLASH * stake / stakes[index]
+            cost += start
+            unit = int(cost.argmin())
+            if step.missing:
+                reserved.setdefault(unit, (start[unit], start[unit] + seconds[unit], stakes[index]))
+                continue
             span = machine.span(unit, step.cpus)
-            if min(self.first_claim[span]) > index:
-                self.immediate.append((index, unit))
+            if self.immediate is None and min(self.first_claim[span]) > index:
+                self.immediate = index, unit
             self.first_claim[span] = [min(claim, index) for claim in self.first_claim[span]]
-            free_in[span] = starts[index, unit] + outlook.seconds[index, unit]
+            free_in[span] = start[unit] + seconds[unit]
             if step.bitstream and unit in loaded:
                 loaded[unit] = step.bitstream
-        self.starts: Floats = starts
-        self.costs: Floats = starts + costs
-        self.first = next((Choice(outlook.steps[index], unit) for index, unit in self.immediate), None)
-
-
-class Deadlines:
-    """When each workflow could end, given its longest path and the work of smaller workflows."""
-
-    def __init__(self, state: State, belief: Belief) -> None:
-        self.free_in: Floats = belief.free_in()
-        paths = {graph: max((ready[0].tail for ready in graph.ready.values()), default=0.0) for graph in state.graphs}
-        for unit, step in state.running.items():
-            paths[step.graph] = max(paths[step.graph], self.free_in[unit] + step.tail - step.shortest)
-        graphs = state.by_priority()
-        self.backlog: Floats = np.cumsum([graph.work_by_kind for graph in graphs], axis=0) / state.machine.kind_count
-        self.place = {graph: place for place, graph in enumerate(graphs)}
-        self.due_in: dict[Graph, float] = {
-            graph: paths[graph] + work + 1e-12
-            for graph, work in zip(graphs, self.backlog.max(axis=1).tolist(), strict=True)
-        }
-
-    def laxity(self, step: Step) -> float:
-        """How long the task can wait without moving its workflow's deadline."""
-        return self.due_in[step.graph] - step.tail
+            if self.immediate and index >= self.immediate[0] + further:
+                break
+        self.starts: Floats = starts[: index + 1]
+        self.costs: Floats = costs[: index + 1]
+        self.first = self.immediate and Choice(outlook.steps[self.immediate[0]], self.immediate[1])

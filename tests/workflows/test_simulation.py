@@ -53,6 +53,12 @@ def test_heft_matches_saga_and_symphony_keeps_up(shared, name):
     assert symphony <= 1.02 * heft
 
 
+def test_symphony_keeps_up_with_heft_on_a_long_chain_with_side_branches(shared):
+    workflow = load(shared / "data/workflows/wfcommons/sarek-dirt02-001.json")
+    heft, symphony = (simulate(workflow, FOUR_NODES, policy)["makespan"] for policy in ("heft", "symphony"))
+    assert symphony <= 1.02 * heft
+
+
 @st.composite
 def workflows(draw):
     seconds, tasks = st.sampled_from([0, 0, 1, 2, 7.5]), []
