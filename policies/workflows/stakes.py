@@ -90,7 +90,7 @@ class WeighedOutlook(Outlook):
     def _overlap(self) -> Floats:
         """The share of each task's time for which each unit's present task would still run."""
         seconds = USUAL_SLOWDOWN * np.array([step.shortest for step in self.steps]) + 1e-9
-        return np.minimum(1, self.stakes.free_in / seconds[:, None])
+        return np.asarray(np.minimum(1, self.stakes.free_in / seconds[:, None]))
 
     def _of_neighbours(self, amounts: Floats) -> Floats:
         """[tasks, units, kinds]: sums amounts, by unit and kind, over the other units on each unit's resources."""
