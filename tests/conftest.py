@@ -17,14 +17,20 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def pytest_collection_modifyitems(items):
     """Long files first, so that parallel processes end together."""
-    first = ("test_examples.py", "test_live_faults.py", "test_cluster.py", "test_training.py", "test_running.py")
-    items.sort(key=lambda item: item.path.name not in first)
+    first = ("examples", "live_faults", "cluster", "training", "trainers", "rollout_actors", "running", "commands")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in first)
 
 
 @pytest.fixture(scope="session")
 def slow():
     """Whether to run the checks that take minutes too."""
     return bool(os.environ.get("DUETTO_SLOW"))
+
+
+@pytest.fixture(scope="session")
+def only_if_slow(slow):
+    if not slow:
+        pytest.skip("needs DUETTO_SLOW=1")
 
 
 @pytest.fixture(scope="session")

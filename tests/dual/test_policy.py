@@ -203,7 +203,7 @@ def test_weights_of_another_network_are_refused(tmp_path):
         DualPolicy(tmp_path / "odd")
 
 
-def test_the_shipped_agents_beat_the_heuristics_on_a_trace_that_they_never_saw(scenarios):
+def test_the_shipped_agents_beat_the_heuristics_on_a_trace_that_they_never_saw(only_if_slow, scenarios):
     assert read_policy_file(SHIPPED_WEIGHTS).description.training_data.startswith("generated")
 
     def mean_jct(policy):

@@ -35,7 +35,8 @@ def test_after_kill_9_nothing_is_lost_nothing_runs_twice_and_clients_ride_it_out
         assert next(stream) == b"before\n"
         following, waiting = pool.submit(b"".join, stream), pool.submit(client.wait, [job, *burst])
         try:
-            service.kill() if victim == "service" else service.processes(victim)[0].kill()
+            killed = service if victim == "service" else eventually(lambda: service.processes(victim))[0]
+            killed.kill()
             assert is_running(pid)
         finally:
             (tmp_path / "go").touch()
@@ -47,6 +48,8 @@ def test_after_kill_9_nothing_is_lost_nothing_runs_twice_and_clients_ride_it_out
         assert {job.state for job in rest} == {"succeeded"}
         assert ((tmp_path / "runs").read_text(), (tmp_path / "burst").read_text()) == (f"{pid}\n", "\n" * 20)
         assert client.submit(["true"]) == burst[-1] + 1
+        if victim != "service":  # jobs can end before Ray has been started afresh
+            eventually(lambda: set(service.processes(victim)) - {killed})
 
 
 def test_a_second_service_and_a_restore_are_refused_but_a_backup_is_not(service, tmp_path):

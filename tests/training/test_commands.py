@@ -13,11 +13,11 @@ from tests.support.service import Service
 BRIEF = ["trainer.steps=200", "task.validation_cases=1"]
 
 
-def test_a_sweep_of_both_trainers_is_ranked_and_outlives_a_failed_run(duetto, tmp_path, curve, slow):
+def test_a_sweep_of_both_trainers_is_ranked_and_outlives_a_failed_run(only_if_slow, duetto, tmp_path, curve):
     (tmp_path / "conf/trainer").mkdir(parents=True)
     (tmp_path / "conf/trainer/broken.yaml").write_text("defaults: [ppo, _self_]\ndevice: abacus\n")
     words = ["train", "-m", "trainer=ppo,a3c,broken", "topology=embedded", "workload.jobs=30", *BRIEF]
-    words += [f"trainer.actors={2 if slow else 0}", "--config-dir", "conf"]
+    words += ["--config-dir", "conf"]
     result = duetto(*words, cwd=tmp_path, status=2)
     assert "trainer.device=abacus cannot be used" in result.stderr and "1 of 3 runs failed" in result.stderr
 
