@@ -28,6 +28,7 @@ class Outcome(StrEnum):
     TIMED_OUT = "timed_out"
     OUT_OF_MEMORY = "out_of_memory"
     PREEMPTED = "preempted"
+    STOPPED = "stopped"  # by the policy; the job keeps its work and waits for its next run
     LOST = "lost"
     RETURNED = "returned"  # handed to a worker ahead of time, and taken back unbegun; its number is used again
 
@@ -97,6 +98,8 @@ class Job(Struct, gc=False, omit_defaults=True):
     tasks: int = 0  # above 0, this is an array, and its tasks have the ids id + 1 to id + tasks
     throttle: int = 0  # the most tasks of the array that may be under way at once; 0 means any number
     array: int | None = None  # the array that this job is a task of
+    resumable: bool = False  # it keeps its work when it is stopped, so a policy may stop it and run it again
+    restart: float = 0.0  # seconds that each later run is said to take before its work goes on
 
     @property
     def told(self) -> float | None:

@@ -13,3 +13,4 @@ class TraceJob(Struct, gc=False):
     id: str  # as the trace spells it
     speeds: tuple[tuple[str, float], ...] = ()  # true speed by device model, where it differs from what is told
     startup: float = 0.0  # seconds that each attempt takes before its work begins
+    reports: float | None = None  # it reports its progress after each such period of work in a run
