@@ -133,6 +133,23 @@ def test_a_file_that_is_not_a_trace_is_refused_with_the_cause(refusal, content, 
     assert message in refusal(content)
 
 
+def test_any_restart_cost_makes_a_job_resumable_and_is_written_back(read, refusal):
+    content = "id,submit,runtime,restart,reports,speed.a,speed.b,true_speed.a\n"
+    jobs = read(content + "1,0,9,2m,60,,0,3\n2,0,9,0,,,,\n3,0,9,,1m,,,\n").jobs()
+    assert [(entry.job.resumable, entry.job.restart, entry.reports) for entry in jobs] == [
+        (True, 120, 60),
+        (True, 0, None),
+        (False, 0, 60),
+    ]
+    assert (jobs[0].job.speeds, jobs[0].speeds, jobs[0].job.estimate) == ((("b", 0),), (("a", 3),), None)
+    for some in (jobs, jobs[1:2]):
+        file = io.StringIO()
+        write_trace(some, file)
+        assert [entry.job.resumable for entry in read(file.getvalue()).jobs()] == [e.job.resumable for e in some]
+    assert "line 2, reports: '0' must be above 0" in refusal(content + "1,0,9,0,0,,,\n")
+    assert "line 2, restart: '-5' is negative" in refusal(content + "1,0,9,-5,,,,\n")
+
+
 def test_a_misspelt_column_is_reported(read):
     assert read("id,submit,runtime,gpu\n1,0,1,4\n").ignored_columns == ["gpu"]
 

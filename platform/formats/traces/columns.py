@@ -150,11 +150,11 @@ class _Block:
             cells.refuse(column, (values > 1) & (values != values.floor()), "is neither whole nor part of one GPU")
         if kind == "whole":
             return values
-        needs_more = field in ("nodes", "limit")
+        needs_more = field in ("nodes", "limit", "reports")
         wrong = values <= 0 if needs_more else values < 0
         if self._strict:
             cells.refuse(column, wrong, "must be above 0" if needs_more else "is negative")
-        elif field in ("limit", "estimate", "wait", "nodes", "runtime") or kind == "instant":
+        elif field in ("limit", "estimate", "wait", "nodes", "runtime", "restart", "reports") or kind == "instant":
             return values.set(wrong.fill_null(False), None)  # logs write -1 or 0 for what they do not know
         else:
             cells.refuse(column, wrong, "is negative; if it stands for none, list it under `missing` in the mapping")

@@ -25,14 +25,14 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("nodes", "cpus"), 1.0),
     **dict.fromkeys(("memory", "gpus", "gpu_memory", "fpgas", "cpu_units", "priority", "startup"), 0.0),
     **dict.fromkeys(("user", "name", "program", "models", "bitstream", "partition"), ""),
-    **dict.fromkeys(("limit", "estimate"), None),
+    **dict.fromkeys(("limit", "estimate", "restart", "reports"), None),
     "preemptible": False,
 }
 """The optional columns of `JobLog.table`. It may also have speeds, and what really happened: `wait`, `hosts` (a Slurm
 host list) and `ran_on` (a GPU model)."""
 
 _SHAPE = ("nodes", "cpus", "memory", "gpus", "gpu_memory", "fpgas", "cpu_units", "bitstream", "models", "partition")
-_TERMS = ("priority", "limit", "preemptible", "startup")
+_TERMS = ("priority", "limit", "preemptible", "startup", "restart", "reports")
 _SLICE = 100_000
 _INDEX = "#index"
 
@@ -87,7 +87,7 @@ class JobLog:
                 strict=True,
             )
             for number, trace_id, submit, runtime, estimate, user, name, program, request, terms, told, true in rows:
-                priority, limit, preemptible, startup = terms
+                priority, limit, preemptible, startup, restart, reports = terms
                 job = Job(
                     id=number,
                     request=request,
@@ -100,8 +100,10 @@ class JobLog:
                     estimate=estimate,
                     speeds=told,
                     preemptible=preemptible,
+                    resumable=restart is not None,
+                    restart=restart or 0.0,
                 )
-                jobs.append(TraceJob(job, runtime, trace_id, true, startup))
+                jobs.append(TraceJob(job, runtime, trace_id, true, startup, reports))
         return jobs
 
     def _speeds(

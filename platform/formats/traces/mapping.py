@@ -33,6 +33,8 @@ OWN_FIELDS: dict[str, Kind] = {
     "program": "text",
     "preemptible": "flag",
     "startup": "duration",
+    "restart": "duration",
+    "reports": "duration",
     "wait": "duration",
 }
 _DERIVED_FIELDS: dict[str, Kind] = {"start": "instant", "end": "instant", "total_gpus": "amount"}

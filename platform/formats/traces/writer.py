@@ -31,7 +31,7 @@ def output_file(path: Path) -> Iterator[TextIO]:
 
 def write_trace(jobs: Sequence[TraceJob], file: TextIO, waits: Mapping[str, float] | None = None) -> None:
     """`waits` has how long each job really waited, by its id in the trace. Rare columns appear only if used."""
-    used = (column for job in jobs for column, value in _cells(job).items() if value or "speed." in column)
+    used = (column for job in jobs for column, value in _cells(job).items() if value is not None)
     columns = list(dict.fromkeys([*_ALWAYS, *used]))
     rows = ([*map(_cells(job).get, columns), *([waits.get(job.id)] if waits else [])] for job in jobs)
     _write(file, [*columns, *(["wait"] if waits else [])], rows)
@@ -70,13 +70,15 @@ def _cells(entry: TraceJob) -> dict[str, Cell]:
         "priority": job.priority,
         "limit": job.limit,
         "estimate": job.estimate,
-        "gpu_memory": request.gpu_memory,
-        "cpu_units": request.cpu_units,
-        "models": "|".join(request.models),
+        "gpu_memory": request.gpu_memory or None,
+        "cpu_units": request.cpu_units or None,
+        "models": "|".join(request.models) or None,
         "bitstream": request.bitstream,
-        "program": job.program,
+        "program": job.program or None,
         "preemptible": "true" if job.preemptible else None,
-        "startup": entry.startup,
+        "startup": entry.startup or None,
+        "restart": job.restart if job.resumable else None,
+        "reports": entry.reports,
         **{f"speed.{model}": speed for model, speed in job.speeds},
         **{f"true_speed.{model}": speed for model, speed in entry.speeds},
     }
