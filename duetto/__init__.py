@@ -3,9 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from duetto import old_names
+
 if TYPE_CHECKING:
-    from duetto.client import Client
-    from duetto.client_types import JobStatus
+    from duetto.client import Client, JobStatus
     from duetto.platform.api.errors import (
         ExhaustedError,
         NotFoundError,
@@ -29,10 +30,12 @@ __all__ = [
     "WaitTimeoutError",
 ]
 
+old_names.install()
+
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that processes which need no client do not load gRPC."""
     if name not in __all__:
         raise AttributeError(f"module 'duetto' has no attribute {name!r}")
-    module = {"Client": "client", "JobStatus": "client_types"}.get(name, "platform.api.errors")
+    module = "client" if name in ("Client", "JobStatus") else "platform.api.errors"
     return getattr(import_module(f"duetto.{module}"), name)

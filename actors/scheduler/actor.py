@@ -11,7 +11,7 @@ import ray
 
 from duetto.actors.ray_start import cluster_warnings
 from duetto.actors.scheduler.logs import Collector, log_to
-from duetto.actors.scheduler.settings import Plan
+from duetto.actors.scheduler.settings import ServiceConfig
 from duetto.platform.errors import DuettoError
 from duetto.platform.home import Endpoint
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 
 
-class News(NamedTuple):
+class SchedulerReport(NamedTuple):
     lines: list[str]
     stopping: bool = False  # an administrator asked for it
     failed: bool = False  # only a restart can bring the core and the store back in step
@@ -32,16 +32,16 @@ class SchedulerActor:
         self._failed = False
         log_to(self._lines)
 
-    async def start(self, plan: Plan, ray_token_file: str) -> Endpoint | str:
+    async def start(self, config: ServiceConfig, ray_token_file: str) -> Endpoint | str:
         """Where it serves, or why it cannot."""
         # Imported here, so that the service's own process, which only names this class, stays small.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         from duetto.actors.scheduler.runtime import Runtime
         from duetto.platform.api.generated import duetto_pb2 as pb
 
-        sys.path += [entry for entry in plan.import_path if entry not in sys.path]
+        sys.path += [entry for entry in config.import_path if entry not in sys.path]
         context = ray.get_runtime_context()
-        self._runtime = Runtime(plan, self._fail)
+        self._runtime = Runtime(config, self._fail)
         try:
             return await self._runtime.start(
                 pb.ServiceInfo(
@@ -53,7 +53,7 @@ class SchedulerActor:
             await self._runtime.close()
             return str(error)
 
-    async def news(self) -> News:
+    async def report(self) -> SchedulerReport:
         """Returns within a few seconds, which shows that the loop is alive."""
         stopping = self._runtime.queue.stopping
         for _ in range(10):
@@ -61,7 +61,9 @@ class SchedulerActor:
                 await asyncio.wait_for(stopping.wait(), _POLL_SECONDS)
             if stopping.is_set() or self._lines.has_lines:
                 break
-        return News(self._lines.fetch(), stopping.is_set(), self._failed)
+        return SchedulerReport(self._lines.fetch(), stopping.is_set(), self._failed)
+
+    news = report  # TEMPORARY
 
     async def close(self) -> list[str]:
         await self._runtime.close()

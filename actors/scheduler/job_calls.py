@@ -7,16 +7,17 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
 
 from duetto.actors.scheduler.attempts import decode_shares, parse_spec
-from duetto.actors.scheduler.intake import STATES, Receipt
-from duetto.actors.scheduler.pump import Pump
+from duetto.actors.scheduler.loop import SchedulerLoop
+from duetto.actors.scheduler.submissions import Accepted
 from duetto.actors.scheduler.views import attempt_view, job_view
 from duetto.platform.api import limits
 from duetto.platform.api.access import Caller
 from duetto.platform.api.errors import NotFoundError
 from duetto.platform.api.generated import duetto_pb2 as pb
+from duetto.platform.api.specs import STATES
 from duetto.platform.errors import DuettoError, InputError
-from duetto.platform.store.ledger import storable
-from duetto.platform.store.queries import AttemptRow, Brief, JobRow
+from duetto.platform.store.queries import AttemptRow, JobRow, JobSummary
+from duetto.platform.store.writer import storable
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +35,19 @@ class LogReader(Protocol):
 class JobCalls:
     """Each public method is the RPC of that name in duetto.proto."""
 
-    def __init__(self, pump: Pump, logs: LogReader) -> None:
-        self.pump = pump
-        self.scheduler = pump.scheduler
-        self._queries = pump.scheduler.queries
+    def __init__(self, loop: SchedulerLoop, logs: LogReader) -> None:
+        self.loop = loop
+        self.scheduler = loop.scheduler
+        self._queries = loop.scheduler.queries
         self._logs = logs
 
     async def submit(self, caller: Caller, request: pb.SubmitRequest) -> pb.SubmitReply:
-        receipt = self._submit(caller, [request.job], request.context, request.idempotency_key)
-        return pb.SubmitReply(id=receipt.ids[0], environment_digest=receipt.environment_digest)
+        accepted = self._submit(caller, [request.job], request.context, request.idempotency_key)
+        return pb.SubmitReply(id=accepted.ids[0], environment_digest=accepted.environment_digest)
 
     async def submit_many(self, caller: Caller, request: pb.SubmitManyRequest) -> pb.SubmitManyReply:
-        receipt = self._submit(caller, request.jobs, request.context, request.idempotency_key)
-        return pb.SubmitManyReply(ids=receipt.ids, environment_digest=receipt.environment_digest)
+        accepted = self._submit(caller, request.jobs, request.context, request.idempotency_key)
+        return pb.SubmitManyReply(ids=accepted.ids, environment_digest=accepted.environment_digest)
 
     async def status(self, caller: Caller, request: pb.JobId) -> pb.Job:
         job = job_view(self._queries.job(request.id), caller, self._queries, with_command=True)
@@ -71,8 +72,8 @@ class JobCalls:
     async def wait(self, caller: Caller, request: pb.WaitRequest) -> pb.JobList:
         ids, clock = list(request.ids), self.scheduler.clock
         deadline = clock() + request.timeout if request.HasField("timeout") else math.inf
-        while (late := [job.id for job in self._briefs(ids) if job.state <= pb.RUNNING]) and clock() < deadline:
-            await self.pump.until_ended(late, None if math.isinf(deadline) else deadline - clock())
+        while (late := [job.id for job in self._summaries(ids) if job.state <= pb.RUNNING]) and clock() < deadline:
+            await self.loop.until_ended(late, None if math.isinf(deadline) else deadline - clock())
         rows = self._queries.jobs(ids)
         return pb.JobList(jobs=[job_view(rows[job], caller, self._queries, with_command=False) for job in ids])
 
@@ -96,7 +97,7 @@ class JobCalls:
             if attempt and attempt.ended:
                 number, offset = attempt.number + 1, 0
             else:
-                await self.pump.until_ended([row.id], pause)
+                await self.loop.until_ended([row.id], pause)
                 pause = min(2 * pause, _LOG_PAUSES[1])
 
     async def why(self, caller: Caller, request: pb.JobId) -> pb.Explanation:
@@ -155,14 +156,14 @@ class JobCalls:
                 raise InputError(f"job {job.id} is {STATES[job.state]}; only a job that has ended can be deleted")
             if job.parent:
                 raise InputError(f"job {job.id} is a task of array {job.parent}, and can be deleted only with it")
-        self.scheduler.ledger.delete(request.ids)
+        self.scheduler.writer.delete(request.ids)
         return self._changed("deleted", caller, request.ids)
 
-    def _submit(self, caller: Caller, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str) -> Receipt:
-        receipt = self.scheduler.submit(caller.user, jobs, context, key)
-        self.pump.wake()
-        log.info("submitted", extra={"user": caller.user, "job": receipt.ids[0], "count": len(receipt.ids)})
-        return receipt
+    def _submit(self, caller: Caller, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str) -> Accepted:
+        accepted = self.scheduler.submit(caller.user, jobs, context, key)
+        self.loop.wake()
+        log.info("submitted", extra={"user": caller.user, "job": accepted.ids[0], "count": len(accepted.ids)})
+        return accepted
 
     async def _read(self, attempt: AttemptRow, request: pb.LogsRequest, offset: int) -> bytes:
         """Rides out a worker's restart. One who follows a job goes on without the output of a node that is away."""
@@ -178,31 +179,31 @@ class JobCalls:
                     raise
             await asyncio.sleep(_LOG_PAUSES[1])
 
-    def _briefs(self, ids: Sequence[int]) -> list[Brief]:
+    def _summaries(self, ids: Sequence[int]) -> list[JobSummary]:
         if len(ids) > limits.BATCH:
             raise InputError(f"one call takes at most {limits.BATCH:,} ids, not {len(ids):,}")
-        found = self._queries.briefs(list(ids))
+        found = self._queries.summaries(list(ids))
         for job in ids:
             if job not in found:
                 raise self._queries.missing(job)
         return list(found.values())
 
-    def _own(self, caller: Caller, ids: Sequence[int]) -> list[Brief]:
+    def _own(self, caller: Caller, ids: Sequence[int]) -> list[JobSummary]:
         """The jobs, if the caller may change all of them."""
         self.scheduler.try_commit()  # so that their states are the latest
-        jobs = self._briefs(ids)
+        jobs = self._summaries(ids)
         for job in jobs:
             caller.require_owner(job.id, job.user)
         return jobs
 
-    def _waiting(self, caller: Caller, ids: Sequence[int], change: str) -> list[Brief]:
+    def _waiting(self, caller: Caller, ids: Sequence[int], change: str) -> list[JobSummary]:
         jobs = self._own(caller, ids)
         for job in jobs:
             if job.state > (pb.RUNNING if job.tasks else pb.PENDING):
                 raise InputError(f"job {job.id} is {STATES[job.state]}; only a waiting job can {change}")
         return jobs
 
-    async def _until_taken_back(self, jobs: Sequence[Brief]) -> None:
+    async def _until_taken_back(self, jobs: Sequence[JobSummary]) -> None:
         """A job that was handed ahead could begin until its worker has heard, so the reply waits for that."""
         ahead = self.scheduler.handed_ahead()
         ours = {other for job in jobs for other in ahead if job.id <= other <= job.id + job.tasks}
@@ -213,7 +214,7 @@ class JobCalls:
 
     def _changed(self, how: str, caller: Caller, ids: Sequence[int]) -> pb.Empty:
         log.info(how, extra={"user": caller.user, "jobs": ids[:20], "count": len(ids)})
-        self.pump.settle()
+        self.loop.settle()
         return pb.Empty()
 
 

@@ -6,36 +6,37 @@ import math
 from collections import defaultdict
 
 from duetto.actors.scheduler.attempts import charges
-from duetto.actors.scheduler.intake import STATES
 from duetto.actors.scheduler.job_calls import JobCalls, LogReader
+from duetto.actors.scheduler.loop import SchedulerLoop
 from duetto.actors.scheduler.policies import PolicySwitch
-from duetto.actors.scheduler.pump import Pump
 from duetto.actors.scheduler.views import node_views
-from duetto.platform.api.access import Caller, Gate, new_secret, token_hash
+from duetto.platform.api.access import Authenticator, Caller, new_secret, token_hash
 from duetto.platform.api.errors import NotFoundError, UnavailableError
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.api.specs import check_names
+from duetto.platform.api.specs import STATES, check_names
 from duetto.platform.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
 class Queue(JobCalls):
-    def __init__(self, pump: Pump, logs: LogReader, gate: Gate, policies: PolicySwitch) -> None:
-        super().__init__(pump, logs)
-        self.facts: pb.ServiceInfo | None = None  # what never changes; set once jobs can run
+    def __init__(
+        self, loop: SchedulerLoop, logs: LogReader, authenticator: Authenticator, policies: PolicySwitch
+    ) -> None:
+        super().__init__(loop, logs)
+        self.fixed_info: pb.ServiceInfo | None = None  # what never changes; set once jobs can run
         self.stopping = asyncio.Event()  # set when the service may stop
         self._store = self.scheduler.store
-        self._gate = gate
+        self._authenticator = authenticator
         self._policies = policies
         self.scheduler.on_flushed.append(self._stop_if_idle)
 
     async def info(self, caller: Caller, request: pb.Empty) -> pb.ServiceInfo:
-        if self.facts is None:
+        if self.fixed_info is None:
             raise UnavailableError("it is still starting")
         counts = {STATES[state].value: jobs for state, jobs in self._queries.counts().items()}
         info = pb.ServiceInfo(policy=self._policies.info(), jobs=counts, user=caller.user, admin=caller.admin)
-        info.MergeFrom(self.facts)
+        info.MergeFrom(self.fixed_info)
         info.totals.update(self.scheduler.totals)
         if self.scheduler.blocked:
             info.warnings.append(f"no job can start: {self.scheduler.blocked}")
@@ -69,14 +70,14 @@ class Queue(JobCalls):
         check_names("the reason", [request.reason])
         self.scheduler.drain(request.name, request.reason or f"drained by {caller.user}")
         log.info("node drained", extra={"user": caller.user, "node": request.name})
-        self.pump.settle()
+        self.loop.settle()
         return pb.Empty()
 
     async def resume(self, caller: Caller, request: pb.NodeRequest) -> pb.Empty:
         caller.require_admin()
         self.scheduler.resume(request.name)
         log.info("node resumed", extra={"user": caller.user, "node": request.name})
-        self.pump.settle()
+        self.loop.settle()
         return pb.Empty()
 
     async def create_token(self, caller: Caller, request: pb.CreateTokenRequest) -> pb.Token:
@@ -87,7 +88,7 @@ class Queue(JobCalls):
             raise InputError(f"{user!r} cannot be a user's name")
         secret, now = new_secret(), self.scheduler.clock()
         token_id = self._store.add_token(token_hash(secret), user, request.admin, now)
-        self._gate.callers[token_hash(secret)] = Caller(user, request.admin)
+        self._authenticator.callers[token_hash(secret)] = Caller(user, request.admin)
         log.info("token created", extra={"user": caller.user, "token_id": token_id, "for": user})
         return pb.Token(id=token_id, user=user, admin=request.admin, created=now, secret=secret)
 
@@ -101,7 +102,7 @@ class Queue(JobCalls):
         token = next((token for token in self._store.tokens() if token.id == request.id), None)
         if token is None:
             raise NotFoundError(f"there is no token {request.id}")
-        self._gate.callers.pop(token.hash, None)  # at once, even if the disk is full
+        self._authenticator.callers.pop(token.hash, None)  # at once, even if the disk is full
         self._store.remove_token(token.id)
         log.info("token revoked", extra={"user": caller.user, "token_id": token.id})
         return pb.Empty()
@@ -112,7 +113,7 @@ class Queue(JobCalls):
             raise InputError("name a policy, or ask for a roll-back")
         self.scheduler.core.set_policy(await self._policies.switch(request.policy or None))
         log.info("policy switched", extra={"user": caller.user, "policy": self._policies.info().name})
-        self.pump.settle()
+        self.loop.settle()
         return self._policies.info()
 
     async def shutdown(self, caller: Caller, request: pb.ShutdownRequest) -> pb.Empty:
@@ -124,10 +125,10 @@ class Queue(JobCalls):
         if request.mode == pb.ShutdownRequest.LEAVE:
             self.stopping.set()
         elif request.mode == pb.ShutdownRequest.CANCEL:
-            for job in self._queries.briefs(self.scheduler.underway()).values():
+            for job in self._queries.summaries(self.scheduler.underway()).values():
                 if job.state == pb.RUNNING:
                     self.scheduler.cancel(job, f"cancelled by {caller.user}, who stopped the service")
-        self.pump.wake()
+        self.loop.wake()
         return pb.Empty()
 
     def _stop_if_idle(self) -> None:

@@ -9,35 +9,35 @@ from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core import events
 from duetto.platform.core.events import AttemptKey
 from duetto.platform.core.jobs import JobState, Outcome, Run
-from duetto.platform.launch.messages import Launch, Result, Stop
-from duetto.platform.store.ledger import Ledger
+from duetto.platform.launch.messages import AttemptResult, Launch, StopRequest
 from duetto.platform.store.queries import AttemptRow, Queries
 from duetto.platform.store.store import Store
+from duetto.platform.store.writer import JobWriter
 from duetto.platform.topology import Node
 
 _STATE_NUMBERS = {state: pb.State.Value(state.name) for state in JobState}
 
 
-class Executor(Protocol):
-    """Runs attempts, and reports each one's `Result` until it is acknowledged."""
+class AttemptRunner(Protocol):
+    """Runs attempts, and reports each one's `AttemptResult` until it is acknowledged."""
 
     def launch(self, launch: Launch) -> None: ...
 
-    def stop(self, stop: Stop) -> None: ...
+    def stop(self, stop: StopRequest) -> None: ...
 
     def acknowledge(self, job: int, attempt: int) -> None: ...
 
 
 class Recorder:
     def __init__(
-        self, store: Store, ledger: Ledger, queries: Queries, nodes: Mapping[str, Node], executor: Executor
+        self, store: Store, writer: JobWriter, queries: Queries, nodes: Mapping[str, Node], executor: AttemptRunner
     ) -> None:
         self.arrays: dict[int, int] = {}  # how many tasks each unfinished array has
         self.lane_of: dict[int, AttemptKey] = {}  # by job, for every open attempt
         self.began: dict[int, float] = {}  # by job, for open attempts that no longer wait in their lane
         self.totals: dict[str, float] = defaultdict(float)
         self._store = store
-        self._ledger = ledger
+        self._writer = writer
         self._queries = queries
         self._nodes = nodes
         self._executor = executor
@@ -48,14 +48,14 @@ class Recorder:
         self._stops: list[tuple[int, int, Outcome]] = []
         self._ended: list[int] = []
 
-    def record(self, commands: list[events.Command], result: Result | None = None) -> None:
+    def record(self, commands: list[events.Command], result: AttemptResult | None = None) -> None:
         """`result` is what led to these commands, if a result did."""
         really_ended: dict[int, float] = {}
         for command in commands:
             match command:
                 case events.Start(run, lane):
                     allocation = attempts.encode_allocation(run, self._nodes)
-                    self._ledger.handed_over(run.job.id, run.attempt, allocation, lane)
+                    self._writer.handed_over(run.job.id, run.attempt, allocation, lane)
                     self._hand_over(run, lane)
                     if lane is None:
                         self._begin(run, run.started)
@@ -64,9 +64,9 @@ class Recorder:
                 case events.Ended(job):
                     self._end(command, really_ended.get(job, command.time))
                 case events.Requeued(job, failures, not_before):
-                    self._ledger.requeued(job, failures, not_before)
+                    self._writer.requeued(job, failures, not_before)
                 case events.Stop(job, attempt, _, outcome):
-                    self._ledger.stopping(job, attempt, outcome)
+                    self._writer.stopping(job, attempt, outcome)
                     self._stops.append((job, attempt, outcome))
                 case events.Recall(job, attempt):
                     self._stops.append((job, attempt, Outcome.RETURNED))
@@ -83,7 +83,7 @@ class Recorder:
 
     def drop_waiting_tasks(self, array: int, time: float, reason: str) -> None:
         if tasks := self.arrays.get(array):
-            self._ledger.drop_waiting_tasks(array, time, reason)
+            self._writer.drop_waiting_tasks(array, time, reason)
             self._ended.extend(range(array + 1, array + 1 + tasks))
 
     def recall_all(self) -> None:
@@ -110,7 +110,9 @@ class Recorder:
         for job, attempt, outcome in self._stops:
             if job not in unsent and job in self.lane_of:
                 grace = attempts.grace_of(self._queries.job(job))
-                self._executor.stop(Stop(job, attempt, outcome, grace, only_if_waiting=outcome is Outcome.RETURNED))
+                self._executor.stop(
+                    StopRequest(job, attempt, outcome, grace, only_if_waiting=outcome is Outcome.RETURNED)
+                )
         self._stops = [stop for stop in self._stops if stop[0] in unsent]
 
     def _hand_over(self, run: Run, lane: AttemptKey | None) -> None:
@@ -121,20 +123,20 @@ class Recorder:
     def _begin(self, run: Run, time: float) -> None:
         if run.job.id not in self.began:
             self.began[run.job.id] = time
-            self._ledger.began(run.job.id, run.attempt, run.job.array, time)
+            self._writer.began(run.job.id, run.attempt, run.job.array, time)
 
-    def _end_attempt(self, ended: events.AttemptEnded, result: Result | None) -> float:
+    def _end_attempt(self, ended: events.AttemptEnded, result: AttemptResult | None) -> float:
         """Returns when it really ended."""
         run, job, end = ended.run, ended.run.job, ended.time
-        result = result or Result(job.id, run.attempt, ended.outcome)
+        result = result or AttemptResult(job.id, run.attempt, ended.outcome)
         if result.ran or ended.outcome not in (Outcome.RETURNED, Outcome.CANCELLED):
             self._begin(run, ended.time)
             start, end = _span(result, run.started, self.began[job.id], ended.time)
-            self._ledger.attempt_ended(job.id, run.attempt, (start, end), ended.outcome, ended.exit_code, ended.detail)
+            self._writer.attempt_ended(job.id, run.attempt, (start, end), ended.outcome, ended.exit_code, ended.detail)
             for model, (used, fee) in attempts.charges(run, end - start, self._nodes).items():
                 self._store.add_usage(end, job.user, model, 1, used, fee)
         else:
-            self._ledger.never_ran(job.id, run.attempt)
+            self._writer.never_ran(job.id, run.attempt)
         self.began.pop(job.id, None)
         lane = self.lane_of.pop(job.id)
         if rest := [other for other in self._lanes.pop(lane) if other.job.id != job.id]:
@@ -144,13 +146,13 @@ class Recorder:
 
     def _end(self, ended: events.Ended, time: float) -> None:
         self.drop_waiting_tasks(ended.job, time, ended.detail)
-        self._ledger.ended(ended.job, _STATE_NUMBERS[ended.state], time, ended.detail)
+        self._writer.ended(ended.job, _STATE_NUMBERS[ended.state], time, ended.detail)
         self._ended.append(ended.job)
         if not self.arrays.pop(ended.job, 0):
             self.totals[ended.state.value] += 1
 
 
-def _span(result: Result, handed_over: float, began: float, now: float) -> tuple[float, float]:
+def _span(result: AttemptResult, handed_over: float, began: float, now: float) -> tuple[float, float]:
     """When an attempt started and ended: by its node's account where that is plausible, since results can be late."""
     start = result.started
     if start is None or not min(handed_over, began) <= start <= now:

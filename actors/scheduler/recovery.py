@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from msgspec import structs
 
 from duetto.actors.scheduler.attempts import decode_shares, parse_spec
-from duetto.actors.scheduler.intake import STATES
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.api.specs import core_job
+from duetto.platform.api.specs import STATES, core_job
 from duetto.platform.core.events import Cancelled, Restored, Underway
 from duetto.platform.core.jobs import Job, JobState, Outcome, worst_state
 from duetto.platform.store.queries import AttemptRow, JobRow, Queries
@@ -24,7 +23,7 @@ def restored_jobs(
         job = _as_stored(previous[1], row)
         settled = None
         if job.after:
-            known = queries.briefs([dependency.job for dependency in job.after])
+            known = queries.summaries([dependency.job for dependency in job.after])
             settled = {other.id: STATES[other.state] for other in known.values() if other.state > pb.RUNNING}
             # One that is no longer kept had ended as required, or this job would have ended with it.
             job.after = tuple(dependency for dependency in job.after if dependency.job in known)

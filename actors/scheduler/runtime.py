@@ -16,14 +16,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 from duetto.actors.http.server import HttpFront
+from duetto.actors.scheduler.loop import SchedulerLoop, steady_clock
 from duetto.actors.scheduler.policies import Choice, PolicySwitch
-from duetto.actors.scheduler.pump import Pump, steady_clock
 from duetto.actors.scheduler.queue import Queue
 from duetto.actors.scheduler.scheduler import Scheduler
-from duetto.actors.scheduler.settings import Plan
-from duetto.actors.worker.fleet import Fleet
+from duetto.actors.scheduler.settings import ServiceConfig
+from duetto.actors.worker.manager import WorkerManager
 from duetto.actors.workflows.calls import WORKFLOWS, WorkflowCalls
-from duetto.platform.api.access import Caller, Gate, admin_secret, token_hash
+from duetto.platform.api.access import Authenticator, Caller, admin_secret, token_hash
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.server import GrpcServer
 from duetto.platform.core.core import Core
@@ -35,73 +35,75 @@ from duetto.platform.store.store import Store
 log = logging.getLogger(__name__)
 
 DEFAULT_PORT, DEFAULT_HTTP_PORT = 7470, 7471
-_CHORES_SECONDS = 5.0
-_SAVE_EVERY = 6  # rounds of chores
+_MAINTENANCE_SECONDS = 5.0
+_SAVE_EVERY = 6  # rounds of maintenance
 _DELETED_AT_ONCE = 1000
 
 
 class Runtime:
     queue: Queue
 
-    def __init__(self, plan: Plan, fail: Callable[[Exception], None]) -> None:
-        self._plan = plan
-        self._settings = plan.settings
-        self._home = Home(plan.home)
-        self._pump = Pump(fail)
+    def __init__(self, config: ServiceConfig, fail: Callable[[Exception], None]) -> None:
+        self._config = config
+        self._settings = config.settings
+        self._home = Home(config.home)
+        self._loop = SchedulerLoop(fail)
         self._parts = AsyncExitStack()
         self._saved_at: object = None
 
-    async def start(self, facts: pb.ServiceInfo, job_environment: dict[str, str]) -> Endpoint:
+    async def start(self, fixed_info: pb.ServiceInfo, job_environment: dict[str, str]) -> Endpoint:
         """Returns once jobs can run."""
-        plan, settings, home = self._plan, self._settings, self._home
+        config, settings, home = self._config, self._settings, self._home
         await self._lock_store()
         store = Store(home.store)
         self._parts.callback(store.close)
         cluster = store.setting("cluster") or uuid.uuid4().hex
-        shape = zlib.crc32(json.dumps(as_plain_data(plan.topology)).encode())
+        shape = zlib.crc32(json.dumps(as_plain_data(config.topology)).encode())
         same_topology = store.setting("topology") == shape
         wanted = {"cluster": cluster, "topology": shape}
-        if plan.overrule_switches:
+        if config.overrule_switches:
             wanted["policy_switches"] = []
         for name, value in wanted.items():
             if store.setting(name) != value:  # so that a restart needs no room on the disk
                 store.save(name, value)
         store.commit()
 
-        configured = Choice(plan.policy_name, plan.policy)
-        self._policies = PolicySwitch(store, home.policies, configured, settings.decision_deadline, plan.config_dir)
-        self._fleet = Fleet(home.root, cluster, plan.topology, settings.node, self._pump, job_environment)
-        scheduler = Scheduler(store, Core(self._policies.policy, settings.rules), self._fleet, steady_clock())
-        self._pump.attach(scheduler)
+        configured = Choice(config.policy_name, config.policy)
+        self._policies = PolicySwitch(store, home.policies, configured, settings.decision_deadline, config.config_dir)
+        self._workers = WorkerManager(home.root, cluster, config.topology, settings.node, self._loop, job_environment)
+        scheduler = Scheduler(store, Core(self._policies.policy, settings.rules), self._workers, steady_clock())
+        self._loop.attach(scheduler)
 
         callers = {token.hash: Caller(token.user, bool(token.admin)) for token in store.tokens()}
         callers[token_hash(admin_secret(home))] = Caller(_unix_user(), admin=True)
-        gate = Gate(callers, settings.calls_per_second, time.monotonic)
-        self.queue = Queue(self._pump, self._fleet, gate, self._policies)
+        authenticator = Authenticator(callers, settings.calls_per_second, time.monotonic)
+        self.queue = Queue(self._loop, self._workers, authenticator, self._policies)
         scheduler.recover(same_topology=same_topology)
-        self._workflows = WorkflowCalls(self._pump, self._fleet, plan.topology)
+        self._workflows = WorkflowCalls(self._loop, self._workers, config.topology)
         gc.freeze()  # a full collection would otherwise walk every module, and every job restored
 
-        server = GrpcServer(gate, {pb.DESCRIPTOR.services_by_name["Queue"]: self.queue, WORKFLOWS: self._workflows})
-        http = HttpFront(self.queue, gate, home, self._workflows)
+        server = GrpcServer(
+            authenticator, {pb.DESCRIPTOR.services_by_name["Queue"]: self.queue, WORKFLOWS: self._workflows}
+        )
+        http = HttpFront(self.queue, authenticator, home, self._workflows)
         endpoint = await self._bind(server, http)
         job_environment["RAY_API_SERVER_ADDRESS"] = endpoint.http_address
         self._parts.callback(self._save)
-        self._parts.push_async_callback(self._fleet.close)
-        await self._fleet.start()
+        self._parts.push_async_callback(self._workers.close)
+        await self._workers.start()
         self._parts.push_async_callback(http.close)
 
-        facts.address, facts.http_address, facts.tls_ca, _ = endpoint
-        facts.version, facts.started = version("duetto"), scheduler.clock()
-        facts.token_file, facts.scheduler_pid = str(home.token), os.getpid()
-        facts.links = json.dumps(as_plain_data(plan.topology.links if plan.topology else ()))
-        self.queue.facts = facts
+        fixed_info.address, fixed_info.http_address, fixed_info.tls_ca, _ = endpoint
+        fixed_info.version, fixed_info.started = version("duetto"), scheduler.clock()
+        fixed_info.token_file, fixed_info.scheduler_pid = str(home.token), os.getpid()
+        fixed_info.links = json.dumps(as_plain_data(config.topology.links if config.topology else ()))
+        self.queue.fixed_info = fixed_info
         await server.start()
         self._parts.push_async_callback(server.stop)
-        self._parts.callback(asyncio.create_task(self._do_chores()).cancel)
+        self._parts.callback(asyncio.create_task(self._maintain()).cancel)
         self._parts.callback(self._workflows.close)
         await self._workflows.start()
-        self._pump.wake()
+        self._loop.wake()
         return endpoint
 
     async def close(self) -> None:
@@ -109,7 +111,7 @@ class Runtime:
 
     def halt(self) -> None:
         """After a failure, what is in memory cannot be trusted, so nothing more may be written or acted on."""
-        self._pump.scheduler.store.close()
+        self._loop.scheduler.store.close()
 
     async def _lock_store(self) -> None:
         """The actor of a service that was killed may outlive it by a moment."""
@@ -150,10 +152,10 @@ class Runtime:
                 return await bound if inspect.isawaitable(bound) else bound
         raise DuettoError(f"cannot listen on {self._settings.listen}:{wanted or 0}: the port is taken")
 
-    async def _do_chores(self) -> None:
+    async def _maintain(self) -> None:
         rounds = 0
         while True:
-            await asyncio.sleep(min(_CHORES_SECONDS, max(self._settings.keep_for, 0.2)))
+            await asyncio.sleep(min(_MAINTENANCE_SECONDS, max(self._settings.keep_for, 0.2)))
             rounds += 1
             try:
                 if rounds % _SAVE_EVERY == 0:
@@ -164,7 +166,7 @@ class Runtime:
 
     def _save(self) -> None:
         """What the policy and fair share have learnt. A crash loses the last half minute of it, and no more."""
-        scheduler = self._pump.scheduler
+        scheduler = self._loop.scheduler
         if self._saved_at != scheduler.totals["rounds"] and not scheduler.blocked:
             self._saved_at = scheduler.totals["rounds"]
             self._policies.save_memory()
@@ -173,14 +175,14 @@ class Runtime:
                 scheduler.store.commit()
 
     async def _expire(self) -> None:
-        scheduler, settings = self._pump.scheduler, self._settings
+        scheduler, settings = self._loop.scheduler, self._settings
         self._workflows.records.expire(scheduler.clock() - settings.keep_for)
-        while scheduler.ledger.expire(scheduler.clock() - settings.keep_for, settings.keep_jobs, _DELETED_AT_ONCE):
+        while scheduler.writer.expire(scheduler.clock() - settings.keep_for, settings.keep_jobs, _DELETED_AT_ONCE):
             await asyncio.sleep(0.01)
         for node in scheduler.nodes.keys() - scheduler.away.keys():
             while jobs := scheduler.queries.stale_logs(node, _DELETED_AT_ONCE):
-                await self._fleet.delete_logs(node, jobs)
-                scheduler.ledger.logs_removed(node, jobs)
+                await self._workers.delete_logs(node, jobs)
+                scheduler.writer.logs_removed(node, jobs)
 
 
 def _unix_user() -> str:

@@ -6,18 +6,18 @@ It has no event loop, no Ray and no clock of its own, so the fault simulation dr
 import logging
 from collections.abc import Callable, Sequence
 
-from duetto.actors.scheduler.intake import Intake, Receipt
-from duetto.actors.scheduler.recorder import Executor, Recorder
+from duetto.actors.scheduler.recorder import AttemptRunner, Recorder
 from duetto.actors.scheduler.recovery import restored_jobs
+from duetto.actors.scheduler.submissions import Accepted, SubmissionHandler
 from duetto.platform.api.errors import ExhaustedError, NotFoundError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core import events
 from duetto.platform.core.core import Core
 from duetto.platform.core.jobs import Run
-from duetto.platform.launch.messages import Result
-from duetto.platform.store.ledger import Ledger
-from duetto.platform.store.queries import Brief, Queries
+from duetto.platform.launch.messages import AttemptResult
+from duetto.platform.store.queries import JobSummary, Queries
 from duetto.platform.store.store import DAY, Store
+from duetto.platform.store.writer import JobWriter
 from duetto.platform.topology import Node
 
 log = logging.getLogger(__name__)
@@ -28,11 +28,11 @@ _FORGET_NODES_AFTER = 7 * DAY
 class Scheduler:
     """Tell it what happened, then `flush` once for the whole batch."""
 
-    def __init__(self, store: Store, core: Core, executor: Executor, clock: Callable[[], float]) -> None:
+    def __init__(self, store: Store, core: Core, executor: AttemptRunner, clock: Callable[[], float]) -> None:
         self.store = store
         self.core = core
         self.clock = clock
-        self.ledger = Ledger(store)
+        self.writer = JobWriter(store)
         self.queries = Queries(store)
         self.nodes: dict[str, Node] = {}
         self.away: dict[str, str] = {}  # why each node is out of reach
@@ -41,8 +41,8 @@ class Scheduler:
         self.blocked = ""  # why the last commit failed
         self.on_ended: list[Callable[[list[int]], None]] = []  # after a commit: every job that may have ended
         self.on_flushed: list[Callable[[], None]] = []
-        self._intake = Intake(store, self.ledger, self.queries, core)
-        self._recorder = Recorder(store, self.ledger, self.queries, self.nodes, executor)
+        self._submissions = SubmissionHandler(store, self.writer, self.queries, core)
+        self._recorder = Recorder(store, self.writer, self.queries, self.nodes, executor)
         self.totals = self._recorder.totals  # since it started
 
     def recover(self, *, same_topology: bool = True) -> None:
@@ -75,27 +75,27 @@ class Scheduler:
         self._recorder.act()
         self._record()
 
-    def submit(self, user: str, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str = "") -> Receipt:
+    def submit(self, user: str, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str = "") -> Accepted:
         """The jobs are durable when this returns."""
         self.store.commit()
-        receipt = self._intake.accept(user, jobs, context, key, self.clock())
-        self._recorder.arrays.update((event.job.id, event.job.tasks) for event in receipt.events if event.job.tasks)
-        self.totals["submitted"] += sum(event.job.tasks or 1 for event in receipt.events)
-        self._apply(*receipt.events)
-        return receipt
+        accepted = self._submissions.accept(user, jobs, context, key, self.clock())
+        self._recorder.arrays.update((event.job.id, event.job.tasks) for event in accepted.events if event.job.tasks)
+        self.totals["submitted"] += sum(event.job.tasks or 1 for event in accepted.events)
+        self._apply(*accepted.events)
+        return accepted
 
-    def cancel(self, job: Brief, reason: str) -> None:
+    def cancel(self, job: JobSummary, reason: str) -> None:
         now = self.clock()
-        self.ledger.cancelling(job.id, reason)
+        self.writer.cancelling(job.id, reason)
         self._recorder.drop_waiting_tasks(job.id, now, reason)
         self._apply(events.Cancelled(now, job.id))
 
     def hold(self, job: int, held: bool) -> None:
-        self.ledger.set_held(job, held)
+        self.writer.set_held(job, held)
         self._apply((events.Held if held else events.Released)(self.clock(), job))
 
     def set_priority(self, job: int, priority: int) -> None:
-        self.ledger.set_priority(job, priority)
+        self.writer.set_priority(job, priority)
         self._apply(events.Reprioritised(self.clock(), job, priority))
 
     def drain(self, name: str, reason: str) -> None:
@@ -128,7 +128,7 @@ class Scheduler:
             self.store.mark_away(name, self.clock())
             self._apply(events.NodeJoined(self.clock(), self.nodes[name], ready=False))
 
-    def ended(self, results: Sequence[Result]) -> None:
+    def ended(self, results: Sequence[AttemptResult]) -> None:
         """Results may be stale or repeated; the core ignores those."""
         now = self.clock()
         for result in results:
@@ -195,7 +195,7 @@ class Scheduler:
             self.core.apply(event)
         self._record()
 
-    def _record(self, result: Result | None = None) -> None:
+    def _record(self, result: AttemptResult | None = None) -> None:
         commands = self.core.commands()
         self._recorder.record(commands, result)
         for command in commands:

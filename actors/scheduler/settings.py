@@ -23,7 +23,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 _FILES = ("tls_cert", "tls_key", "tls_ca", "ray_token_file")
 
 
-class Settings(Document, frozen=True):
+class ServiceSettings(Document, frozen=True):
     listen: str
     advertise: str | None
     port: Port | None
@@ -71,11 +71,11 @@ class Settings(Document, frozen=True):
         return context
 
 
-class Plan(Struct, frozen=True):
+class ServiceConfig(Struct, frozen=True):
     """All that the scheduler actor needs in order to start."""
 
     home: Path
-    settings: Settings
+    settings: ServiceSettings
     topology: Topology | None  # None: whatever each Ray node has
     policy_name: str
     policy: dict[str, Any]
@@ -84,7 +84,7 @@ class Plan(Struct, frozen=True):
     import_path: list[str]  # for a user's own policy
 
 
-def make_plan(
+def load_config(
     home: Home,
     options: dict[str, Any],
     overrides: Sequence[str],
@@ -93,7 +93,7 @@ def make_plan(
     policy: str | None,
     config: Path | None,
     config_dir: Path | None,
-) -> Plan:
+) -> ServiceConfig:
     """Later ones win: conf/serve.yaml, the operator's file, Hydra overrides, then `options` that are not None."""
     from omegaconf import OmegaConf
 
@@ -113,21 +113,21 @@ def make_plan(
             own[key] = str(config.parent / Path(own[key]).expanduser())
 
     # Settings are merged here, not by Hydra, so that a new key such as a user's quota needs no `+`.
-    ours = [word for word in overrides if "=" in word and _section(word) in Settings.__struct_fields__]
+    ours = [word for word in overrides if "=" in word and _section(word) in ServiceSettings.__struct_fields__]
     composed = compose("serve", [word for word in overrides if word not in ours], config_dir=config_dir, **choices)
     with hydra_errors():
         merged = OmegaConf.merge(
             {"rules": as_plain_data(LIVE_RULES)},
-            {key: composed[key] for key in Settings.__struct_fields__},
+            {key: composed[key] for key in ServiceSettings.__struct_fields__},
             own,
             OmegaConf.from_dotlist([word.lstrip("+") for word in ours]),
             {key: value for key, value in options.items() if value is not None},
         )
-    settings = validate(OmegaConf.to_container(merged), Settings, config or "the settings")
+    settings = validate(OmegaConf.to_container(merged), ServiceSettings, config or "the settings")
     paths = {key: str(Path(path).absolute()) for key in _FILES if (path := getattr(settings, key))}
     settings = structs.replace(settings, **paths)
     _check_exposure(settings)
-    return Plan(
+    return ServiceConfig(
         home=home.root,
         settings=settings,
         topology=None if composed["topology"] == {"discover": True} else topology_from_config(composed["topology"]),
@@ -143,7 +143,7 @@ def _section(override: str) -> str:
     return override.lstrip("+").partition("=")[0].partition(".")[0]
 
 
-def _check_exposure(settings: Settings) -> None:
+def _check_exposure(settings: ServiceSettings) -> None:
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise InputError("TLS needs both --tls-cert and --tls-key")
     if not (settings.tls_context() or settings.insecure or settings.is_local):
@@ -164,3 +164,6 @@ def _resolve(host: str) -> str:
         return socket.gethostbyname(host)
     except (OSError, UnicodeError) as error:
         raise InputError(f"{host!r} is not an IPv4 address or a host's name; give ports with --port") from error
+
+
+Plan, make_plan = ServiceConfig, load_config  # TEMPORARY

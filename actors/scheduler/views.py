@@ -6,14 +6,14 @@ from functools import lru_cache
 from itertools import islice
 
 from duetto.actors.scheduler.attempts import parse_spec
-from duetto.actors.scheduler.intake import STATES
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.platform.api.access import Caller
 from duetto.platform.api.generated import duetto_pb2 as pb
+from duetto.platform.api.specs import STATES
 from duetto.platform.core.nodes import NodeStatus
 from duetto.platform.formats.documents import as_plain_data
-from duetto.platform.store.ledger import storable
 from duetto.platform.store.queries import AttemptRow, JobRow, Queries
+from duetto.platform.store.writer import storable
 from duetto.platform.topology import DeviceGroup, Node
 from duetto.platform.units import MILLI
 

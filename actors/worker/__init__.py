@@ -1,1 +1,1 @@
-"""The worker actor on each Ray node, and the fleet that keeps them alive for the scheduler."""
+"""The worker actor on each Ray node, and the worker manager that keeps them alive for the scheduler."""

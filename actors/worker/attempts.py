@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from duetto.platform.core.jobs import Outcome
-from duetto.platform.launch.messages import Launch, Result, Stop
+from duetto.platform.launch.messages import AttemptResult, Launch, StopRequest
 
 
 @dataclass(slots=True)
-class Attempt:
+class LaunchedAttempt:
     """From its launch until its result is acknowledged."""
 
     launch: Launch
-    stop: Stop | None = None
-    results: dict[int, Result] = field(default_factory=dict)  # by rank
+    stop: StopRequest | None = None
+    results: dict[int, AttemptResult] = field(default_factory=dict)  # by rank
     given_up: tuple[int, ...] = ()  # the ranks whose nodes were out of reach
 
     @property
@@ -24,7 +24,7 @@ class Attempt:
     def unfinished(self) -> list[int]:
         return [rank for rank in range(len(self.launch.shares)) if rank not in self.results]
 
-    def result(self) -> Result:
+    def result(self) -> AttemptResult:
         """The first failure speaks for the gang."""
         if len(self.results) == 1:
             return self.results[0]

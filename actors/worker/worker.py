@@ -16,7 +16,7 @@ from duetto.platform.devices.discovery import Inventory, take_inventory
 from duetto.platform.errors import DuettoError
 from duetto.platform.home import Home
 from duetto.platform.launch.executor import Executor
-from duetto.platform.launch.messages import Member, NodeSettings, Result, Stop
+from duetto.platform.launch.messages import AttemptResult, Member, NodeSettings, StopRequest
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.launch.spool import Spool
 from duetto.platform.topology import Node
@@ -35,12 +35,12 @@ class Role(Struct, frozen=True):
     labels: dict[str, str] = {}
 
 
-class Batch(NamedTuple):
+class WorkerBatch(NamedTuple):
     """Applied in this order, so that an attempt that was taken back can be launched again."""
 
     acknowledged: list[MemberKey]
     launches: list[Member]
-    stops: list[tuple[MemberKey, Stop]]
+    stops: list[tuple[MemberKey, StopRequest]]
 
 
 class Superseded(DuettoError):
@@ -86,7 +86,7 @@ class Worker:
             self._check(session)
             return await self._executor.adopt(expected)
 
-    async def apply(self, session: str, batch: Batch) -> None:
+    async def apply(self, session: str, batch: WorkerBatch) -> None:
         self._check(session)
         for key in batch.acknowledged:
             self._executor.acknowledge(key)
@@ -95,7 +95,7 @@ class Worker:
         for key, stop in batch.stops:
             self._executor.stop(key, stop)
 
-    async def collect(self, session: str) -> dict[MemberKey, Result]:
+    async def collect(self, session: str) -> dict[MemberKey, AttemptResult]:
         """Returns as soon as there is a result, or else as a heartbeat."""
         await self._executor.wait_for_results(HEARTBEAT_SECONDS)
         self._check(session)

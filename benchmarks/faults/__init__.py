@@ -1,1 +1,1 @@
-"""A deterministic fault simulation: the real core, store, scheduler and fleet, with simulated machines and network."""
+"""A deterministic fault simulation: the real core, store, scheduler and worker manager, on simulated machines."""

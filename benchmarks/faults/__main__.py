@@ -5,9 +5,9 @@ import logging
 import sys
 from collections import Counter
 
+from benchmarks.faults.checker import BrokenPromiseError
 from benchmarks.faults.planted import PLANTED
-from benchmarks.faults.witness import BrokenPromiseError
-from benchmarks.faults.world import run_seed
+from benchmarks.faults.simulation import run_seed
 from duetto.cli.output import print_table, progress_bar
 
 

@@ -1,32 +1,32 @@
-"""Machines that keep the worker's contract, and the unreliable links to them."""
+"""Machines that keep the worker's contract, and the unreliable connections to them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 from types import SimpleNamespace
 
-from duetto.actors.worker.worker import Batch
+from duetto.actors.worker.worker import WorkerBatch
 from duetto.platform.core.jobs import Outcome
-from duetto.platform.launch.messages import Member, Result, Stop
+from duetto.platform.launch.messages import AttemptResult, Member, StopRequest
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.topology import Node
 
 
 @dataclass
-class Entry:
+class MemberState:
     member: Member | None
     running: bool = False
-    stop: Stop | None = None
-    result: Result | None = None
+    stop: StopRequest | None = None
+    result: AttemptResult | None = None
 
 
 @dataclass
-class Machine:
+class SimulatedMachine:
     node: Node
-    on_start: Callable[["Machine", Member], None]
+    on_start: Callable[["SimulatedMachine", Member], None]
     session: int = 0
-    entries: dict[MemberKey, Entry] = field(default_factory=dict)
-    unreported: dict[MemberKey, Result] = field(default_factory=dict)
+    entries: dict[MemberKey, MemberState] = field(default_factory=dict)
+    unreported: dict[MemberKey, AttemptResult] = field(default_factory=dict)
     has_records: bool = True
 
     def running(self) -> list[Member]:
@@ -35,7 +35,7 @@ class Machine:
     def adopt(self, expected: list[MemberKey]) -> list[MemberKey]:
         if not self.has_records:
             for key in expected:
-                self.entries.setdefault(key, Entry(None, result=Result(*key[:2], Outcome.LOST)))
+                self.entries.setdefault(key, MemberState(None, result=AttemptResult(*key[:2], Outcome.LOST)))
             self.has_records = True
         self.fence(expected)
         self.unreported = {key: entry.result for key, entry in self.entries.items() if entry.result}
@@ -44,7 +44,7 @@ class Machine:
     def fence(self, expected: list[MemberKey]) -> None:
         self.entries = {key: entry for key, entry in self.entries.items() if key in expected}
 
-    def apply(self, session: int, batch: Batch) -> None:
+    def apply(self, session: int, batch: WorkerBatch) -> None:
         if session != self.session:
             return
         for key in batch.acknowledged:
@@ -52,11 +52,11 @@ class Machine:
                 del self.entries[key]
                 self.unreported.pop(key, None)
         for member in batch.launches:
-            self.entries.setdefault(member.key, Entry(member))
+            self.entries.setdefault(member.key, MemberState(member))
         for key, stop in batch.stops:
             entry = self.entries.get(key)
             if entry and not entry.result and not entry.running:
-                self._finish(key, Result(*key[:2], stop.outcome, ran=False))
+                self._finish(key, AttemptResult(*key[:2], stop.outcome, ran=False))
             elif entry and not stop.only_if_waiting:
                 entry.stop = stop
 
@@ -68,14 +68,14 @@ class Machine:
                 entry.running = True
                 busy.add(entry.member.lane)
 
-    def end_one(self, chance: Random) -> Result | None:
+    def end_one(self, chance: Random) -> AttemptResult | None:
         if not (running := self.running()):
             return None
         key = chance.choice(running).key
         outcome, exit_code = (Outcome.FAILED, 1) if chance.random() < 0.2 else (Outcome.SUCCEEDED, 0)
         if (stop := self.entries[key].stop) and chance.random() < 0.8:
             outcome, exit_code = stop.outcome, 143
-        return self._finish(key, Result(*key[:2], outcome, exit_code, seconds=0.01))
+        return self._finish(key, AttemptResult(*key[:2], outcome, exit_code, seconds=0.01))
 
     def kill_worker(self) -> None:
         """Its processes and their records live on; what waited in its memory does not."""
@@ -86,28 +86,28 @@ class Machine:
         self.session += 1
         self.entries, self.unreported, self.has_records = {}, {}, False
 
-    def _finish(self, key: MemberKey, result: Result) -> Result:
+    def _finish(self, key: MemberKey, result: AttemptResult) -> AttemptResult:
         self.entries[key].running = False
         self.entries[key].result = self.unreported[key] = result
         return result
 
 
-class Link:
-    """Stands in for the fleet's link to one worker."""
+class SimulatedConnection:
+    """Stands in for the worker manager's connection to one worker."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: SimulatedMachine) -> None:
         machine.session += 1
         self.machine, self.session = machine, machine.session
         self.nodes, self.host, self.problem = [machine.node], SimpleNamespace(address=machine.node.name), "cut off"
         self.expected: list[MemberKey] | None = None  # while it connects
         self.connected = False
-        self.replies: list[tuple[MemberKey, Result]] = []  # on their way to the scheduler
-        self._batch = Batch([], [], [])
+        self.replies: list[tuple[MemberKey, AttemptResult]] = []  # on their way to the scheduler
+        self._batch = WorkerBatch([], [], [])
 
     def launch(self, member: Member) -> None:
         self._batch.launches.append(member)
 
-    def stop(self, key: MemberKey, stop: Stop) -> None:
+    def stop(self, key: MemberKey, stop: StopRequest) -> None:
         self._drop_stop(key)
         self._batch.stops.append((key, stop))
 
@@ -115,8 +115,8 @@ class Link:
         self._batch.acknowledged.append(key)
         self._drop_stop(key)
 
-    def take_batch(self) -> Batch:
-        batch, self._batch = self._batch, Batch([], [], [])
+    def take_batch(self) -> WorkerBatch:
+        batch, self._batch = self._batch, WorkerBatch([], [], [])
         return batch
 
     def _drop_stop(self, key: MemberKey) -> None:

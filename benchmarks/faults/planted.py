@@ -5,17 +5,17 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.faults.machines import Machine
+from benchmarks.faults.machines import SimulatedMachine
 from duetto.actors.scheduler.scheduler import Scheduler
-from duetto.platform.store.ledger import Ledger
 from duetto.platform.store.queries import Queries
+from duetto.platform.store.writer import JobWriter
 
-_add, _flush, _ended = Ledger.add, Scheduler.flush, Scheduler.ended
+_add, _flush, _ended = JobWriter.add, Scheduler.flush, Scheduler.ended
 
 
-def _add_without_commit(ledger: Ledger, submission: Any) -> None:
-    with patch.object(ledger._store, "commit", ledger._store._journal.extend):
-        _add(ledger, submission)
+def _add_without_commit(writer: JobWriter, submission: Any) -> None:
+    with patch.object(writer._store, "commit", writer._store._journal.extend):
+        _add(writer, submission)
 
 
 def _act_before_commit(scheduler: Scheduler) -> None:
@@ -31,15 +31,15 @@ def _acknowledge_at_once(scheduler: Scheduler, results: Any) -> None:
 
 
 PLANTED: dict[str, Callable[[], AbstractContextManager[Any]]] = {
-    "a job is acknowledged before it is durable": lambda: patch.object(Ledger, "add", _add_without_commit),
+    "a job is acknowledged before it is durable": lambda: patch.object(JobWriter, "add", _add_without_commit),
     "an attempt is launched before it is durable": lambda: patch.object(Scheduler, "flush", _act_before_commit),
     "a result is acknowledged before it is durable": lambda: patch.object(Scheduler, "ended", _acknowledge_at_once),
     "idempotency keys are not stored": lambda: patch.object(
-        Ledger, "add", lambda s, new: _add(s, new._replace(key=""))
+        JobWriter, "add", lambda s, new: _add(s, new._replace(key=""))
     ),
     "a restart forgets what was running": lambda: patch.object(Queries, "open_attempts", lambda _: []),
-    "the cancelling of a running job is not stored": lambda: patch.object(Ledger, "stopping"),
-    "a hold is not stored": lambda: patch.object(Ledger, "set_held"),
-    "retries used are not stored": lambda: patch.object(Ledger, "requeued"),
-    "stale attempts are not fenced": lambda: patch.object(Machine, "fence"),
+    "the cancelling of a running job is not stored": lambda: patch.object(JobWriter, "stopping"),
+    "a hold is not stored": lambda: patch.object(JobWriter, "set_held"),
+    "retries used are not stored": lambda: patch.object(JobWriter, "requeued"),
+    "stale attempts are not fenced": lambda: patch.object(SimulatedMachine, "fence"),
 }

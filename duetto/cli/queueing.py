@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 from duetto.cli.output import printable
-from duetto.client_types import JobStatus, Share
+from duetto.client.results import JobStatus, Share
 
 _NOT_ZERO = {"cancelled": 143, "timed_out": 124}  # as after SIGTERM, and as `timeout` has it
 

@@ -46,7 +46,7 @@ def admin_secret(home: Home) -> str:
     return secret
 
 
-class Gate:
+class Authenticator:
     """Turns tokens into callers, and holds each user to a rate."""
 
     def __init__(self, callers: dict[bytes, Caller], calls_per_second: float, clock: Callable[[], float]) -> None:
@@ -73,3 +73,6 @@ class Gate:
             raise ExhaustedError(f"{caller.user} is over the limit of {self._rate:,g} calls a second")
         self._buckets[caller.user] = (left - 1, now)
         return caller
+
+
+Gate = Authenticator  # TEMPORARY

@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from duetto.platform.api import limits
-from duetto.platform.api.access import Gate
+from duetto.platform.api.access import Authenticator
 from duetto.platform.api.errors import grpc_code
 from duetto.platform.errors import DuettoError, InputError
 
@@ -36,8 +36,8 @@ class GrpcServer:
     Health and reflection need no token: they tell nothing that the published .proto does not.
     """
 
-    def __init__(self, gate: Gate, services: Mapping[ServiceDescriptor, object]) -> None:
-        self._gate = gate
+    def __init__(self, authenticator: Authenticator, services: Mapping[ServiceDescriptor, object]) -> None:
+        self._authenticator = authenticator
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._names = [service.full_name for service in services]
@@ -73,18 +73,18 @@ class GrpcServer:
         async def unary(request: bytes, context: Any) -> bytes:
             async with _reporting(context, method):
                 secret = _secret(context)
-                reply: bytes = (await serve(self._gate.admit(secret), parse(request))).SerializeToString()
+                reply: bytes = (await serve(self._authenticator.admit(secret), parse(request))).SerializeToString()
                 if method.name != "RevokeToken":
-                    self._gate.identify(secret)
+                    self._authenticator.identify(secret)
                 return reply
 
         async def streaming(request: bytes, context: Any) -> AsyncIterator[bytes]:
             async with _reporting(context, method):
                 secret = _secret(context)
-                replies = serve(self._gate.admit(secret), parse(request))
+                replies = serve(self._authenticator.admit(secret), parse(request))
                 async with aclosing(replies):
                     async for reply in replies:
-                        self._gate.identify(secret)
+                        self._authenticator.identify(secret)
                         yield reply.SerializeToString()
 
         if method.server_streaming:

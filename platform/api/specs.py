@@ -9,10 +9,11 @@ from itertools import chain
 
 from duetto.platform.api import limits
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.core.jobs import Dependency, Job, Request
+from duetto.platform.core.jobs import Dependency, Job, JobState, Request
 from duetto.platform.errors import InputError
 from duetto.platform.units import MILLI, format_size
 
+STATES: dict[int, JobState] = {number: JobState(name.lower()) for name, number in pb.State.items() if number}
 DEFAULT_GRACE = 10.0
 DEFAULT_RETRY_DELAY = 5.0
 _CONDITIONS = ("success", "failure", "any")

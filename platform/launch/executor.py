@@ -14,10 +14,10 @@ import psutil
 
 from duetto.platform.core.jobs import Outcome
 from duetto.platform.devices.discovery import Inventory
-from duetto.platform.launch.messages import Member, NodeSettings, Result, Stop
-from duetto.platform.launch.orders import MARKER, OrderWriter, marker
-from duetto.platform.launch.pool import IDLE_SECONDS, Pool, Supervisor, SupervisorGone
-from duetto.platform.launch.protocol import Exit, Halt, MemberKey
+from duetto.platform.launch.messages import AttemptResult, Member, NodeSettings, StopRequest
+from duetto.platform.launch.pool import IDLE_SECONDS, SupervisorConnection, SupervisorGone, SupervisorPool
+from duetto.platform.launch.process_specs import MARKER, ProcessSpecBuilder, marker
+from duetto.platform.launch.protocol import ExitRecord, MemberKey, StopMessage
 from duetto.platform.launch.spool import Spool
 from duetto.platform.topology import Node
 
@@ -32,27 +32,27 @@ class _Entry:
     """One member, from its launch until its result is acknowledged."""
 
     task: asyncio.Task[None] | None = None
-    supervisor: Supervisor | None = None  # once the order is out of our hands
-    stop: Stop | None = None
-    result: Result | None = None
+    supervisor: SupervisorConnection | None = None  # once the order is out of our hands
+    stop: StopRequest | None = None
+    result: AttemptResult | None = None
 
 
 class Executor:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._pool = Pool(spool)
+        self._pool = SupervisorPool(spool)
         self._entries: dict[MemberKey, _Entry] = {}
         self._lanes: dict[tuple[int, int], asyncio.Lock] = {}
         self._lane_users: Counter[tuple[int, int]] = Counter()
         self._cpu_load: Counter[int] = Counter()
-        self._unreported: dict[MemberKey, Result] = {}
-        self._news = asyncio.Event()
+        self._unreported: dict[MemberKey, AttemptResult] = {}
+        self._has_results = asyncio.Event()
         self._upkeep: asyncio.Task[None] | None = None
 
     def configure(
         self, found: Inventory, nodes: Iterable[Node], settings: NodeSettings, environment: Mapping[str, str]
     ) -> None:
-        self._orders = OrderWriter(self._spool, found, nodes, settings, environment, self._cpu_load)
+        self._specs = ProcessSpecBuilder(self._spool, found, nodes, settings, environment, self._cpu_load)
 
     async def adopt(self, expected: Collection[MemberKey]) -> list[MemberKey]:
         """Stop and forget all that is not expected. Gives those expected that never started, and may be launched."""
@@ -61,13 +61,13 @@ class Executor:
             self._upkeep = asyncio.create_task(self._keep_warm())
         if not self._spool.is_complete:
             for key in set(expected) - set(self._entries):
-                ending = Exit(outcome="lost", reason="its node restarted, or lost its records")
+                ending = ExitRecord(outcome="lost", reason="its node restarted, or lost its records")
                 self._spool.write_record(key, ending)
                 self._finish(key, self._entries.setdefault(key, _Entry()), ending)
             self._spool.mark_complete()
         stale = {key: self._entries[key] for key in set(self._entries) - set(expected)}
         for key in stale:
-            self.stop(key, Stop(key[0], key[1], Outcome.LOST, _FENCING_GRACE))
+            self.stop(key, StopRequest(key[0], key[1], Outcome.LOST, _FENCING_GRACE))
         if tasks := [entry.task for entry in stale.values() if entry.task]:
             await asyncio.wait(tasks)
         for key in stale:
@@ -81,17 +81,19 @@ class Executor:
             entry = self._entries[member.key] = _Entry()
             entry.task = asyncio.create_task(self._in_lane(member.lane, lambda: self._run(member, entry)))
 
-    def stop(self, key: MemberKey, stop: Stop) -> None:
+    def stop(self, key: MemberKey, stop: StopRequest) -> None:
         entry = self._entries.get(key)
         if not entry or entry.result:
             return
         if not entry.supervisor:
-            self._finish(key, entry, Exit(outcome=stop.outcome, ran=False))
+            self._finish(key, entry, ExitRecord(outcome=stop.outcome, ran=False))
             if entry.task:
                 entry.task.cancel()
         elif not stop.only_if_waiting:
             entry.stop = stop
-            entry.supervisor.send(Halt(halt=key, outcome=stop.outcome.value, signal=int(stop.signal), grace=stop.grace))
+            entry.supervisor.send(
+                StopMessage(halt=key, outcome=stop.outcome.value, signal=int(stop.signal), grace=stop.grace)
+            )
 
     def acknowledge(self, key: MemberKey) -> None:
         if (entry := self._entries.get(key)) and entry.result:
@@ -101,12 +103,12 @@ class Executor:
 
     async def wait_for_results(self, seconds: float) -> None:
         if not self._unreported:
-            self._news.clear()
+            self._has_results.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await self._news.wait()
+                    await self._has_results.wait()
 
-    def take_results(self) -> dict[MemberKey, Result]:
+    def take_results(self) -> dict[MemberKey, AttemptResult]:
         """Each result is given once, and again after each adoption until it is acknowledged."""
         results, self._unreported = self._unreported, {}
         return results
@@ -149,8 +151,8 @@ class Executor:
         while deaths < _SUPERVISOR_TRIES:
             try:
                 entry.supervisor = supervisor = await self._pool.take()
-                order = self._orders.write(member, supervisor.name)
-                supervisor.send(order)
+                spec = self._specs.write(member, supervisor.name)
+                supervisor.send(spec)
             except Exception as error:  # the scheduler must hear of this attempt, whatever went wrong
                 if entry.supervisor:
                     self._pool.give_back(entry.supervisor)
@@ -159,27 +161,29 @@ class Executor:
                     break
                 await asyncio.sleep(1)
                 continue
-            if ending := await self._outcome(key, supervisor, order["claim"]["cpus"]):
+            if ending := await self._outcome(key, supervisor, spec["claim"]["cpus"]):
                 return self._finish(key, entry, ending)
             entry.supervisor, deaths = None, deaths + 1
             if entry.stop:
-                return self._finish(key, entry, Exit(outcome=entry.stop.outcome, ran=False))
-        return self._finish(key, entry, Exit(outcome="lost", reason=f"could not start: {cause}", node_fault=True))
+                return self._finish(key, entry, ExitRecord(outcome=entry.stop.outcome, ran=False))
+        return self._finish(key, entry, ExitRecord(outcome="lost", reason=f"could not start: {cause}", node_fault=True))
 
-    async def _resume(self, key: MemberKey, entry: _Entry, supervisor: Supervisor) -> None:
+    async def _resume(self, key: MemberKey, entry: _Entry, supervisor: SupervisorConnection) -> None:
         claim, _ = self._spool.read_record(key)
 
         async def follow() -> None:
             ending = await self._outcome(key, supervisor, claim["cpus"] if claim else {})
-            self._finish(key, entry, ending or Exit(outcome="lost", reason="its supervisor was killed"))
+            self._finish(key, entry, ending or ExitRecord(outcome="lost", reason="its supervisor was killed"))
 
         await self._in_lane(claim["lane"] if claim else key[:2], follow)
 
-    async def _outcome(self, key: MemberKey, supervisor: Supervisor, cpus: dict[int, int]) -> Exit | None:
+    async def _outcome(
+        self, key: MemberKey, supervisor: SupervisorConnection, cpus: dict[int, int]
+    ) -> ExitRecord | None:
         """None if the supervisor died before it started anything."""
         self._cpu_load.update(cpus)
         try:
-            ending: Exit = await supervisor.receive()
+            ending: ExitRecord = await supervisor.receive()
         except SupervisorGone:
             return await self._recorded_end(key)
         finally:
@@ -187,20 +191,20 @@ class Executor:
         self._pool.give_back(supervisor)
         return ending
 
-    async def _recorded_end(self, key: MemberKey) -> Exit | None:
+    async def _recorded_end(self, key: MemberKey) -> ExitRecord | None:
         """Of an attempt that has no supervisor any more."""
         claim, ending = self._spool.read_record(key)
         if claim and not ending:
             while await asyncio.to_thread(_kill_marked, marker(self._spool, key)):
                 await asyncio.sleep(0.02)
             cause = "its supervisor was killed" if self._spool.is_complete else "its node restarted"
-            return Exit(outcome="lost", reason=cause)
+            return ExitRecord(outcome="lost", reason=cause)
         return ending
 
-    def _finish(self, key: MemberKey, entry: _Entry, ending: Exit) -> None:
+    def _finish(self, key: MemberKey, entry: _Entry, ending: ExitRecord) -> None:
         fields: dict[str, Any] = {**ending, "outcome": Outcome(ending["outcome"])}
-        entry.result = self._unreported[key] = Result(key[0], key[1], **fields)
-        self._news.set()
+        entry.result = self._unreported[key] = AttemptResult(key[0], key[1], **fields)
+        self._has_results.set()
 
     async def _keep_warm(self) -> None:
         while True:

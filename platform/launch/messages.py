@@ -44,7 +44,7 @@ class Member(Struct, frozen=True, gc=False):
         return self.launch.lane or (self.launch.job, self.launch.attempt)
 
 
-class Stop(Struct, frozen=True, gc=False):
+class StopRequest(Struct, frozen=True, gc=False):
     """End an attempt and every process that it started. One that has not started never will."""
 
     job: int
@@ -55,7 +55,7 @@ class Stop(Struct, frozen=True, gc=False):
     only_if_waiting: bool = False  # take it back from its lane; ignored once it has started
 
 
-class Result(Struct, frozen=True, gc=False):
+class AttemptResult(Struct, frozen=True, gc=False):
     """How an attempt ended. None of its processes is left, unless its node is out of reach."""
 
     job: int

@@ -26,7 +26,7 @@ class SupervisorGone(Exception):
     """The supervisor has ended, and so have all the processes that it could see."""
 
 
-class Supervisor:
+class SupervisorConnection:
     """A connection to one supervisor."""
 
     def __init__(self, spool: Spool, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -59,15 +59,15 @@ class Supervisor:
         self._writer.close()
 
 
-class Pool:
+class SupervisorPool:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._idle: list[Supervisor] = []
+        self._idle: list[SupervisorConnection] = []
 
-    async def take(self) -> Supervisor:
+    async def take(self) -> SupervisorConnection:
         return self._idle.pop() if self._idle else await self._start()
 
-    def give_back(self, supervisor: Supervisor) -> None:
+    def give_back(self, supervisor: SupervisorConnection) -> None:
         supervisor.idle_since = time.monotonic()
         self._idle.append(supervisor)
 
@@ -78,12 +78,12 @@ class Pool:
         if not self._idle:
             self.give_back(await self._start())
 
-    async def find_busy(self) -> dict[Any, Supervisor]:
+    async def find_busy(self) -> dict[Any, SupervisorConnection]:
         """An earlier worker's supervisors, by what each is running. Afterwards, none of its orders is in flight."""
         busy = {}
         for path in list(self._spool.sockets.iterdir()):
             if connection := await _connect(self._spool, path.name):
-                supervisor = Supervisor(self._spool, path.name, *connection)
+                supervisor = SupervisorConnection(self._spool, path.name, *connection)
                 try:
                     busy[await supervisor.receive()] = supervisor
                 except SupervisorGone:
@@ -94,7 +94,7 @@ class Pool:
         while self._idle:
             self._idle.pop().dismiss()
 
-    async def _start(self) -> Supervisor:
+    async def _start(self) -> SupervisorConnection:
         name = secrets.token_hex(6)
         ours, theirs = socket.socketpair()
         with theirs, socket.socket(socket.AF_UNIX) as listener:
@@ -109,7 +109,7 @@ class Pool:
                 cwd="/",
             )
         asyncio.get_running_loop().run_in_executor(None, starter.wait)  # it forks and exits at once
-        return Supervisor(self._spool, name, *await asyncio.open_connection(sock=ours))
+        return SupervisorConnection(self._spool, name, *await asyncio.open_connection(sock=ours))
 
 
 async def _connect(spool: Spool, name: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:

@@ -23,7 +23,7 @@ class Setup(TypedDict):
     content: bytes
 
 
-class Claim(TypedDict):
+class StartRecord(TypedDict):
     """Written to the attempt's record before anything starts, so that nothing starts twice."""
 
     key: MemberKey
@@ -32,10 +32,10 @@ class Claim(TypedDict):
     cpus: dict[int, int]  # pinned to these, with the thousandths that it takes of each
 
 
-class Order(TypedDict):
+class ProcessSpec(TypedDict):
     """From worker to supervisor: run this."""
 
-    claim: Claim
+    claim: StartRecord
     record: str
     log: str
     max_log_bytes: int
@@ -50,7 +50,7 @@ class Order(TypedDict):
     grace: float
 
 
-class Halt(TypedDict):
+class StopMessage(TypedDict):
     """From worker to supervisor: stop this, if it still runs."""
 
     halt: MemberKey
@@ -59,8 +59,8 @@ class Halt(TypedDict):
     grace: float
 
 
-class Exit(TypedDict, total=False):
-    """From supervisor to worker, and added to the record. These are fields of `messages.Result`."""
+class ExitRecord(TypedDict, total=False):
+    """From supervisor to worker, and added to the record. These are fields of `messages.AttemptResult`."""
 
     outcome: str
     exit_code: int | None

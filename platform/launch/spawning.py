@@ -8,25 +8,25 @@ import signal
 from contextlib import suppress
 from typing import Any
 
-from duetto.platform.launch.protocol import Order
+from duetto.platform.launch.protocol import ProcessSpec
 
 _SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM)
 
 
-def spawn(command: Any, order: Order, output: int) -> int:
+def spawn(command: Any, spec: ProcessSpec, output: int) -> int:
     """The job inherits its folder, CPUs and umask from this process: far cheaper than setting them after a fork."""
     try:
-        os.chdir(order["directory"])
+        os.chdir(spec["directory"])
     except OSError as error:
-        raise OSError(error.errno, error.strerror, f"working directory {os.fsdecode(order['directory'])}") from error
-    cpus, umask = os.sched_getaffinity(0), os.umask(order["umask"])
+        raise OSError(error.errno, error.strerror, f"working directory {os.fsdecode(spec['directory'])}") from error
+    cpus, umask = os.sched_getaffinity(0), os.umask(spec["umask"])
     try:
         with suppress(OSError):  # the CPUs were taken offline
-            os.sched_setaffinity(0, order["claim"]["cpus"] or cpus)
+            os.sched_setaffinity(0, spec["claim"]["cpus"] or cpus)
         return os.posix_spawn(
-            _find_program(command[0], order["environment"].get(b"PATH", os.defpath.encode())),
+            _find_program(command[0], spec["environment"].get(b"PATH", os.defpath.encode())),
             command,
-            order["environment"],
+            spec["environment"],
             file_actions=[(os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)],
             setsid=True,
             setsigdef=_SIGNALS,

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from duetto.platform.errors import DuettoError
-from duetto.platform.launch.protocol import FORMAT, Claim, Exit, MemberKey, encode
+from duetto.platform.launch.protocol import FORMAT, ExitRecord, MemberKey, StartRecord, encode
 
 _JOBS_PER_FOLDER = 1000
 
@@ -63,7 +63,7 @@ class Spool:
     def record_path(self, key: MemberKey) -> str:
         return f"{self._records}/{key[0]}.{key[1]}.{key[2]}"
 
-    def read_record(self, key: MemberKey) -> tuple[Claim | None, Exit | None]:
+    def read_record(self, key: MemberKey) -> tuple[StartRecord | None, ExitRecord | None]:
         entries = []
         with suppress(FileNotFoundError, EOFError, ValueError), Path(self.record_path(key)).open("rb") as file:
             entries.append(marshal.load(file))
@@ -71,9 +71,9 @@ class Spool:
         claim, ending, *_ = *entries, None, None
         return claim, ending
 
-    def write_record(self, key: MemberKey, ending: Exit) -> None:
+    def write_record(self, key: MemberKey, ending: ExitRecord) -> None:
         """For an attempt that no supervisor can speak for."""
-        claim = Claim(key=key, supervisor="", lane=key[:2], cpus={})
+        claim = StartRecord(key=key, supervisor="", lane=key[:2], cpus={})
         path = Path(self.record_path(key))
         path.touch(0o600)
         path.write_bytes(encode(claim) + encode(ending))

@@ -19,7 +19,7 @@ from typing import Any
 from duetto.platform.launch import processes
 from duetto.platform.launch.channel import Channel
 from duetto.platform.launch.limits import CappedLog, MemoryLimit
-from duetto.platform.launch.protocol import Exit, Order, encode
+from duetto.platform.launch.protocol import ExitRecord, ProcessSpec, encode
 from duetto.platform.launch.spawning import spawn
 
 _MEMORY_PERIOD = 0.2
@@ -28,14 +28,14 @@ _KILL_PERIOD = 0.02
 _STRAGGLER_SECONDS = 0.25  # for such as `tee` to finish by themselves once the command has ended
 
 
-class Attempt:
+class SupervisedAttempt:
     """One order, from its claim to the end of its last process."""
 
-    def __init__(self, order: Order, channel: Channel) -> None:
-        self._order = order
+    def __init__(self, spec: ProcessSpec, channel: Channel) -> None:
+        self._spec = spec
         self._channel = channel
-        self._exit: Exit = {"cpu_seconds": 0.0, "peak_memory": 0}
-        self._log = CappedLog(order["log"], order["max_log_bytes"])
+        self._exit: ExitRecord = {"cpu_seconds": 0.0, "peak_memory": 0}
+        self._log = CappedLog(spec["log"], spec["max_log_bytes"])
         self._memory: MemoryLimit | None = None
         self._deadline = self._kill_at = math.inf
 
@@ -56,17 +56,17 @@ class Attempt:
         """Waits while the disk is full: without a record, a job could be started twice."""
         while "outcome" not in self._exit:
             with suppress(OSError):
-                record = os.open(self._order["record"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-                if _try_write(record, encode(self._order["claim"])):
+                record = os.open(self._spec["record"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+                if _try_write(record, encode(self._spec["claim"])):
                     return record
                 os.close(record)
             self._wait(_DISK_PERIOD)
         return None
 
     def _run_commands(self) -> None:
-        order = self._order
+        spec = self._spec
         self._exit["started"], began = time.time(), time.monotonic()
-        for step in order["setup"]:
+        for step in spec["setup"]:
             status = self._supervise(step["command"])
             if status or "outcome" in self._exit:
                 cause = self._exit.pop("reason", f"exit status {status}")
@@ -74,10 +74,10 @@ class Attempt:
                 return
             with suppress(OSError), open(step["mark"], "wb") as mark:
                 mark.write(step["content"])
-        if order["limit"] is not None:
-            self._deadline = time.monotonic() + order["limit"]
-        self._memory = MemoryLimit(order["memory"], order["cgroup"]) if order["memory"] else None
-        status = self._supervise(order["command"])
+        if spec["limit"] is not None:
+            self._deadline = time.monotonic() + spec["limit"]
+        self._memory = MemoryLimit(spec["memory"], spec["cgroup"]) if spec["memory"] else None
+        status = self._supervise(spec["command"])
         self._exit["seconds"] = time.monotonic() - began
         self._exit["exit_code"] = 128 - status if status < 0 else status
         if self._memory:
@@ -89,7 +89,7 @@ class Attempt:
         output, job_output = os.pipe()
         try:
             with self._memory.inherited() if self._memory else nullcontext():
-                pid = spawn(command, self._order, job_output)
+                pid = spawn(command, self._spec, job_output)
         except (OSError, ValueError) as error:
             return self._explain(error)
         else:
@@ -126,12 +126,12 @@ class Attempt:
                 return status
             if now >= self._deadline:
                 self._deadline = math.inf
-                self._conclude("timed_out", f"reached its time limit of {self._order['limit']:,.10g} s")
-                self._terminate(signal.SIGTERM, self._order["grace"])
+                self._conclude("timed_out", f"reached its time limit of {self._spec['limit']:,.10g} s")
+                self._terminate(signal.SIGTERM, self._spec["grace"])
             if now >= sweep_at:
                 sweep_at = math.inf
                 if self._kill_at == math.inf:
-                    self._terminate(signal.SIGTERM, self._order["grace"])
+                    self._terminate(signal.SIGTERM, self._spec["grace"])
             if now >= self._kill_at:
                 processes.signal_descendants(signal.SIGKILL)
                 self._kill_at = now + _KILL_PERIOD
@@ -145,7 +145,7 @@ class Attempt:
             self._terminate(message["signal"], message["grace"])
         elif self._channel.terminated and "outcome" not in self._exit:
             self._conclude("lost", "its supervisor was told to stop")
-            self._terminate(signal.SIGTERM, self._order["grace"])
+            self._terminate(signal.SIGTERM, self._spec["grace"])
 
     def _reap(self) -> tuple[dict[int, int], bool]:
         """The statuses of the children that have ended, and whether any is left."""
@@ -220,5 +220,5 @@ def main() -> None:
         message, _ = channel.wait(math.inf)
         if message and "claim" in message:
             channel.running = message["claim"]["key"]
-            Attempt(message, channel).run()
+            SupervisedAttempt(message, channel).run()
     os._exit(0)

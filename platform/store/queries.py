@@ -58,7 +58,7 @@ class AttemptRow(NamedTuple):
         return None if self.lane_job is None else (self.lane_job, self.lane_attempt)
 
 
-class Brief(NamedTuple):
+class JobSummary(NamedTuple):
     id: int
     user: str
     state: Any  # pb.State
@@ -92,10 +92,12 @@ class Queries:
         """Those that exist."""
         return {row.id: row for row in self._jobs(f"j.id IN {_LISTED}", json.dumps(ids))}
 
-    def briefs(self, ids: Sequence[int]) -> dict[int, Brief]:
+    def summaries(self, ids: Sequence[int]) -> dict[int, JobSummary]:
         """Those that exist."""
         rows = self._read(f"SELECT id, user, state, tasks, parent FROM jobs WHERE id IN {_LISTED}", (json.dumps(ids),))
-        return {row[0]: Brief(*row) for row in rows}
+        return {row[0]: JobSummary(*row) for row in rows}
+
+    briefs = summaries  # TEMPORARY
 
     def missing(self, job_id: int) -> NotFoundError:
         if 0 < job_id < self._store.setting("next_id", 1):
@@ -130,7 +132,7 @@ class Queries:
             array.id + array.tasks,
         )
 
-    def held_tasks(self, array: Brief) -> list[int]:
+    def held_tasks(self, array: JobSummary) -> list[int]:
         """Those that were held one by one."""
         span = (array.id + 1, array.id + array.tasks)
         return [task for (task,) in self._read("SELECT id FROM jobs WHERE id BETWEEN ? AND ? AND held", span)]

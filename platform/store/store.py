@@ -1,4 +1,4 @@
-"""The store's small tables: settings, nodes, tokens and usage. `ledger` and `queries` deal with jobs."""
+"""The store's small tables: settings, nodes, tokens and usage. `writer` and `queries` deal with jobs."""
 
 import json
 from pathlib import Path

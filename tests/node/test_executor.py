@@ -17,7 +17,7 @@ from duetto.platform.devices.discovery import Inventory
 from duetto.platform.devices.sysfs import find_processors
 from duetto.platform.errors import DuettoError
 from duetto.platform.launch.executor import Executor
-from duetto.platform.launch.messages import Launch, Member, NodeSettings, Stop
+from duetto.platform.launch.messages import Launch, Member, NodeSettings, StopRequest
 from duetto.platform.launch.spool import Spool
 from duetto.platform.topology import Node
 from tests.support.service import eventually, is_running
@@ -58,7 +58,7 @@ class Machine:
         self.loop.call_soon(self.executor.launch, Member(structs.replace(launch, **fields)))
 
     def stop(self, job, **fields):
-        self.loop.call_soon(self.executor.stop, (job, 1, 0), Stop(job, 1, **fields))
+        self.loop.call_soon(self.executor.stop, (job, 1, 0), StopRequest(job, 1, **fields))
 
     def until(self, condition):
         deadline = time.monotonic() + 60

@@ -4,16 +4,16 @@ from contextlib import contextmanager
 import pytest
 
 from duetto.actors.scheduler.job_calls import JobCalls
-from duetto.actors.scheduler.pump import Pump
+from duetto.actors.scheduler.loop import SchedulerLoop
 from duetto.actors.scheduler.scheduler import Scheduler
-from duetto.client_specs import job_spec
+from duetto.client.job_options import job_spec
 from duetto.platform.api.access import Caller
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core.core import Core
 from duetto.platform.core.jobs import Outcome
 from duetto.platform.core.rules import LIVE_RULES
 from duetto.platform.home import Home
-from duetto.platform.launch.messages import Result
+from duetto.platform.launch.messages import AttemptResult
 from duetto.platform.store.store import Store
 from duetto.platform.topology import DeviceGroup, Node
 from duetto.policies.heuristics.greedy import Fifo
@@ -61,14 +61,14 @@ class Bench:
         return job
 
     def finish(self, job, outcome=Outcome.SUCCEEDED, exit_code=0, **more):
-        self.scheduler.ended([Result(job, self.launches.pop(job).attempt, outcome, exit_code, **more)])
+        self.scheduler.ended([AttemptResult(job, self.launches.pop(job).attempt, outcome, exit_code, **more)])
         self.scheduler.flush()
 
     def call(self, method, request, user="ann"):
         async def call():
-            pump = Pump(pytest.fail)
-            pump.attach(self.scheduler)
-            return await getattr(JobCalls(pump, None), method)(Caller(user), request)
+            loop = SchedulerLoop(pytest.fail)
+            loop.attach(self.scheduler)
+            return await getattr(JobCalls(loop, None), method)(Caller(user), request)
 
         return asyncio.run(call())
 

@@ -1,8 +1,8 @@
 import pytest
 
+from benchmarks.faults.checker import BrokenPromiseError
 from benchmarks.faults.planted import PLANTED
-from benchmarks.faults.witness import BrokenPromiseError
-from benchmarks.faults.world import run_seed
+from benchmarks.faults.simulation import run_seed
 
 
 @pytest.mark.parametrize("seed", [*range(25), 150])  # 150 reuses the name of a lane

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from duetto import ExhaustedError, InputError, NotFoundError
 from duetto.actors.scheduler.job_calls import JobCalls
-from duetto.actors.scheduler.pump import Pump, steady_clock
+from duetto.actors.scheduler.loop import SchedulerLoop, steady_clock
 from duetto.actors.scheduler.views import node_views
-from duetto.client_specs import job_spec
+from duetto.client.job_options import job_spec
 from duetto.platform.api import limits
-from duetto.platform.api.access import Caller, Gate, token_hash
+from duetto.platform.api.access import Authenticator, Caller, token_hash
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core.jobs import Outcome
 from duetto.platform.core.rules import Lanes, Rules
@@ -218,14 +218,14 @@ def test_the_clock_ignores_a_jump(monkeypatch):
 
 def test_one_user_over_the_rate_is_refused_for_a_while_and_nobody_else():
     now = [0.0]
-    gate = Gate({token_hash("a"): Caller("ann"), token_hash("b"): Caller("bob")}, 10, lambda: now[0])
+    authenticator = Authenticator({token_hash("a"): Caller("ann"), token_hash("b"): Caller("bob")}, 10, lambda: now[0])
     for _ in range(20):
-        gate.admit("a")
+        authenticator.admit("a")
     with pytest.raises(ExhaustedError, match="10 calls a second"):
-        gate.admit("a")
-    assert gate.admit("b").user == "bob"
+        authenticator.admit("a")
+    assert authenticator.admit("b").user == "bob"
     now[0] += 0.1
-    assert gate.admit("a").user == "ann"
+    assert authenticator.admit("a").user == "ann"
 
 
 @pytest.mark.parametrize(("method", "outcome"), [("cancel", Outcome.CANCELLED), ("hold", Outcome.RETURNED)])
@@ -237,9 +237,9 @@ def test_a_reply_about_a_job_that_was_handed_ahead_waits_for_its_worker(bench, m
     assert bench.scheduler.handed_ahead() == {ahead}
 
     async def ask():
-        pump = Pump(pytest.fail)
-        pump.attach(bench.scheduler)
-        reply = asyncio.create_task(getattr(JobCalls(pump, None), method)(Caller("ann"), pb.JobIds(ids=[ahead])))
+        loop = SchedulerLoop(pytest.fail)
+        loop.attach(bench.scheduler)
+        reply = asyncio.create_task(getattr(JobCalls(loop, None), method)(Caller("ann"), pb.JobIds(ids=[ahead])))
         await asyncio.sleep(0.05)
         assert not reply.done()
         assert [stop.job for stop in bench.stops] == [ahead]

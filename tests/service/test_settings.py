@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from duetto import InputError
-from duetto.actors.scheduler.settings import make_plan
+from duetto.actors.scheduler.settings import load_config
 from duetto.platform.core.rules import LIVE_RULES
 from duetto.platform.home import Home
 
@@ -11,7 +11,9 @@ from duetto.platform.home import Home
 @pytest.fixture
 def plan(tmp_path):
     def make(*overrides, policy=None, **options):
-        return make_plan(Home(tmp_path), options, overrides, topology=None, policy=policy, config=None, config_dir=None)
+        return load_config(
+            Home(tmp_path), options, overrides, topology=None, policy=policy, config=None, config_dir=None
+        )
 
     return make
 

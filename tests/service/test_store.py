@@ -121,15 +121,15 @@ def test_retention_by_age_and_count_leaves_nothing_behind(bench):
     for job in list(bench.launches):
         bench.now += 10
         bench.finish(job, Outcome.FAILED, 1)
-    waiting, ledger = bench.submit(held=True), bench.scheduler.ledger
+    waiting, writer = bench.submit(held=True), bench.scheduler.writer
 
-    assert not ledger.expire(before=0, keep=5, most=100)
-    assert ledger.expire(before=0, keep=3, most=100)  # whole arrays go, or none of their tasks
+    assert not writer.expire(before=0, keep=5, most=100)
+    assert writer.expire(before=0, keep=3, most=100)  # whole arrays go, or none of their tasks
     with pytest.raises(NotFoundError, match="no longer kept"):
         bench.status(ended[0])
     assert bench.status(ended[1] + 1).state == pb.FAILED
 
-    assert ledger.expire(before=bench.now + 1, keep=100, most=100)
+    assert writer.expire(before=bench.now + 1, keep=100, most=100)
     assert [bench.rows(table) for table in ("jobs", "attempts", "environments", "idempotency_keys")] == [1, 0, 1, 0]
     assert len(bench.scheduler.queries.stale_logs("one", 100)) == 5
     assert sum(bench.scheduler.queries.counts().values()) == 1

@@ -22,7 +22,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Write the jobs that have run and ended as a trace, for `simulate`, `compare` and `finetune`."""
-    from duetto.client_history import history, served_topology
+    from duetto.client.history import history, served_topology
     from duetto.platform.formats.traces.writer import output_file, write_trace
 
     with Client() as client:

@@ -12,7 +12,7 @@ import typer
 from duetto.cli.output import JsonFlag, print_table
 from duetto.cli.queueing import place_text, state_text
 from duetto.client import Client
-from duetto.client_types import JobStatus
+from duetto.client.results import JobStatus
 from duetto.platform.units import format_duration
 
 PANEL = "Queue"

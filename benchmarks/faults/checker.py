@@ -3,10 +3,10 @@
 import sqlite3
 from pathlib import Path
 
-from benchmarks.faults.machines import Machine
+from benchmarks.faults.machines import SimulatedMachine
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core.jobs import Outcome
-from duetto.platform.launch.messages import Member, Result
+from duetto.platform.launch.messages import AttemptResult, Member
 from duetto.platform.launch.protocol import MemberKey
 
 _SATISFIED = {
@@ -25,7 +25,7 @@ def require(condition: object, complaint: str) -> None:
         raise BrokenPromiseError(complaint)
 
 
-class Witness:
+class Checker:
     def __init__(self, store: Path) -> None:
         self._disk = sqlite3.connect(store)
         self.ids: dict[str, int] = {}  # by idempotency key, as acknowledged
@@ -51,7 +51,7 @@ class Witness:
         ):
             self.barred.setdefault((each, why), last)
 
-    def started(self, machine: Machine, member: Member) -> None:
+    def started(self, machine: SimulatedMachine, member: Member) -> None:
         job, attempt, _ = member.key
         require(member.key not in self._started, f"attempt {attempt} of job {job} ran twice")
         self._started.add(member.key)
@@ -80,7 +80,7 @@ class Witness:
         cpus = sum(other.launch.request.millicpus for other in together) / 1000
         require(cpus <= machine.node.cpus, f"job {job} overfills {machine.node.name}")
 
-    def ended(self, result: Result) -> None:
+    def ended(self, result: AttemptResult) -> None:
         self._outcomes.setdefault((result.job, result.attempt), set()).add(result.outcome)
 
     def check_nothing_is_lost(self) -> None:

@@ -4,8 +4,8 @@ import json
 
 import yaml
 
-from duetto.client import Client
-from duetto.client_types import JobStatus
+from duetto.client.client import Client
+from duetto.client.results import JobStatus
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.specs import core_job
 from duetto.platform.simulation.trace import TraceJob

@@ -12,8 +12,8 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from duetto.actors.worker.roles import Host
-from duetto.actors.worker.worker import Batch, Role, Worker
-from duetto.platform.launch.messages import Member, NodeSettings, Result, Stop
+from duetto.actors.worker.worker import Role, Worker, WorkerBatch
+from duetto.platform.launch.messages import AttemptResult, Member, NodeSettings, StopRequest
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.topology import Node
 
@@ -27,20 +27,20 @@ _ACKNOWLEDGE_SECONDS = 0.05  # how long an acknowledgement waits for a launch to
 _WorkerActor = ray.remote(Worker)
 
 
-class Owner(Protocol):
+class ConnectionOwner(Protocol):
     async def expected_on(self, nodes: list[Node]) -> list[MemberKey]: ...
 
-    def connected(self, link: "Link", never_started: list[MemberKey]) -> None: ...
+    def connected(self, connection: "WorkerConnection", never_started: list[MemberKey]) -> None: ...
 
-    def disconnected(self, link: "Link") -> None: ...
+    def disconnected(self, connection: "WorkerConnection") -> None: ...
 
-    def reported(self, results: dict[MemberKey, Result]) -> None: ...
+    def reported(self, results: dict[MemberKey, AttemptResult]) -> None: ...
 
 
-class Link:
+class WorkerConnection:
     def __init__(
         self,
-        owner: Owner,
+        owner: ConnectionOwner,
         host: Host,
         role: Role,
         home: Path,
@@ -61,7 +61,7 @@ class Link:
         self._session = ""
         self._acknowledged: list[MemberKey] = []
         self._launches: list[Member] = []
-        self._stops: dict[MemberKey, Stop] = {}
+        self._stops: dict[MemberKey, StopRequest] = {}
         self._urgent = asyncio.Event()
         self._task = asyncio.create_task(self._stay_connected())
 
@@ -69,7 +69,7 @@ class Link:
         self._launches.append(member)
         self._urgent.set()
 
-    def stop(self, key: MemberKey, stop: Stop) -> None:
+    def stop(self, key: MemberKey, stop: StopRequest) -> None:
         self._stops[key] = stop
         self._urgent.set()
 
@@ -146,7 +146,7 @@ class Link:
         while True:
             await self._urgent.wait()
             self._urgent.clear()
-            batch = Batch(self._acknowledged, self._launches, list(self._stops.items()))
+            batch = WorkerBatch(self._acknowledged, self._launches, list(self._stops.items()))
             self._acknowledged, self._launches, self._stops = [], [], {}
             if any(batch):
                 await self.call("apply", self._session, batch)

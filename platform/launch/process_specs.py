@@ -13,7 +13,7 @@ from duetto.platform.devices.fpgas import FpgaDriver
 from duetto.platform.devices.gpus import GpuDriver
 from duetto.platform.devices.sysfs import delegated_cgroup
 from duetto.platform.launch.messages import Member, NodeSettings
-from duetto.platform.launch.protocol import Claim, MemberKey, Order
+from duetto.platform.launch.protocol import MemberKey, ProcessSpec, StartRecord
 from duetto.platform.launch.spool import Spool
 from duetto.platform.topology import Node
 from duetto.platform.units import MILLI
@@ -41,7 +41,7 @@ class _Drivers(NamedTuple):
     fpgas: FpgaDriver
 
 
-class OrderWriter:
+class ProcessSpecBuilder:
     """For all the nodes that one machine stands for."""
 
     def __init__(
@@ -70,7 +70,7 @@ class OrderWriter:
             for node in nodes
         }
 
-    def write(self, member: Member, supervisor: str) -> Order:
+    def write(self, member: Member, supervisor: str) -> ProcessSpec:
         launch, key = member.launch, member.key
         request, share = launch.request, launch.shares[member.rank]
         drivers, directory = self._drivers[share.node], launch.directory or bytes(Path.home())
@@ -88,8 +88,8 @@ class OrderWriter:
             **drivers.fpgas.variables(share.fpgas),
             **(_gang_variables(member) if len(launch.shares) > 1 else {}),
         }
-        return Order(
-            claim=Claim(key=key, supervisor=supervisor, lane=member.lane, cpus=cpus),
+        return ProcessSpec(
+            claim=StartRecord(key=key, supervisor=supervisor, lane=member.lane, cpus=cpus),
             record=self._spool.record_path(key),
             log=self._spool.log_path(key),
             max_log_bytes=int(self._settings.max_log_bytes),

@@ -9,17 +9,17 @@ from random import Random
 
 from msgspec import structs
 
-from benchmarks.faults.machines import Link, Machine
-from benchmarks.faults.witness import BrokenPromiseError, Witness, require
+from benchmarks.faults.checker import BrokenPromiseError, Checker, require
+from benchmarks.faults.machines import SimulatedConnection, SimulatedMachine
 from duetto.actors.scheduler.scheduler import Scheduler
-from duetto.actors.worker.fleet import Fleet
-from duetto.actors.worker.worker import Batch
+from duetto.actors.worker.manager import WorkerManager
+from duetto.actors.worker.worker import WorkerBatch
 from duetto.platform.api.errors import ExhaustedError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core.core import Core
 from duetto.platform.core.rules import LIVE_RULES, Lanes
 from duetto.platform.errors import InputError
-from duetto.platform.launch.messages import NodeSettings, Result
+from duetto.platform.launch.messages import AttemptResult, NodeSettings
 from duetto.platform.store.database import Statement
 from duetto.platform.store.store import Store
 from duetto.platform.topology import DeviceGroup, Node
@@ -35,18 +35,18 @@ class Crash(BaseException):
 
 
 class FaultyStore(Store):
-    world: "World"
+    simulation: "FaultSimulation"
 
     def commit(self, requested: Sequence[Statement] = ()) -> None:
         if self._journal or requested:
-            self.world.maybe_crash("before a commit")
-            if self.world.disk_is_full:
+            self.simulation.maybe_crash("before a commit")
+            if self.simulation.disk_is_full:
                 raise ExhaustedError("the disk is full")
             super().commit(requested)
-            self.world.maybe_crash("after a commit")
+            self.simulation.maybe_crash("after a commit")
 
 
-class World:
+class FaultSimulation:
     def __init__(self, seed: int, folder: Path) -> None:
         self.chance = chance = Random(seed)
         self.faults: Counter[str] = Counter()
@@ -54,14 +54,14 @@ class World:
         self._now = 1e9
         self._path = folder / "queue.db"
         Store(self._path).close()
-        self.witness = Witness(self._path)
+        self.checker = Checker(self._path)
         gpus = (DeviceGroup("gpu", "g", 2),)
         names = "abc"[: chance.randint(1, 3)]
-        self._machines = [Machine(Node(name, cpus=2, devices=gpus), self.witness.started) for name in names]
+        self._machines = [SimulatedMachine(Node(name, cpus=2, devices=gpus), self.checker.started) for name in names]
         self._policy = chance.choice([Fifo, Sjf, Planner])
         self._alike = chance.random() < 0.4  # a burst of like, short jobs, which are handed to workers ahead of time
         self._requests: dict[str, pb.JobSpec] = {}
-        self._delayed: list[tuple[Machine, int, Batch]] = []
+        self._delayed: list[tuple[SimulatedMachine, int, WorkerBatch]] = []
         self._scheduler: Scheduler | None = None
 
     def run(self) -> None:
@@ -84,11 +84,11 @@ class World:
             except Crash:
                 self._scheduler = None
                 self._store.close()
-                self.witness.check_nothing_is_lost()
+                self.checker.check_nothing_is_lost()
         self._calm_down()
 
     def close(self) -> None:
-        self.witness.close()
+        self.checker.close()
         self._store.close()
 
     def maybe_crash(self, when: str) -> None:
@@ -98,22 +98,22 @@ class World:
 
     def _start(self) -> Scheduler:
         self._store = FaultyStore(self._path)
-        self._store.world = self
-        self._links: dict[str, Link] = {}
-        self._results: list[Result] = []
-        self._fleet = Fleet(self._path.parent, "", None, NodeSettings(), self, {})
+        self._store.simulation = self
+        self._connections: dict[str, SimulatedConnection] = {}
+        self._results: list[AttemptResult] = []
+        self._workers = WorkerManager(self._path.parent, "", None, NodeSettings(), self, {})
         core = Core(self._policy(), structs.replace(LIVE_RULES, lanes=Lanes(depth=3)))
-        scheduler = Scheduler(self._store, core, self._fleet, lambda: self._now)
+        scheduler = Scheduler(self._store, core, self._workers, lambda: self._now)
         self.node_up, self.node_down = scheduler.node_up, scheduler.node_down
         scheduler.recover()
         return scheduler
 
-    def ended(self, results: list[Result]) -> None:
+    def ended(self, results: list[AttemptResult]) -> None:
         assert self._scheduler
         self._results += [result for result in results if result.ran]
         self._scheduler.ended(results)
 
-    def _submit(self, scheduler: Scheduler, _: Machine) -> None:
+    def _submit(self, scheduler: Scheduler, _: SimulatedMachine) -> None:
         """A new job, or a repeat: the reply to the first try may never have arrived."""
         chance = self.chance
         key = chance.choice(list(self._requests)) if self._requests and chance.random() < 0.3 else f"at {self._now}"
@@ -123,7 +123,7 @@ class World:
             if chance.random() < 0.15:
                 self.faults["reply lost"] += 1
             else:
-                self.witness.acknowledged(key, job)
+                self.checker.acknowledged(key, job)
 
     def _new_job(self, key: str) -> pb.JobSpec:
         chance = self.chance
@@ -131,18 +131,18 @@ class World:
         spec.resources.gpus = 1 if self._alike else chance.choice([0, 1, 2])
         if chance.random() < 0.2:
             spec.array.MergeFrom(pb.Array(ranges=[pb.IndexRange(last=5)], throttle=chance.choice([0, 2])))
-        if self.witness.ids and chance.random() < 0.15:
-            spec.after.add(job=chance.choice(list(self.witness.ids.values())), on=chance.choice([0, 0, 1, 2]))
+        if self.checker.ids and chance.random() < 0.15:
+            spec.after.add(job=chance.choice(list(self.checker.ids.values())), on=chance.choice([0, 0, 1, 2]))
         if not self._alike:
             spec.resources.nodes = chance.choice([1, 1, 1, 2])
             spec.priority, spec.preemptible = chance.choice([0, 0, 5]), chance.random() < 0.4
         return spec
 
-    def _change_job(self, scheduler: Scheduler, _: Machine) -> None:
+    def _change_job(self, scheduler: Scheduler, _: SimulatedMachine) -> None:
         scheduler.try_commit()
-        if not (unfinished := self.witness.unfinished()):
+        if not (unfinished := self.checker.unfinished()):
             return
-        (job,) = scheduler.queries.briefs([self.chance.choice(unfinished)]).values()
+        (job,) = scheduler.queries.summaries([self.chance.choice(unfinished)]).values()
         change = self.chance.choice(["cancel", "cancel", f"hold of {job.id}", "release", "priority"])
         up_to_date = not scheduler.blocked
         if change == "cancel":
@@ -155,82 +155,86 @@ class World:
             scheduler.hold(job.id, True)
         scheduler.flush()
         if up_to_date and not scheduler.blocked and change not in ("priority", "release"):
-            self.witness.bar(job.id, change)
+            self.checker.bar(job.id, change)
 
     def _release(self, scheduler: Scheduler, job: int) -> None:
-        self.witness.barred = {key: last for key, last in self.witness.barred.items() if key[1] != f"hold of {job}"}
+        self.checker.barred = {key: last for key, last in self.checker.barred.items() if key[1] != f"hold of {job}"}
         scheduler.hold(job, False)
 
-    def _drain_or_resume(self, scheduler: Scheduler, machine: Machine) -> None:
+    def _drain_or_resume(self, scheduler: Scheduler, machine: SimulatedMachine) -> None:
         if (name := machine.node.name) in scheduler.nodes:
             scheduler.drain(name, "") if self.chance.random() < 0.4 else scheduler.resume(name)
 
-    def _flush(self, scheduler: Scheduler, _: Machine) -> None:
+    def _flush(self, scheduler: Scheduler, _: SimulatedMachine) -> None:
         scheduler.flush()
 
-    def _connect(self, _: Scheduler, machine: Machine) -> None:
+    def _connect(self, _: Scheduler, machine: SimulatedMachine) -> None:
         """One step of three: open a session, say what is expected there, and hear what never started."""
-        link = self._live_link(machine)
-        if link is None:
-            self._links[machine.node.name] = Link(machine)
-        elif link.expected is None:
+        connection = self._live_connection(machine)
+        if connection is None:
+            self._connections[machine.node.name] = SimulatedConnection(machine)
+        elif connection.expected is None:
             try:
-                self._fleet.expected_on(link.nodes).send(None)
+                self._workers.expected_on(connection.nodes).send(None)
             except StopIteration as done:
-                link.expected = done.value
+                connection.expected = done.value
             except RuntimeError:  # it wanted to sleep, until a loss has been stored
                 pass
-        elif not link.connected:
-            link.connected = True
+        elif not connection.connected:
+            connection.connected = True
             if not machine.has_records:
-                self.witness.excused |= {key[:2] for key in link.expected}
-            self._fleet.connected(link, machine.adopt(link.expected))
+                self.checker.excused |= {key[:2] for key in connection.expected}
+            self._workers.connected(connection, machine.adopt(connection.expected))
 
-    def _live_link(self, machine: Machine) -> Link | None:
-        link = self._links.get(machine.node.name)
-        if link and link.session != machine.session:
+    def _live_connection(self, machine: SimulatedMachine) -> SimulatedConnection | None:
+        connection = self._connections.get(machine.node.name)
+        if connection and connection.session != machine.session:
             self._cut(machine)
-        return self._links.get(machine.node.name)
+        return self._connections.get(machine.node.name)
 
-    def _cut(self, machine: Machine) -> None:
-        if link := self._links.pop(machine.node.name, None):
-            self._fleet.disconnected(link)
+    def _cut(self, machine: SimulatedMachine) -> None:
+        if connection := self._connections.pop(machine.node.name, None):
+            self._workers.disconnected(connection)
 
-    def _send(self, _: Scheduler, machine: Machine) -> None:
-        if (link := self._live_link(machine)) and link.connected and any(batch := link.take_batch()):
+    def _send(self, _: Scheduler, machine: SimulatedMachine) -> None:
+        if (
+            (connection := self._live_connection(machine))
+            and connection.connected
+            and any(batch := connection.take_batch())
+        ):
             fault = self._fault(0.15, "orders lost", "orders delayed", "orders repeated")
             if fault == "orders delayed":
-                self._delayed.append((machine, link.session, batch))
+                self._delayed.append((machine, connection.session, batch))
             for _repeat in range({"": 1, "orders repeated": 2}.get(fault, 0)):
-                machine.apply(link.session, batch)
+                machine.apply(connection.session, batch)
             if fault in ("orders lost", "orders delayed"):
                 self._cut(machine)
         if self._delayed and self.chance.random() < 0.2:
             late, session, batch = self._delayed.pop(self.chance.randrange(len(self._delayed)))
             late.apply(session, batch)
 
-    def _run_processes(self, _: Scheduler, machine: Machine) -> None:
+    def _run_processes(self, _: Scheduler, machine: SimulatedMachine) -> None:
         machine.start_what_can()
         if (self._calm or self.chance.random() < 0.6) and (result := machine.end_one(self.chance)):
-            self.witness.ended(result)
+            self.checker.ended(result)
 
-    def _collect(self, scheduler: Scheduler, machine: Machine) -> None:
-        if (link := self._live_link(machine)) and link.connected:
-            link.replies += machine.unreported.items()
+    def _collect(self, scheduler: Scheduler, machine: SimulatedMachine) -> None:
+        if (connection := self._live_connection(machine)) and connection.connected:
+            connection.replies += machine.unreported.items()
             machine.unreported = {}
-            fault = link.replies and self._fault(0.2, "results lost", "results reordered", "results repeated")
+            fault = connection.replies and self._fault(0.2, "results lost", "results reordered", "results repeated")
             if fault == "results lost":
                 self._cut(machine)
                 return
-            arrived, link.replies = link.replies, []
+            arrived, connection.replies = connection.replies, []
             if fault == "results reordered":
                 self.chance.shuffle(arrived)
-                arrived, link.replies = arrived[1:], arrived[:1]
-            self._fleet.reported(dict(arrived))
+                arrived, connection.replies = arrived[1:], arrived[:1]
+            self._workers.reported(dict(arrived))
             if fault == "results repeated" and self._results:
                 scheduler.ended([self.chance.choice(self._results)])
 
-    def _strike(self, scheduler: Scheduler, machine: Machine) -> None:
+    def _strike(self, scheduler: Scheduler, machine: SimulatedMachine) -> None:
         kinds = "scheduler killed", "worker killed", "node rebooted", "node cut off and given up", "disk filled"
         fault = "" if self.disk_is_full else self._fault(1, *kinds)
         self.disk_is_full = fault == "disk filled"
@@ -242,8 +246,8 @@ class World:
             machine.reboot()
         elif fault == "node cut off and given up":
             self._cut(machine)
-            self.witness.excused |= {key[:2] for key in self._fleet._members[machine.node.name]}
-            self._fleet._give_up(machine.node.name, "out of reach")
+            self.checker.excused |= {key[:2] for key in self._workers._members[machine.node.name]}
+            self._workers._give_up(machine.node.name, "out of reach")
 
     def _fault(self, probability: float, *kinds: str) -> str:
         if self._calm or self.chance.random() >= probability:
@@ -257,7 +261,7 @@ class World:
         self._calm, self.disk_is_full = True, False
         scheduler = self._scheduler = self._scheduler or self._start()
         scheduler.flush()
-        for job in self.witness.unfinished():
+        for job in self.checker.unfinished():
             self._release(scheduler, job)
         idle_rounds = 0
         for _ in range(_MOST_CALM_ROUNDS):
@@ -267,24 +271,24 @@ class World:
                     scheduler.resume(machine.node.name)
                 for action in (self._connect, self._flush, self._send, self._run_processes, self._collect):
                     action(scheduler, machine)
-            idle_rounds = 0 if self.witness.unfinished() else idle_rounds + 1
+            idle_rounds = 0 if self.checker.unfinished() else idle_rounds + 1
             if idle_rounds > 5:
                 break
-        require(not self.witness.unfinished(), f"jobs {self.witness.unfinished()} never ended")
+        require(not self.checker.unfinished(), f"jobs {self.checker.unfinished()} never ended")
         require(not any(machine.entries for machine in self._machines), "a machine still holds an attempt")
         require(not scheduler.underway() and not scheduler.core.pending, "the scheduler still remembers a job")
-        self.witness.check_the_end()
+        self.checker.check_the_end()
 
 
 def run_seed(seed: int) -> Counter[str]:
     """How often each fault struck. A broken promise, or any other failure, names the seed."""
     with tempfile.TemporaryDirectory() as folder:
-        world = World(seed, Path(folder))
+        simulation = FaultSimulation(seed, Path(folder))
         try:
-            world.run()
+            simulation.run()
         except Exception as error:
             again = f"python -m benchmarks.faults --seed {seed}"
             raise BrokenPromiseError(f"seed {seed}: {error!r}; to see it again: {again}") from error
         finally:
-            world.close()
-    return world.faults
+            simulation.close()
+    return simulation.faults

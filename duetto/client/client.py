@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
-from duetto.client_specs import JobId, JobOptions, Word, caller_context, job_id, job_ids, job_spec
-from duetto.client_types import STATES, JobStatus, as_dict
+from duetto.client.job_options import JobId, JobOptions, Word, caller_context, job_id, job_ids, job_spec
+from duetto.client.results import STATES, JobStatus, as_dict
 from duetto.platform.api import limits
 from duetto.platform.api.connection import Connection, Outage
 from duetto.platform.api.errors import WaitTimeoutError

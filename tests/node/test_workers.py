@@ -1,4 +1,4 @@
-"""The fleet on a real Ray cluster of two nodes, with a test in the scheduler's place."""
+"""The worker manager on a real Ray cluster of two nodes, with a test in the scheduler's place."""
 
 import asyncio
 import functools
@@ -13,10 +13,10 @@ import pytest
 
 from duetto.actors import ray_start
 from duetto.actors.ray_node import NAME_LABEL
-from duetto.actors.worker.fleet import Fleet, NodeUnreachable
+from duetto.actors.worker.manager import NodeUnreachable, WorkerManager
 from duetto.actors.worker.roles import assign_roles, live_hosts
 from duetto.platform.core.jobs import Outcome, Request, Share
-from duetto.platform.launch.messages import Launch, NodeSettings, Stop
+from duetto.platform.launch.messages import Launch, NodeSettings, StopRequest
 from duetto.platform.topology import DeviceGroup, Node, Topology
 
 TOPOLOGY = Topology((Node("a"), Node("b"), Node("ghost", devices=(DeviceGroup("fpga", "u280", 99),))))
@@ -29,10 +29,12 @@ class Scheduler:
 
     async def start(self, *underway, **settings):
         self.nodes, self.results = {}, {}
-        self.fleet = Fleet(self.folder, self.cluster_id, TOPOLOGY, NodeSettings(**settings), self, {"SHARED": "yes"})
+        self.workers = WorkerManager(
+            self.folder, self.cluster_id, TOPOLOGY, NodeSettings(**settings), self, {"SHARED": "yes"}
+        )
         for launch in underway:
-            self.fleet.launch(launch)
-        await self.fleet.start()
+            self.workers.launch(launch)
+        await self.workers.start()
         await self.until(lambda: len(self.nodes) == 3)
 
     def node_up(self, node):
@@ -45,7 +47,7 @@ class Scheduler:
         for result in results:
             assert result.job not in self.results
             self.results[result.job] = result
-            self.fleet.acknowledge(result.job, result.attempt)
+            self.workers.acknowledge(result.job, result.attempt)
 
     def order(self, job, script, *nodes):
         shares = tuple(Share(node, "cpu") for node in nodes)
@@ -53,7 +55,7 @@ class Scheduler:
         return Launch(job, 1, Request(nodes=len(nodes)), shares, command, bytes(self.folder), dict(os.environb))
 
     def launch(self, *arguments):
-        self.fleet.launch(launch := self.order(*arguments))
+        self.workers.launch(launch := self.order(*arguments))
         return launch
 
     async def until(self, condition):
@@ -67,7 +69,7 @@ class Scheduler:
         return await self.until(lambda: self.results.get(job))
 
     async def log(self, node, job, rank=0):
-        return (await self.fleet.read_log(node, job, 1, rank, 0, 1 << 20)).decode()
+        return (await self.workers.read_log(node, job, 1, rank, 0, 1 << 20)).decode()
 
     async def runs(self):
         path = self.folder / "runs"
@@ -88,7 +90,7 @@ def on_a_loop(test):
                 await test(scheduler, **fixtures)
             finally:
                 (scheduler.folder / "go").touch()
-                await scheduler.fleet.close()
+                await scheduler.workers.close()
 
         asyncio.run(session())
 
@@ -113,7 +115,7 @@ async def test_jobs_and_gangs_run_on_real_and_emulated_nodes(scheduler):
         scheduler.launch(job, 'echo $DUETTO_NODE $SHARED; test -n "$RAY_ADDRESS"', node)
         assert (await scheduler.result(job)).exit_code == 0
         assert await scheduler.log(node, job) == f"{node} yes\n"
-        await scheduler.fleet.delete_logs(node, [job])
+        await scheduler.workers.delete_logs(node, [job])
         assert await scheduler.log(node, job) == ""
 
     member = (
@@ -146,10 +148,10 @@ async def test_a_job_outlives_its_worker_and_its_scheduler(scheduler, second):
     worker_of(second).kill()
     await scheduler.until(lambda: "b" not in scheduler.nodes)
     scheduler.launch(2, "touch cancelled-but-ran", "b")
-    scheduler.fleet.stop(Stop(2, 1))
+    scheduler.workers.stop(StopRequest(2, 1))
     assert not (await scheduler.result(2)).ran
 
-    await scheduler.fleet.close()
+    await scheduler.workers.close()
     await scheduler.start(launch, scheduler.order(3, "touch go", "a"))
     assert (await scheduler.result(1)).exit_code == 7
     assert len(await scheduler.runs()) == 1

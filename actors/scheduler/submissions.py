@@ -1,0 +1,120 @@
+"""Takes a submission: checks it, makes it durable, and only then makes events of it for the core."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from msgspec import structs
+
+from duetto.platform.api import limits, specs
+from duetto.platform.api.errors import ExhaustedError, NotFoundError
+from duetto.platform.api.generated import duetto_pb2 as pb
+from duetto.platform.core.core import Core
+from duetto.platform.core.events import Submitted
+from duetto.platform.core.jobs import Job, JobState
+from duetto.platform.errors import InputError
+from duetto.platform.store.queries import Queries
+from duetto.platform.store.store import Store
+from duetto.platform.store.writer import JobWriter, NewJob, NewSubmission
+from duetto.platform.units import format_size
+
+_RESERVE = 64 * 1024**2  # or a fiftieth of a small disk: kept for recording what becomes of accepted jobs
+
+
+class Accepted(NamedTuple):
+    ids: list[int]
+    environment_digest: bytes
+    events: list[Submitted]  # none for a repeat
+
+
+class _Checked(NamedTuple):
+    job: Job
+    settled: dict[int, JobState] | None
+    serialised: bytes
+    name: bytes
+    indices: Sequence[int]
+
+
+class SubmissionHandler:
+    def __init__(self, store: Store, writer: JobWriter, queries: Queries, core: Core) -> None:
+        self._store = store
+        self._writer = writer
+        self._queries = queries
+        self._core = core
+
+    def accept(self, user: str, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str, now: float) -> Accepted:
+        """All of the jobs, or none. The store must be up to date with the core."""
+        if not 0 < len(jobs) <= limits.BATCH:
+            raise InputError(f"one call takes from 1 to {limits.BATCH:,} jobs, not {len(jobs):,}")
+        specs.check_names("the idempotency key", [key])
+        serialised = [spec.SerializeToString(deterministic=True) for spec in jobs]
+        fingerprint = _digest(serialised)
+        if key and (earlier := self._queries.submission(user, key)):
+            return self._repeat(key, earlier, fingerprint, jobs)
+        self._check_room()
+        digest = self._environment_digest(user, context)
+
+        checked: dict[bytes, _Checked] = {}  # most large batches hold few different jobs
+        new, events, job_id = [], [], self._writer.next_id
+        for position, (spec, content) in enumerate(zip(jobs, serialised, strict=True)):
+            if content not in checked:
+                try:
+                    checked[content] = self._check(content, context, user, now)
+                except InputError as error:
+                    raise InputError(f"job {position + 1} of the batch: {error}" if jobs[1:2] else error) from None
+            job, settled, stored, name, indices = checked[content]
+            new.append(NewJob(job_id, spec, stored, name, indices))
+            events.append(Submitted(now, structs.replace(job, id=job_id), settled))
+            job_id += 1 + len(indices)
+            if job_id - self._writer.next_id > limits.ARRAY_TASKS + limits.BATCH:
+                raise InputError(f"the arrays in one call have more than the limit of {limits.ARRAY_TASKS:,} tasks")
+        umask = context.umask & 0o777 if context.HasField("umask") else 0o022
+        self._writer.add(NewSubmission(user, now, new, digest, context.environment, umask, key, fingerprint))
+        return Accepted([job.id for job in new], digest, events)
+
+    def _repeat(self, key: str, earlier: tuple[int, bytes], fingerprint: bytes, jobs: Sequence[pb.JobSpec]) -> Accepted:
+        first, earlier_fingerprint = earlier
+        if fingerprint != earlier_fingerprint:
+            raise InputError(f"the idempotency key {key!r} was used for job {first}, which is a different one")
+        sizes = [1 + len(specs.array_indices(spec.array)) for spec in jobs]
+        return Accepted(list(accumulate(sizes[:-1], initial=first)), self._queries.job(first).environment, [])
+
+    def _check(self, content: bytes, context: pb.Context, user: str, now: float) -> _Checked:
+        spec = pb.JobSpec(directory=context.directory)
+        spec.MergeFromString(content)
+        specs.check_spec(spec)
+        indices = specs.array_indices(spec.array)
+        job = specs.core_job(spec, self._writer.next_id, user, now, len(indices))
+        settled = None
+        if job.after:
+            known = self._queries.summaries([dependency.job for dependency in job.after])
+            if unknown := next((one for one in job.after if one.job not in known), None):
+                raise InputError(f"cannot depend on job {unknown.job}: {self._queries.missing(unknown.job)}")
+            settled = {other.id: specs.STATES[other.state] for other in known.values() if other.state > pb.RUNNING}
+        self._core.check(job, settled)
+        return _Checked(job, settled, spec.SerializeToString(), specs.shown_name(spec), indices)
+
+    def _environment_digest(self, user: str, context: pb.Context) -> bytes:
+        if context.environment_digest:
+            if not self._queries.has_environment(user, context.environment_digest):
+                raise NotFoundError("that environment is no longer stored; send it again")
+            return context.environment_digest
+        digest = _digest([user.encode(), *context.environment])
+        if not self._queries.has_environment(user, digest):
+            specs.check_environment(context.environment)
+        return digest
+
+    def _check_room(self) -> None:
+        disk = os.statvfs(self._store.path.parent)
+        free = disk.f_bavail * disk.f_frsize
+        if free < min(_RESERVE, disk.f_blocks * disk.f_frsize // 50):
+            raise ExhaustedError(
+                f"the disk that holds {self._store.path} is full ({format_size(free)} left); "
+                "no job is lost, and new ones are accepted again once there is room"
+            )
+
+
+def _digest(parts: Iterable[bytes]) -> bytes:
+    return hashlib.sha256(b"".join([b"%d:%b" % (len(part), part) for part in parts])).digest()[:16]

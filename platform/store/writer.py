@@ -1,0 +1,166 @@
+"""Every write about jobs and their attempts."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from duetto.platform.api.generated import duetto_pb2 as pb
+from duetto.platform.store.database import Statement
+from duetto.platform.store.store import Store, saving
+
+_SCOPE = "id BETWEEN ?1 AND ?1 + (SELECT tasks FROM jobs WHERE id = ?1)"
+"""A job, or an array with its tasks."""
+
+
+class NewJob(NamedTuple):
+    id: int
+    spec: pb.JobSpec
+    serialised: bytes
+    name: bytes
+    indices: Sequence[int]  # of its tasks, if it is an array
+
+
+class NewSubmission(NamedTuple):
+    user: str
+    time: float
+    jobs: list[NewJob]
+    environment: bytes  # its digest
+    variables: Sequence[bytes]  # empty if they are stored already
+    umask: int
+    key: str
+    fingerprint: bytes
+
+
+class JobWriter:
+    """`add` and the deletions commit at once. The rest wait for the store's next commit."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._write = store.write
+        self.next_id: int = store.setting("next_id", 1)
+        self._turn: int = store.read("SELECT coalesce(max(turn), 0) FROM attempts WHERE ended IS NULL")[0][0]
+
+    def add(self, submission: NewSubmission) -> None:
+        user, time, jobs, digest, variables, umask, key, fingerprint = submission
+        next_id = jobs[-1].id + len(jobs[-1].indices) + 1
+        self._store.reserve_ids(next_id)
+        statements: list[Statement] = [
+            (
+                "INSERT INTO jobs (id, tasks, user, name, tag, priority, held, submitted, environment, umask, spec)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (job_id, len(indices), user, name, spec.tag, spec.priority, spec.held, time, digest, umask, serialised),
+            )
+            for job_id, spec, serialised, name, indices in jobs
+        ]
+        statements += [
+            (
+                "INSERT INTO jobs (id, parent, array_index, user, name, tag, priority, held, submitted)"
+                " SELECT ?1 + 1 + task.key, ?1, task.value, user, name, tag, priority, 0, submitted"
+                " FROM (SELECT * FROM jobs WHERE id = ?1 LIMIT 1) CROSS JOIN json_each(?2) AS task",
+                (job.id, json.dumps(job.indices)),
+            )
+            for job in jobs
+            if job.indices
+        ]
+        statements += [
+            ("INSERT OR IGNORE INTO environments VALUES (?, ?, ?)", (digest, user, b"\0".join(variables))),
+            (
+                "INSERT INTO environment_uses VALUES (?1, ?2) ON CONFLICT (digest) DO UPDATE SET jobs = jobs + ?2",
+                (digest, len(jobs)),
+            ),
+            ("UPDATE state_counts SET jobs = jobs + ? WHERE state = 1", (sum(len(job.indices) or 1 for job in jobs),)),
+            saving("next_id", next_id),
+        ]
+        if key:
+            statements.append(
+                ("INSERT INTO idempotency_keys VALUES (?, ?, ?, ?)", (jobs[0].id, user, key, fingerprint))
+            )
+        self._store.commit(statements)
+        self.next_id = next_id
+
+    def handed_over(self, job: int, attempt: int, allocation: str, lane: tuple[int, int] | None) -> None:
+        self._turn += 1
+        self._write(
+            "INSERT INTO attempts (job, number, allocation, lane_job, lane_attempt, turn) VALUES (?, ?, ?, ?, ?, ?)",
+            (job, attempt, allocation, *(lane or (None, None)), self._turn),
+        )
+
+    def began(self, job: int, attempt: int, array: int | None, time: float) -> None:
+        self._write("UPDATE attempts SET started = ? WHERE job = ? AND number = ?", (time, job, attempt))
+        self._write("UPDATE jobs SET state = 2, attempts = ? WHERE id = ?", (attempt, job))
+        if array:
+            self._write("UPDATE jobs SET state = 2 WHERE id = ? AND state = 1", (array,))
+
+    def stopping(self, job: int, attempt: int, outcome: str) -> None:
+        self._write("UPDATE attempts SET stopping = ? WHERE job = ? AND number = ?", (outcome, job, attempt))
+
+    def never_ran(self, job: int, attempt: int) -> None:
+        self._write("DELETE FROM attempts WHERE job = ? AND number = ?", (job, attempt))
+        self._write(
+            "UPDATE jobs SET attempts = (SELECT coalesce(max(number), 0) FROM attempts WHERE job = ?1) WHERE id = ?1",
+            (job,),
+        )
+
+    def attempt_ended(
+        self, job: int, attempt: int, span: tuple[float, float], outcome: str, exit_code: int | None, reason: str
+    ) -> None:
+        self._write(
+            "UPDATE attempts SET started = ?, ended = ?, outcome = ?, exit_code = ?, reason = ?"
+            " WHERE job = ? AND number = ?",
+            (*span, outcome, exit_code, storable(reason), job, attempt),
+        )
+
+    def requeued(self, job: int, failures: int, not_before: float) -> None:
+        self._write("UPDATE jobs SET state = 1, failures = ?, not_before = ? WHERE id = ?", (failures, not_before, job))
+
+    def ended(self, job: int, state: int, time: float, reason: str) -> None:
+        self._write(
+            "UPDATE jobs SET state = ?, ended = ?, reason = iif(reason = '', ?, reason), held = 0"
+            " WHERE id = ? AND ended IS NULL",
+            (state, time, storable(reason), job),
+        )
+
+    def drop_waiting_tasks(self, array: int, time: float, reason: str) -> None:
+        """The array starts nothing more. Tasks at a worker end when that says so."""
+        self._write(
+            f"UPDATE jobs SET state = 5, ended = ?2, reason = ?3, held = 0 WHERE {_SCOPE} AND id > ?1 AND +state = 1"
+            " AND id NOT IN (SELECT job FROM attempts WHERE ended IS NULL)",
+            (array, time, storable(reason)),
+        )
+
+    def cancelling(self, job: int, reason: str) -> None:
+        """The reason stands, whatever is said when the job ends."""
+        self._write(f"UPDATE jobs SET reason = ?2 WHERE {_SCOPE} AND ended IS NULL", (job, storable(reason)))
+
+    def set_held(self, job: int, held: bool) -> None:
+        self._write("UPDATE jobs SET held = ? WHERE id = ? AND ended IS NULL", (held, job))
+
+    def set_priority(self, job: int, priority: int) -> None:
+        self._write(f"UPDATE jobs SET priority = ?2 WHERE {_SCOPE} AND ended IS NULL", (job, priority))
+
+    def delete(self, jobs: Iterable[int]) -> None:
+        self._store.commit([(f"DELETE FROM jobs WHERE {_SCOPE}", (job,)) for job in jobs])
+
+    def expire(self, before: float, keep: int, most: int) -> bool:
+        """Delete about `most` of the jobs that ended `before`, or beyond the latest `keep`. Says if any were due."""
+        surplus = self._store.read("SELECT sum(jobs) FROM state_counts WHERE state > 2")[0][0] - keep
+        oldest = self._store.read(
+            "SELECT id, tasks, ended FROM jobs WHERE parent IS NULL AND ended IS NOT NULL ORDER BY ended LIMIT ?",
+            (most,),
+        )
+        due, rows = [], 0
+        for job, tasks, ended in oldest:
+            if rows >= most or (ended >= before and rows + (tasks or 1) > surplus):
+                break
+            due.append(job)
+            rows += tasks or 1
+        self.delete(due)
+        return bool(due)
+
+    def logs_removed(self, node: str, jobs: Iterable[int]) -> None:
+        self._store.commit([("DELETE FROM stale_logs WHERE node = ? AND job = ?", (node, job)) for job in jobs])
+
+
+def storable(text: str) -> str:
+    """A reason may quote a path in any bytes, and SQLite and protobuf take only UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
