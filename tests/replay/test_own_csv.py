@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from duetto.platform.core.jobs import Job, Request
 from duetto.platform.formats.tables import text
-from duetto.platform.formats.traces.writer import write_trace
+from duetto.platform.formats.traces.writer import RecordedRun, write_trace
 from duetto.platform.simulation.trace import TraceJob
 from duetto.platform.topology import DeviceGroup, Node, Topology
 
@@ -148,6 +148,18 @@ def test_any_restart_cost_makes_a_job_resumable_and_is_written_back(read, refusa
         assert [entry.job.resumable for entry in read(file.getvalue()).jobs()] == [e.job.resumable for e in some]
     assert "line 2, reports: '0' must be above 0" in refusal(content + "1,0,9,0,0,,,\n")
     assert "line 2, restart: '-5' is negative" in refusal(content + "1,0,9,-5,,,,\n")
+
+
+def test_an_exported_history_keeps_each_run_and_where_a_job_may_run(read, refusal):
+    request = Request(milligpus=1000, labels=(("disk", "ssd"),), hosts=("a", "b"))
+    jobs = [TraceJob(Job(1, request, 5, resumable=True), 300, "7"), TraceJob(Job(2, Request(), 6), 1, "8")]
+    file = io.StringIO()
+    write_trace(jobs, file, runs={"7": [RecordedRun(10, 70, "k80"), RecordedRun(200, 260.5, "v100")]})
+    log = read(file.getvalue())
+    assert log.jobs() == jobs
+    assert log.table.select("wait", "held", "stops", "ran_on").rows() == [(135, 120.5, 1, "v100"), (None,) * 4]
+    for wrong in ("soon", "9-3@a", "0-10|5-20"):
+        assert f"line 2, runs: '{wrong}' is not a list of runs" in refusal(f"id,submit,runtime,runs\n1,0,1,{wrong}\n")
 
 
 def test_a_misspelt_column_is_reported(read):

@@ -10,8 +10,9 @@ from duetto.platform.formats.tables.cells import BLANKS, Cells, Spelling
 from duetto.platform.formats.tables.layout import Layout, key
 from duetto.platform.formats.tables.rows import LINE, refuse_overfull
 from duetto.platform.formats.traces.escaping import ESCAPED
-from duetto.platform.formats.traces.log import SKIP, SPEED, TRUE_SPEED, JobLog
-from duetto.platform.formats.traces.mapping import OWN_FIELDS, Column, ColumnMapping, Kind, kind_of
+from duetto.platform.formats.traces.log import SKIP, SPEED, TRUE_SPEED, JobLog, divide_among_nodes
+from duetto.platform.formats.traces.mapping import DERIVED_FIELDS, OWN_FIELDS, Column, ColumnMapping, Kind, kind_of
+from duetto.platform.formats.traces.recorded_runs import summarise_runs
 from duetto.platform.formats.traces.source import Source, number_repeats, start_from_zero
 
 REQUIRED = ("id", "submit", "runtime")
@@ -73,11 +74,17 @@ def _read(source: Source, name: str, mapping: ColumnMapping, *, strict: bool) ->
             if len(dated) > 1:
                 raise InputError(f"{source.file.path}: some submission times are dates and others are numbers")
             table = _derive(table, mapping, first_number=rows + 1)
+            if "runs" in sources:
+                if True in dated:
+                    raise InputError(f"{source.file.path}: `runs` counts seconds, so `submit` cannot hold dates")
+                table = table.drop("runs", "wait", strict=False).hstack(
+                    summarise_runs(*block.cells("runs"), table["submit"])
+                )
             rows += frame.height
             yield table.with_columns(frame[LINE], source.first_reason(frame, _reasons(table)).alias(SKIP))
 
     log = source.gather(name, frames())
-    log.table = log.table.drop("start", "end", "total_gpus", strict=False)
+    log.table = log.table.drop(*DERIVED_FIELDS, strict=False)
     if True in dated:
         start_from_zero(log)
     elif (
@@ -108,12 +115,12 @@ class _Block:
         self._frame = frame.with_columns(**{f"value of {field}": value for field, value in constants.items()})
 
     def submit_is_dated(self) -> set[bool]:
-        cells, column = self._cells("submit")
+        cells, column = self.cells("submit")
         return {cells.holds_dates(column)} if cells.text(column).count() else set()
 
     def read(self, field: str) -> pl.Series:
         given, kind = self._sources[field], kind_of(field) or "text"
-        cells, column = self._cells(field)
+        cells, column = self.cells(field)
         if kind == "text":
             values = cells.text(column).str.replace(ESCAPED, "$1") if self._strict else cells.text(column)
         elif kind == "flag":
@@ -131,7 +138,7 @@ class _Block:
             cells.refuse(column, values.is_null(), "is missing")
         return values
 
-    def _cells(self, field: str) -> tuple[Cells, str]:
+    def cells(self, field: str) -> tuple[Cells, str]:
         given, frame = self._sources[field], self._frame
         column = given.column or f"value of {field}"
         if given.missing:
@@ -140,7 +147,7 @@ class _Block:
         return Cells(self._path, frame, self._spelling, self._values, blanks), column
 
     def _checked(self, field: str, kind: Kind, values: pl.Series) -> pl.Series:
-        cells, column = self._cells(field)
+        cells, column = self.cells(field)
         cells.refuse(
             column, values.abs() > _MOST[kind], "is too large" + "; set trace.time_unit=ms or =us" * (kind == "instant")
         )
@@ -171,12 +178,12 @@ def _derive(table: pl.DataFrame, mapping: ColumnMapping, first_number: int) -> p
         derived["runtime"] = (pl.col("end") - pl.col("start")).round(6)
     if "start" in has and "wait" not in has:
         derived["wait"] = (pl.col("start") - pl.col("submit")).round(6).clip(0)
-    if "total_gpus" in has:
-        total = pl.col("total_gpus")
-        nodes = (total / mapping.gpus_per_node).ceil().clip(1)
-        derived["nodes"] = nodes = pl.col("nodes").fill_null(nodes) if "nodes" in has else nodes
-        derived["gpus"] = pl.when(total < 1).then(total).otherwise((total / nodes).ceil())
-    return table.with_columns(**derived)
+    if has & {"total_gpus", "total_cpus", "total_memory"}:
+        sizes = {"total_gpus": mapping.gpus_per_node, "total_cpus": mapping.cpus_per_node}
+        least = ((pl.col(total) / size).ceil() for total, size in sizes.items() if total in has and size)
+        nodes = pl.max_horizontal(1.0, *least)
+        derived["nodes"] = pl.col("nodes").fill_null(nodes) if "nodes" in has else nodes
+    return divide_among_nodes(table.with_columns(**derived))
 
 
 def _reasons(table: pl.DataFrame) -> dict[str, pl.Series]:

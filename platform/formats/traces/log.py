@@ -24,14 +24,15 @@ PARTITION_LABEL = "partition."
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("nodes", "cpus"), 1.0),
     **dict.fromkeys(("memory", "gpus", "gpu_memory", "fpgas", "cpu_units", "priority", "startup"), 0.0),
-    **dict.fromkeys(("user", "name", "program", "models", "bitstream", "partition"), ""),
+    **dict.fromkeys(("user", "name", "program", "models", "bitstream", "partition", "labels", "allowed_nodes"), ""),
     **dict.fromkeys(("limit", "estimate", "restart", "reports"), None),
     "preemptible": False,
 }
-"""The optional columns of `JobLog.table`. It may also have speeds, and what really happened: `wait`, `hosts` (a Slurm
-host list) and `ran_on` (a GPU model)."""
+"""The optional columns of `JobLog.table`. It may also have speeds, and what really happened: `wait`, `held` (how long
+it held its devices, if that is not `runtime`), `stops`, `hosts` (a Slurm host list) and `ran_on` (device models)."""
 
-_SHAPE = ("nodes", "cpus", "memory", "gpus", "gpu_memory", "fpgas", "cpu_units", "bitstream", "models", "partition")
+_AMOUNTS = ("nodes", "cpus", "memory", "gpus", "gpu_memory", "fpgas", "cpu_units")
+_SHAPE = (*_AMOUNTS, "bitstream", "models", "partition", "labels", "allowed_nodes")
 _TERMS = ("priority", "limit", "preemptible", "startup", "restart", "reports")
 _SLICE = 100_000
 _INDEX = "#index"
@@ -141,8 +142,13 @@ def partitions_of(topology: Topology) -> set[str]:
 
 
 def _request(shape: tuple[Any, ...], spelt: dict[str, str], confined: bool) -> Request:
-    nodes, cpus, memory, gpus, gpu_memory, fpgas, cpu_units, bitstream, models, partition = shape
-    named = [model.strip() for model in models.split("|") if model.strip()]
+    nodes, cpus, memory, gpus, gpu_memory, fpgas, cpu_units, bitstream, models, partition, labels, hosts = shape
+    named = _items(models)
+    # A job that accepts several models can run as long as the topology has one of them.
+    named = [model for model in named if model.casefold() in spelt] or named
+    required = [(name, value) for name, _, value in (label.partition("=") for label in _items(labels))]
+    if confined and partition:
+        required.append((PARTITION_LABEL + partition, "yes"))
     return Request(
         nodes=int(nodes),
         millicpus=_thousandths(cpus) or (0 if gpus or fpgas or cpu_units else 1),
@@ -153,8 +159,28 @@ def _request(shape: tuple[Any, ...], spelt: dict[str, str], confined: bool) -> R
         cpu_units=int(cpu_units),
         bitstream=bitstream or None,
         models=tuple(dict.fromkeys(spelt.get(model.casefold(), model) for model in named)),
-        labels=((PARTITION_LABEL + partition, "yes"),) if confined and partition else (),
+        labels=tuple(required),
+        hosts=tuple(_items(hosts)),
     )
+
+
+def _items(cell: str) -> list[str]:
+    return [item.strip() for item in cell.split("|") if item.strip()]
+
+
+def divide_among_nodes(table: pl.DataFrame) -> pl.DataFrame:
+    """Adds an amount per node for each column such as `total_cpus`. Whole devices are rounded up."""
+    per_node = {}
+    for amount in ("cpus", "memory", "gpus", "fpgas"):
+        if f"total_{amount}" in table.columns:
+            total = pl.col(f"total_{amount}")
+            even = total / pl.col("nodes")
+            if amount == "cpus":
+                even = (even * MILLI).round(6).floor() / MILLI
+            elif amount != "memory":
+                even = pl.when(total < 1).then(total).otherwise(even.ceil())
+            per_node[amount] = even
+    return table.with_columns(**per_node)
 
 
 def _thousandths(amount: float) -> int:

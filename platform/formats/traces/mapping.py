@@ -30,18 +30,27 @@ OWN_FIELDS: dict[str, Kind] = {
     "models": "text",
     "bitstream": "text",
     "partition": "text",
+    "labels": "text",
+    "allowed_nodes": "text",
     "program": "text",
     "preemptible": "flag",
     "startup": "duration",
     "restart": "duration",
     "reports": "duration",
     "wait": "duration",
+    "runs": "text",
 }
-_DERIVED_FIELDS: dict[str, Kind] = {"start": "instant", "end": "instant", "total_gpus": "amount"}
+DERIVED_FIELDS: dict[str, Kind] = {
+    "start": "instant",
+    "end": "instant",
+    "total_gpus": "amount",
+    "total_cpus": "amount",
+    "total_memory": "size",
+}
 
 
 def kind_of(field: str) -> Kind | None:
-    return "amount" if field.startswith((SPEED, TRUE_SPEED)) else OWN_FIELDS.get(field) or _DERIVED_FIELDS.get(field)
+    return "amount" if field.startswith((SPEED, TRUE_SPEED)) else OWN_FIELDS.get(field) or DERIVED_FIELDS.get(field)
 
 
 class Column(Document, frozen=True):
@@ -72,20 +81,22 @@ class ColumnMapping(Document, frozen=True):
     header: tuple[Name, ...] = ()  # the columns of a file that has no header
     marks: tuple[Name, ...] = ()  # further columns by which a packaged mapping knows its files
     gpus_per_node: Positive = 8  # to divide `total_gpus` among nodes, where the log does not give them
+    cpus_per_node: Positive | None = None  # likewise for `total_cpus`; without it, such a job has one node
     topology: Topology | None = None  # the cluster that the log came from
     notes: tuple[str, ...] = ()  # what a reader of the results should know
 
     def __post_init__(self) -> None:
         for field, source in self.sources().items():
             if (kind := kind_of(field)) is None:
-                raise ValueError(f"{field!r} is not a field; choose from {', '.join(OWN_FIELDS | _DERIVED_FIELDS)}")
+                raise ValueError(f"{field!r} is not a field; choose from {', '.join(OWN_FIELDS | DERIVED_FIELDS)}")
             source.factor(kind)
         if "submit" not in self.columns:
             raise ValueError("`columns` needs `submit`")
         if not ("runtime" in self.columns or {"start", "end"} <= set(self.columns)):
             raise ValueError("`columns` needs `runtime`, or `start` and `end`")
-        if {"gpus", "total_gpus"} <= set(self.columns):
-            raise ValueError("`columns` has both `gpus` and `total_gpus`")
+        for amount in ("gpus", "cpus", "memory"):
+            if {amount, f"total_{amount}"} <= set(self.columns):
+                raise ValueError(f"`columns` has both `{amount}` and `total_{amount}`")
 
     def sources(self) -> dict[str, Column]:
         return {field: Column(source) if isinstance(source, str) else source for field, source in self.columns.items()}

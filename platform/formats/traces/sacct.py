@@ -82,9 +82,9 @@ def read_sacct(source: Source) -> JobLog:
         seen = ~pl.struct("id", "submit", "wait", "runtime").is_first_distinct()
         log.table = set_aside(log, log.table.with_columns(pl.when(seen).then(pl.lit("listed twice")).alias(SKIP)))
         number_repeats(log)
-    if held := log.table["held"].sum():
-        log.notes.append(f"{held:,} jobs arrive when Slurm found them eligible, after their holds and dependencies.")
-    log.table = log.table.drop("held")
+    if delayed := log.table["delayed"].sum():
+        log.notes.append(f"{delayed:,} jobs arrive when Slurm found them eligible, after their holds and dependencies.")
+    log.table = log.table.drop("delayed")
     start_from_zero(log)
     return log
 
@@ -148,7 +148,7 @@ def _jobs(source: Source, frame: pl.DataFrame, spelling: Spelling, resources: Re
         runtime=runtime,
         limit=pl.when(limit > 0).then(limit),
         wait=(start - arrival).clip(0),
-        held=held,
+        delayed=held,
         user=cells.text("User").fill_null(cells.text("UID")),
         name=cells.text("JobName"),
         partition=cells.text("Partition"),

@@ -1,12 +1,10 @@
 """Writes Duetto's CSV trace, and schedules. Needs neither polars nor numpy, so client commands can use it."""
 
 import csv
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import TextIO
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TextIO
 
-from duetto.platform.errors import InputError
+from duetto.platform.formats.outputs import output_file as output_file
 from duetto.platform.formats.traces.escaping import as_cell
 from duetto.platform.simulation.trace import TraceJob
 from duetto.platform.units import MILLI
@@ -19,36 +17,44 @@ _ALWAYS = (
 )
 
 
-@contextmanager
-def output_file(path: Path) -> Iterator[TextIO]:
-    """A text file to write to; a failure names the file and the cause."""
-    try:
-        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+class RecordedRun(NamedTuple):
+    """One run of a job as it really happened, in the same seconds as its submission."""
+
+    start: float
+    end: float
+    model: str  # of its main device
 
 
-def write_trace(jobs: Sequence[TraceJob], file: TextIO, waits: Mapping[str, float] | None = None) -> None:
-    """`waits` has how long each job really waited, by its id in the trace. Rare columns appear only if used."""
-    used = (column for job in jobs for column, value in _cells(job).items() if value is not None)
+def write_trace(
+    jobs: Sequence[TraceJob],
+    file: TextIO,
+    waits: Mapping[str, float] | None = None,
+    runs: Mapping[str, Sequence[RecordedRun]] | None = None,
+) -> None:
+    """`waits` and `runs` say what really happened to each job, by its id. Rare columns appear only if used."""
+
+    def cells(entry: TraceJob) -> dict[str, Cell]:
+        recorded = (f"{start:.3f}-{end:.3f}@{model}" for start, end, model in (runs or {}).get(entry.id, ()))
+        return _cells(entry) | {"wait": (waits or {}).get(entry.id), "runs": "|".join(recorded) or None}
+
+    used = (column for job in jobs for column, value in cells(job).items() if value is not None)
     columns = list(dict.fromkeys([*_ALWAYS, *used]))
-    rows = ([*map(_cells(job).get, columns), *([waits.get(job.id)] if waits else [])] for job in jobs)
-    _write(file, [*columns, *(["wait"] if waits else [])], rows)
+    write_csv(file, columns, ([*map(cells(job).get, columns)] for job in jobs))
 
 
 def write_schedule(runs: Iterable[Sequence[Cell]], file: TextIO) -> None:
     """One row for each job, node and run."""
-    _write(file, ("id", "node", "start", "end"), runs)
+    write_csv(file, ("id", "node", "start", "end"), runs)
 
 
-def _write(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    """Text that a spreadsheet would run as a formula is escaped."""
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(header)
-    writer.writerows(map(_spelt, row) for row in rows)
+    writer.writerows(map(_formatted, row) for row in rows)
 
 
-def _spelt(cell: Cell) -> Cell:
+def _formatted(cell: Cell) -> Cell:
     if isinstance(cell, str):
         return as_cell(cell.replace("\r", "\n"))  # readers end a line at either, and `csv` quotes only one
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
@@ -73,6 +79,8 @@ def _cells(entry: TraceJob) -> dict[str, Cell]:
         "gpu_memory": request.gpu_memory or None,
         "cpu_units": request.cpu_units or None,
         "models": "|".join(request.models) or None,
+        "labels": "|".join(map("=".join, request.labels)) or None,
+        "allowed_nodes": "|".join(request.hosts) or None,
         "bitstream": request.bitstream,
         "program": job.program or None,
         "preemptible": "true" if job.preemptible else None,
