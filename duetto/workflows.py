@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from duetto.client import Client
-from duetto.client_specs import caller_context
-from duetto.client_types import as_dict
+from duetto.client.job_options import caller_context
+from duetto.client.results import as_dict
 from duetto.platform.api.errors import WaitTimeoutError
 from duetto.platform.api.generated import workflows_pb2 as wpb
 from duetto.platform.errors import InputError

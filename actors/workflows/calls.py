@@ -5,8 +5,8 @@ import importlib
 import logging
 from typing import TYPE_CHECKING
 
-from duetto.actors.scheduler.pump import Pump
-from duetto.actors.worker.fleet import Fleet
+from duetto.actors.scheduler.loop import SchedulerLoop
+from duetto.actors.worker.manager import WorkerManager
 from duetto.actors.workflows.records import PAGE, Records
 from duetto.platform.api import specs
 from duetto.platform.api.access import Caller
@@ -24,7 +24,7 @@ WORKFLOWS = wpb.DESCRIPTOR.services_by_name["Workflows"]
 
 
 class WorkflowCalls:
-    def __init__(self, pump: Pump, fleet: Fleet, topology: Topology | None) -> None:
+    def __init__(self, pump: SchedulerLoop, fleet: WorkerManager, topology: Topology | None) -> None:
         self._pump, self._fleet, self._topology = pump, fleet, topology
         self._scheduler = pump.scheduler
         self._conductor: Conductor | None = None
@@ -83,7 +83,7 @@ class WorkflowCalls:
     async def cancel_workflow(self, caller: Caller, request: wpb.WorkflowId) -> wpb.Workflow:
         self._own(caller, request.id)
         self.records.end(request.id, "cancelled", f"cancelled by {caller.user}")
-        for job in self._scheduler.queries.briefs(self.records.open_jobs(request.id)).values():
+        for job in self._scheduler.queries.summaries(self.records.open_jobs(request.id)).values():
             self._scheduler.cancel(job, f"its workflow was cancelled by {caller.user}")
         return self._changed("workflow cancelled", caller, request.id)
 

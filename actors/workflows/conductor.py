@@ -10,8 +10,8 @@ from collections import deque
 from contextlib import suppress
 
 from duetto.actors.scheduler.attempts import parse_spec
-from duetto.actors.scheduler.pump import Pump
-from duetto.actors.worker.fleet import Fleet
+from duetto.actors.scheduler.loop import SchedulerLoop
+from duetto.actors.worker.manager import WorkerManager
 from duetto.actors.workflows.desk import Desk
 from duetto.actors.workflows.jobs import Permits, check_commands, job_spec, parse_workflow
 from duetto.actors.workflows.monitor import Monitor, as_planned
@@ -38,7 +38,7 @@ DeskKey = tuple[str, str]  # user and policy
 
 
 class Conductor:
-    def __init__(self, pump: Pump, fleet: Fleet, records: Records, topology: Topology | None) -> None:
+    def __init__(self, pump: SchedulerLoop, fleet: WorkerManager, records: Records, topology: Topology | None) -> None:
         self._pump, self._scheduler, self._records, self._declared = pump, pump.scheduler, records, topology
         self.monitor = Monitor(pump.scheduler, fleet)
         self._desks: dict[DeskKey, Desk] = {}
@@ -147,7 +147,7 @@ class Conductor:
             waiting = [job for job in self._records.open if job not in scheduler.core.running]
             for row in scheduler.queries.jobs(waiting).values():
                 if row.state == pb.PENDING and gone & set(parse_spec(row.spec).resources.hosts):
-                    scheduler.cancel(scheduler.queries.briefs([row.id])[row.id], MOVED)
+                    scheduler.cancel(scheduler.queries.summaries([row.id])[row.id], MOVED)
 
     async def _seat(self, record: wpb.Workflow) -> None:
         key, request = (record.user, record.policy), self._records.request(record.id)

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from duetto.actors.scheduler.scheduler import Scheduler
-from duetto.actors.worker.fleet import Fleet
+from duetto.actors.worker.manager import WorkerManager
 from duetto.platform.api.generated import workflows_pb2 as wpb
 from duetto.platform.topology import Node, SharedResource
 from duetto.platform.workflows.counters import COUNTER_TYPES, Wiring
@@ -35,7 +35,7 @@ def as_planned(node: Node) -> Node:
 
 
 class Monitor:
-    def __init__(self, scheduler: Scheduler, fleet: Fleet) -> None:
+    def __init__(self, scheduler: Scheduler, fleet: WorkerManager) -> None:
         self._scheduler, self._fleet = scheduler, fleet
         self._sampling: asyncio.Task[dict[str, list[Sample]]] | None = None
 

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable
 
 from duetto.actors.scheduler.attempts import decode_shares
-from duetto.actors.scheduler.intake import STATES
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.platform.api.errors import NotFoundError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.generated import workflows_pb2 as wpb
+from duetto.platform.api.specs import STATES
 from duetto.platform.store.queries import JobRow
 from duetto.platform.workflows.spec import Workflow
 

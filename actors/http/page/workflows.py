@@ -7,7 +7,7 @@ from aiohttp import web
 
 from duetto.actors.http.calls import caller_of, whole_number
 from duetto.actors.workflows.calls import WorkflowCalls
-from duetto.client_types import as_dict
+from duetto.client.results import as_dict
 from duetto.platform.api.generated import workflows_pb2 as wpb
 
 WORKFLOWS_LISTED = 200
