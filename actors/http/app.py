@@ -15,14 +15,14 @@ from duetto.actors.http.ray_jobs import RayJobs
 from duetto.actors.http.uploads import Uploads
 from duetto.actors.scheduler.queue import Queue
 from duetto.actors.workflows.calls import WorkflowCalls
-from duetto.platform.api.access import Gate
+from duetto.platform.api.access import Authenticator
 
 log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 1024**2  # uploads are streamed, and have their own limit
 
 
-def build_app(queue: Queue, workflows: WorkflowCalls, gate: Gate, uploads: Uploads) -> web.Application:
+def build_app(queue: Queue, workflows: WorkflowCalls, gate: Authenticator, uploads: Uploads) -> web.Application:
     page = Page(queue)
     app = web.Application(middlewares=[guard(sign_in=page.index)], client_max_size=MAX_REQUEST_BYTES)
     app[GATE] = gate

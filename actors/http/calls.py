@@ -4,10 +4,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from duetto.platform.api import errors
-from duetto.platform.api.access import Caller, Gate
+from duetto.platform.api.access import Authenticator, Caller
 from duetto.platform.errors import DuettoError, InputError
 
-GATE = web.AppKey("gate", Gate)
+GATE = web.AppKey("gate", Authenticator)
 
 _STATUSES: dict[type[DuettoError], int] = {
     errors.UnauthenticatedError: 401,

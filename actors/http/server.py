@@ -11,7 +11,7 @@ from duetto.actors.http.submissions import uploads_in_use
 from duetto.actors.http.uploads import Uploads
 from duetto.actors.scheduler.queue import Queue
 from duetto.actors.workflows.calls import WorkflowCalls
-from duetto.platform.api.access import Gate
+from duetto.platform.api.access import Authenticator
 from duetto.platform.errors import DuettoError
 from duetto.platform.home import Home
 
@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_PRUNINGS = 3600
 
 
 class HttpFront:
-    def __init__(self, queue: Queue, gate: Gate, home: Home, workflows: WorkflowCalls) -> None:
+    def __init__(self, queue: Queue, gate: Authenticator, home: Home, workflows: WorkflowCalls) -> None:
         self._queue = queue
         self._workflows = workflows
         self._gate = gate

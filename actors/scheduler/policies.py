@@ -12,8 +12,8 @@ from duetto.platform.core.policy import Policy
 from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.formats.documents import read_bytes
 from duetto.platform.home import write_private
-from duetto.platform.store.ledger import storable
 from duetto.platform.store.store import Store, saving
+from duetto.platform.store.writer import storable
 from duetto.policies.guard import Guarded
 from duetto.policies.loading import build_policy
 

@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from duetto.actors import ray_start
 from duetto.actors.scheduler.actor import SchedulerActor
 from duetto.actors.scheduler.logs import relay
-from duetto.actors.scheduler.settings import Plan
+from duetto.actors.scheduler.settings import ServiceConfig
 from duetto.platform.errors import DuettoError
 from duetto.platform.home import Home
 
@@ -40,7 +40,7 @@ class _StopRequestedError(Exception):
 class Service:
     """Run it from the main thread, while holding the home's lock."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ServiceConfig) -> None:
         self._plan = plan
         self._home = Home(plan.home)
         self._stop = False
@@ -109,7 +109,7 @@ class Service:
     def _watch(self, actor: Any) -> None:
         with suppress(_StopRequestedError):
             while not self._stop:
-                news = self._get(actor.news.remote(), _SILENCE_SECONDS)
+                news = self._get(actor.report.remote(), _SILENCE_SECONDS)
                 relay(news.lines)
                 if news.failed:
                     time.sleep(1)  # the same failure may well happen again

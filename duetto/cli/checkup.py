@@ -86,9 +86,9 @@ def _home() -> Notes:
 def _service() -> Notes:
     home = Home()
     if not os.environ.get("DUETTO_ADDRESS") and home.holder() is None:
-        from duetto.actors.scheduler.settings import make_plan
+        from duetto.actors.scheduler.settings import load_config
 
-        make_plan(home, {}, [], topology=None, policy=None, config=None, config_dir=None)
+        load_config(home, {}, [], topology=None, policy=None, config=None, config_dir=None)
         yield "ok", "none is running, and its settings are valid; start one with `duetto up`"
         return
     with Client() as client:

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from duetto.actors.http.calls import caller_of, whole_number
 from duetto.actors.scheduler.queue import Queue
-from duetto.client_types import STATES, JobStatus, as_dict
+from duetto.client.results import STATES, JobStatus, as_dict
 from duetto.platform.api.access import Caller
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.errors import InputError

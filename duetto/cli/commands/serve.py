@@ -33,7 +33,7 @@ def command(
     home = Home()
     with home.lock():
         from duetto.actors.scheduler.logs import PrivateFile, log_to
-        from duetto.actors.scheduler.settings import make_plan
+        from duetto.actors.scheduler.settings import load_config
 
         options = {
             "port": port,
@@ -45,7 +45,7 @@ def command(
             "insecure": insecure or None,
             "ray_address": ray_address,
         }
-        plan = make_plan(
+        plan = load_config(
             home, options, overrides or [], topology=topology, policy=policy, config=config, config_dir=config_dir
         )
         log_to(PrivateFile(home.log), *([] if detached else [logging.StreamHandler(sys.stderr)]))
