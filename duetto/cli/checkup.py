@@ -140,6 +140,8 @@ def check_gpus(root: Path = ROOT) -> Notes:
     usable = gpus.visible(found, mask)
     if not found and (_NVIDIA, _DISPLAY_CONTROLLER) in pci_devices(root):
         yield "warning", "there is an NVIDIA card, but NVML finds no GPU; check the driver with nvidia-smi"
+    elif warning := gpus.mask_warning(found, os.environ):
+        yield "warning", warning
     elif len(usable) < len(found):
         yield "warning", f"CUDA_VISIBLE_DEVICES={mask} leaves {len(usable)} of {len(found)} GPUs to Duetto"
     else:

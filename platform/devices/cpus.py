@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from duetto.platform.devices.sysfs import Processors
 from duetto.platform.topology import DeviceGroup, Node
@@ -26,25 +26,29 @@ class CpuDriver:
         self._found = found
         self._load = load
         self._units = unit_cpus(node, found)
-        # Under a quota the cores are shared with other containers, which would all choose the same ones.
+        # Under a CPU quota the cores are shared with other containers, which would all choose the same ones.
         self._pin = pin and node.cpus <= found.quota == len(found.cpus)
 
-    def choose(self, millicpus: int, units: Sequence[int], near: Iterable[int | None] = ()) -> dict[int, int]:
-        """The CPUs for a job and the thousandths that it takes of each; none if it is not to be pinned."""
-        if leased := [cpu for unit in units for cpu in self._units[unit]]:
-            return dict.fromkeys(leased, MILLI)
+    def choose(self, millicpus: int, units: Sequence[int], near: Sequence[int | None] = ()) -> dict[int, int]:
+        """The CPUs for a job and the thousandths that it takes of each; none if it is not to be pinned.
+
+        `near` has the NUMA node of each of the job's GPUs and FPGAs. Each device is usually driven by a process of its
+        own, so the job's CPU time is spread over at least that many CPUs.
+        """
+        if in_units := [cpu for unit in units for cpu in self._units[unit]]:
+            return dict.fromkeys(in_units, MILLI)
         if not self._pin or units or not millicpus:
             return {}
-        count = math.ceil(millicpus / MILLI)
-        return dict.fromkeys(self._least_used(set(near) - {None})[:count], millicpus // count)
+        count = max(math.ceil(millicpus / MILLI), len(near))
+        return dict.fromkeys(self._least_used(set(near) - {None})[:count], max(1, millicpus // count))
 
     def _least_used(self, near: set[int | None]) -> list[int]:
         found, load = self._found, self._load
         if not near:
             idle = Counter(found.numa.get(cpu) for cpu in found.cpus if not load[cpu])
-            near = {place for place, _ in idle.most_common(1)}
+            near = {numa_node for numa_node, _ in idle.most_common(1)}
         busy_cores = {found.cores.get(cpu, cpu) for cpu in found.cpus if load[cpu]}
-        slowness = {cpu: rank for rank, cluster in enumerate(found.clusters) for cpu in cluster.cpus}
+        slowness = {cpu: order for order, cluster in enumerate(found.clusters) for cpu in cluster.cpus}
 
         def preference(cpu: int) -> tuple[int, bool, bool, int, int]:
             core = found.cores.get(cpu, cpu)  # a job gets both threads of a core before it shares one

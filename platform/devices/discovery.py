@@ -1,6 +1,7 @@
 """What this machine has, and how that compares with what a topology declares."""
 
 import itertools
+import logging
 import os
 import socket
 from collections import Counter
@@ -9,10 +10,12 @@ from msgspec import Struct, structs
 
 from duetto.platform.devices.cpus import group_cpus
 from duetto.platform.devices.fpgas import Fpga, find_fpgas
-from duetto.platform.devices.gpus import Gpu, find_gpus, visible
+from duetto.platform.devices.gpus import Gpu, find_gpus, mask_warning, visible
 from duetto.platform.devices.sysfs import Processors, find_processors
 from duetto.platform.topology import DeviceGroup, Node
 from duetto.platform.units import Bytes, Seconds
+
+log = logging.getLogger(__name__)
 
 _TYPICAL_RECONFIGURATION = Seconds(5)  # assumed; a declared topology can give the measured time
 
@@ -23,7 +26,7 @@ class Inventory(Struct, frozen=True):
     processors: Processors
     gpus: tuple[Gpu, ...] = ()
     fpgas: tuple[Fpga, ...] = ()
-    gpus_installed: int = 0  # with those that CUDA_VISIBLE_DEVICES hides
+    gpus_installed: int = 0  # including those that CUDA_VISIBLE_DEVICES hides
 
     def describe(self, name: str) -> Node:
         """The machine as a node of a topology."""
@@ -56,7 +59,9 @@ class Inventory(Struct, frozen=True):
 def take_inventory() -> Inventory:
     gpus = find_gpus()
     usable = visible(gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    installed = max([len(gpus), *(int(gpu.selector) + 1 for gpu in gpus if gpu.selector.isdigit())])
+    if warning := mask_warning(gpus, os.environ):
+        log.warning(warning)
+    installed = max([len(gpus), *(gpu.card.number + 1 for gpu in gpus)])
     return Inventory(find_processors(), tuple(usable), tuple(find_fpgas()), installed)
 
 

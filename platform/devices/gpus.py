@@ -1,39 +1,38 @@
-"""The driver for NVIDIA GPUs: finds them through NVML, and tells a job which are its own."""
+"""The driver for NVIDIA GPUs: finds them through NVML, and tells a job which ones it has."""
 
 import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 
+from duetto.platform.devices.models import model_name
 from duetto.platform.devices.sysfs import numa_node
 
 log = logging.getLogger(__name__)
 
-_BRANDS = re.compile(r"\b(nvidia|tesla|geforce|quadro|generation|edition|laptop gpu)\b")
-_PACKAGING = re.compile(r"-(sxm|pcie|fhhl|dgxs)\S*| (sxm\d*|pcie|nvl|hbm\w+|\d+gb)\b")
+
+class Card(Struct, frozen=True):
+    """A physical GPU, which may be divided into MIG instances."""
+
+    number: int  # its position on the PCI bus; NVML's own index need not follow that order
+    uuid: str
+    model: str
+    numa: int | None = None
 
 
 class Gpu(Struct, frozen=True):
-    """A whole GPU, or one MIG instance."""
+    """A whole card, or one MIG instance."""
 
-    selector: str  # how CUDA_VISIBLE_DEVICES names it
+    card: Card
     uuid: str
     model: str
     memory: int | None = None
     watts: float = 0.0
-    numa: int | None = None
-
-
-def model_name(product: str) -> str:
-    """What people call it: `v100` for `Tesla V100-SXM2-16GB`, `a100-1g.5gb` for one of an A100's MIG instances."""
-    card, _, profile = product.lower().partition(" mig ")
-    return "-".join([*_PACKAGING.sub("", _BRANDS.sub("", card)).split(), *profile.split()]) or "gpu"
 
 
 def find_gpus() -> list[Gpu]:
-    """Every GPU of this machine, in NVML's order; none if it has no NVIDIA driver."""
+    """Every GPU of this machine, in the order of `nvidia-smi`; none if it has no NVIDIA driver."""
     import pynvml as nvml
 
     try:
@@ -42,9 +41,11 @@ def find_gpus() -> list[Gpu]:
         return []
     gpus = []
     try:
-        for index in range(nvml.nvmlDeviceGetCount()):
+        addresses = [_pci_address(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]
+        bus_order = sorted(range(len(addresses)), key=addresses.__getitem__ if all(addresses) else None)
+        for index, address in enumerate(addresses):
             try:
-                gpus += _describe(nvml, index)
+                gpus += _gpus_of_card(nvml, index, bus_order.index(index), address)
             except nvml.NVMLError as error:
                 log.warning("GPU %d is left out: %s", index, error)
     finally:
@@ -53,17 +54,42 @@ def find_gpus() -> list[Gpu]:
 
 
 def visible(gpus: Sequence[Gpu], mask: str | None) -> list[Gpu]:
-    """Those that a CUDA_VISIBLE_DEVICES of `mask` shows. As in CUDA, the list ends at the first invalid entry."""
+    """The GPUs that this value of CUDA_VISIBLE_DEVICES names. As in CUDA, the list ends at the first invalid entry.
+
+    An entry that names a card stands for all of its MIG instances.
+    """
     if mask is None:
         return list(gpus)
     shown: list[Gpu] = []
     for entry in map(str.strip, mask.split(",")):
-        by_uuid = entry.startswith(("GPU-", "MIG-"))
-        matches = [gpu for gpu in gpus if (gpu.uuid.startswith(entry) if by_uuid else gpu.selector == entry)]
-        if len(matches) != 1 or matches[0] in shown:
+        if entry.startswith("MIG-"):
+            matches = [gpu for gpu in gpus if gpu.uuid.startswith(entry)]
+            is_unique = len(matches) == 1
+        else:
+            by_uuid = entry.startswith("GPU-")
+            matches = [
+                gpu for gpu in gpus if (gpu.card.uuid.startswith(entry) if by_uuid else entry == str(gpu.card.number))
+            ]
+            is_unique = len({gpu.card for gpu in matches}) == 1
+        if not is_unique or any(gpu in shown for gpu in matches):
             break
         shown += matches
     return shown
+
+
+def mask_warning(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | None:
+    """By default CUDA numbers the fastest card first, and NVML cannot tell which card that is."""
+    mask = environment.get("CUDA_VISIBLE_DEVICES", "")
+    if (
+        any(entry.strip().isdigit() for entry in mask.split(","))
+        and len({gpu.card.model for gpu in gpus}) > 1
+        and environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    ):
+        return (
+            f"CUDA_VISIBLE_DEVICES={mask} is read in PCI order, which may differ from CUDA's on a machine with several "
+            "models; give UUIDs from `nvidia-smi -L`, or set CUDA_DEVICE_ORDER=PCI_BUS_ID"
+        )
+    return None
 
 
 class GpuDriver:
@@ -72,38 +98,45 @@ class GpuDriver:
         self._installed = installed
 
     def variables(self, numbers: Sequence[int]) -> dict[str, str]:
-        """A job without GPUs sees none. The order is fixed because CUDA's default differs from NVML's."""
-        return {"CUDA_VISIBLE_DEVICES": ",".join(map(self._selector, numbers)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        """A job without GPUs sees none."""
+        return {"CUDA_VISIBLE_DEVICES": ",".join(map(self._cuda_name, numbers)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
     def numa(self, numbers: Sequence[int]) -> list[int | None]:
-        return [self._usable[number].numa for number in numbers if number < len(self._usable)]
+        return [self._usable[number].card.numa if number < len(self._usable) else None for number in numbers]
 
-    def _selector(self, number: int) -> str:
-        missing = number - len(self._usable)
-        # One that was declared but not found is numbered past the real ones, so that it never names a hidden GPU.
-        return self._usable[number].selector if missing < 0 else str(self._installed + missing)
+    def _cuda_name(self, number: int) -> str:
+        """A real GPU is named by its UUID. An emulated one gets a number that no real GPU has."""
+        emulated = number - len(self._usable)
+        return self._usable[number].uuid if emulated < 0 else str(self._installed + emulated)
 
 
-def _describe(nvml: Any, index: int) -> list[Gpu]:
-    def optional(query: Any, *arguments: Any) -> Any:
-        try:
-            return query(*arguments)
-        except nvml.NVMLError:  # such as the memory of a GPU that shares the host's, or an empty MIG slot
-            return None
+def _if_supported(nvml: Any, query: Any, *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except nvml.NVMLError:  # such as the memory of a GPU that shares the host's, or an empty MIG slot
+        return None
 
-    def gpu(handle: Any, selector: str | None) -> Gpu:
-        uuid = nvml.nvmlDeviceGetUUID(handle)
-        memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)
-        milliwatts = optional(nvml.nvmlDeviceGetPowerManagementLimit, handle) or 0
-        model = model_name(nvml.nvmlDeviceGetName(handle))
-        return Gpu(selector or uuid, uuid, model, memory.total if memory else None, milliwatts / 1000, numa)
 
-    card = nvml.nvmlDeviceGetHandleByIndex(index)
-    pci = optional(nvml.nvmlDeviceGetPciInfo, card)
-    numa = numa_node(f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0") if pci else None
-    mig_mode = optional(nvml.nvmlDeviceGetMigMode, card)
+def _pci_address(nvml: Any, index: int) -> str:
+    handle = _if_supported(nvml, nvml.nvmlDeviceGetHandleByIndex, index)
+    pci = None if handle is None else _if_supported(nvml, nvml.nvmlDeviceGetPciInfo, handle)
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else ""
+
+
+def _gpus_of_card(nvml: Any, index: int, number: int, address: str) -> list[Gpu]:
+    def identify(handle: Any) -> tuple[str, str]:
+        return nvml.nvmlDeviceGetUUID(handle), model_name(nvml.nvmlDeviceGetName(handle))
+
+    def describe(handle: Any) -> Gpu:
+        memory = _if_supported(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
+        milliwatts = _if_supported(nvml, nvml.nvmlDeviceGetPowerManagementLimit, handle) or 0
+        return Gpu(card, *identify(handle), memory.total if memory else None, milliwatts / 1000)
+
+    whole = nvml.nvmlDeviceGetHandleByIndex(index)
+    card = Card(number, *identify(whole), numa_node(address) if address else None)
+    mig_mode = _if_supported(nvml, nvml.nvmlDeviceGetMigMode, whole)
     if not mig_mode or mig_mode[0] != nvml.NVML_DEVICE_MIG_ENABLE:
-        return [gpu(card, str(index))]
-    slots = range(nvml.nvmlDeviceGetMaxMigDeviceCount(card))
-    instances = [optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot) for slot in slots]
-    return [gpu(instance, None) for instance in instances if instance is not None]
+        return [describe(whole)]
+    slots = range(nvml.nvmlDeviceGetMaxMigDeviceCount(whole))
+    instances = [_if_supported(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, whole, slot) for slot in slots]
+    return [describe(instance) for instance in instances if instance is not None]

@@ -1,4 +1,4 @@
-"""What a supervisor holds a job to: the size of its log, and its memory."""
+"""The limits that a supervisor puts on a job: the size of its log, and its memory."""
 # Importing pathlib would slow the start of every supervisor.
 # ruff: noqa: PTH103, PTH106, PTH120, PTH123
 
@@ -14,7 +14,7 @@ _TAIL_BYTES = 64 * 1024
 class CappedLog:
     """Keeps the start of a job's output and its very end, where the error usually is. A silent job gets no file.
 
-    Output that a full disk refuses is dropped too, so that the job goes on.
+    When the disk is full, output is dropped in the same way, so that the job goes on.
     """
 
     def __init__(self, path: str, limit: int) -> None:
@@ -23,30 +23,30 @@ class CappedLog:
         self._tail_bytes = min(_TAIL_BYTES, limit)
         self._file: int | None = None
         self._tail = b""
-        self._held_back = 0
+        self._unwritten = 0
 
     def write(self, output: bytes) -> None:
-        if self._room and self._held_back:  # the disk was full
-            self._catch_up()
-        written = self._append(output[: self._room]) if self._room and not self._held_back else 0
+        if self._room and self._unwritten:  # the disk was full
+            self._write_tail()
+        written = self._append(output[: self._room]) if self._room and not self._unwritten else 0
         self._room -= written
         if written < len(output):
-            self._held_back += len(output) - written
+            self._unwritten += len(output) - written
             self._tail = (self._tail + output[written:])[-self._tail_bytes :]
 
     def close(self) -> None:
-        self._catch_up()
+        self._write_tail()
         if self._file is not None:
             os.close(self._file)
 
-    def _catch_up(self) -> None:
-        dropped = self._held_back - len(self._tail)
+    def _write_tail(self) -> None:
+        dropped = self._unwritten - len(self._tail)
         cause = b"the disk was full" if self._room else b"the log reached its limit"
         notice = b"\n[duetto: %d bytes of output were dropped here: %s]\n" % (dropped, cause) if dropped else b""
-        if self._held_back and (written := self._append(notice + self._tail)):
+        if self._unwritten and (written := self._append(notice + self._tail)):
             self._room = max(0, self._room - written)
             self._tail = self._tail[max(0, written - len(notice)) :]
-            self._held_back = len(self._tail)
+            self._unwritten = len(self._tail)
 
     def _append(self, content: bytes) -> int:
         try:
@@ -59,22 +59,23 @@ class CappedLog:
 
 
 class MemoryLimit:
-    """Enforced by the kernel if a cgroup can be made at `cgroup`, and otherwise by looking often."""
+    """The kernel enforces it if a cgroup can be made at `cgroup`. Otherwise the supervisor measures the job often."""
 
     def __init__(self, limit: int, cgroup: str | None) -> None:
         self.limit = limit
         self._cgroup = None
+        self._kernel_enforces = False
         if cgroup:
             with suppress(OSError):
                 os.makedirs(cgroup, exist_ok=True)
                 _write(f"{cgroup}/memory.max", limit)
                 _write(f"{cgroup}/memory.oom.group", 1)
-                self._cgroup = cgroup
+                self._cgroup, self._kernel_enforces = cgroup, True
                 _write(f"{cgroup}/memory.swap.max", 0)
 
     @contextmanager
     def inherited(self) -> Iterator[None]:
-        """Processes started in this block are born inside the cgroup, so none can fork before it is limited."""
+        """Processes that start in this block begin inside the cgroup, so none can fork before it is limited."""
         with suppress(OSError):
             cgroup, self._cgroup = self._cgroup, None
             if cgroup:
@@ -88,9 +89,13 @@ class MemoryLimit:
                 _write(f"/sys/fs/cgroup{os.fsdecode(own)}/cgroup.procs", 0)
 
     def exceeded(self) -> bool:
-        if self._cgroup:
-            events = processes.read(f"{self._cgroup}/memory.events").splitlines()
-            return any(event.startswith(b"oom_kill ") and event != b"oom_kill 0" for event in events)
+        if self._cgroup and self._kernel_enforces:
+            # A restart of the systemd unit removes the limit, and the kernel forgets what the job has used so far.
+            self._kernel_enforces = processes.read(f"{self._cgroup}/memory.max").strip().isdigit()
+            if self._kernel_enforces:
+                events = dict(map(bytes.split, processes.read(f"{self._cgroup}/memory.events").splitlines()))
+                # `oom_kill` also counts kills for a shortage on the whole machine. `oom` counts only this limit.
+                return all(events.get(event, b"0") != b"0" for event in (b"oom", b"oom_kill"))
         return processes.memory_in_use(self.limit) > self.limit
 
     def close(self) -> None:

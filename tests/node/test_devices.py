@@ -1,6 +1,8 @@
 """Discovery, on snapshots of real machines. NVML is stood in for, with the products and addresses of real servers."""
 
+import os
 import re
+import subprocess
 import tarfile
 from collections import Counter
 from types import SimpleNamespace
@@ -11,8 +13,9 @@ import pytest
 
 from duetto.platform.devices import fpgas, gpus
 from duetto.platform.devices.cpus import CpuDriver
-from duetto.platform.devices.discovery import Inventory, discover_node
-from duetto.platform.devices.gpus import Gpu, GpuDriver
+from duetto.platform.devices.discovery import Inventory, discover_node, take_inventory
+from duetto.platform.devices.gpus import Card, Gpu, GpuDriver
+from duetto.platform.devices.models import is_mig_instance, model_name
 from duetto.platform.devices.sysfs import Processors, delegated_cgroup, find_processors
 from duetto.platform.formats.documents import as_plain_data, validate
 from duetto.platform.launch.limits import MemoryLimit
@@ -108,19 +111,30 @@ def test_a_job_gets_idle_whole_cores_near_its_gpu(tmp_path):
     assert not set(driver.choose(5000, [])) & {0, 2, 6}
 
 
+def test_a_job_with_more_gpus_than_cpus_is_not_pinned_to_one_cpu():
+    driver = CpuDriver(Node("n", cpus=16), Processors(tuple(range(16)), 16, None), Counter(), pin=True)
+    assert driver.choose(1000, [], GpuDriver(FOUR, 4).numa(range(8))) == dict.fromkeys(range(8), 125)
+
+
 @pytest.mark.parametrize(
     ("product", "model"),
     [
         ("Tesla V100-SXM2-16GB", "v100"),
         ("NVIDIA A100 80GB PCIe", "a100"),
         ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA H100 NVL", "h100-nvl"),
+        ("NVIDIA H100 NVL MIG 1g.12gb", "h100-nvl-1g.12gb"),
+        ("NVIDIA H200 NVL", "h200-nvl"),
         ("NVIDIA GeForce RTX 4090", "rtx-4090"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "rtx-4090-laptop"),
         ("NVIDIA RTX 6000 Ada Generation", "rtx-6000-ada"),
         ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "a100-1g.5gb"),
     ],
 )
 def test_models_get_their_short_names(product, model):
-    assert gpus.model_name(product) == model
+    assert model_name(product) == model
+    assert is_mig_instance(model) == ("MIG" in product)
 
 
 @pytest.fixture
@@ -165,14 +179,34 @@ def test_gpus_of_real_servers(shared, install, monkeypatch, machine, model, coun
     assert found_gpus() == [(model, 2, 16 * GIB)]
 
 
-def test_mig_instances_count_as_gpus_and_a_failed_card_does_not(install):
+def given_to_jobs():
+    found = take_inventory()
+    return GpuDriver(found.gpus, found.gpus_installed).variables(range(len(found.gpus)))["CUDA_VISIBLE_DEVICES"]
+
+
+def test_mig_instances_count_as_gpus_and_a_failed_card_does_not(install, monkeypatch):
     instances = [{"Name": "NVIDIA A100-SXM4-40GB MIG 3g.20gb", "UUID": f"MIG-{n}"} for n in range(2)]
-    install([{}, {"MigMode": [1, 1], "instances": instances}, {"Name": "NVIDIA GB10", "UUID": "GPU-c"}])
+    divided = {"Name": "NVIDIA A100-SXM4-40GB", "UUID": "GPU-b", "MigMode": [1, 1], "instances": instances}
+    install([{}, divided, {"Name": "NVIDIA GB10", "UUID": "GPU-c"}])
     assert found_gpus() == [("a100-3g.20gb", 2, None), ("gb10", 1, None)]
-    assert [gpu.selector for gpu in gpus.find_gpus()] == ["MIG-0", "MIG-1", "2"]
+    assert given_to_jobs() == "MIG-0,MIG-1,GPU-c"
+    for mask, given in {"2,1": "GPU-c,MIG-0,MIG-1", "GPU-b": "MIG-0,MIG-1", "MIG-1,2": "MIG-1,GPU-c"}.items():
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+        assert given_to_jobs() == given
 
 
-FOUR = [Gpu(str(number), f"GPU-a{number}ff", "t4") for number in range(4)]
+def test_a_number_counts_cards_in_pci_order_and_is_questioned_on_mixed_machines(install, monkeypatch):
+    buses = {"Tesla T4": 0x81, "NVIDIA L4": 0x02}
+    pci = {name: SimpleNamespace(domain=0, bus=bus, device=0) for name, bus in buses.items()}
+    install([{"Name": name, "UUID": f"GPU-{name[-2:]}", "PciInfo": pci[name]} for name in buses])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert (given_to_jobs(), gpus.mask_warning(gpus.find_gpus(), os.environ)) == ("GPU-L4", None)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER")
+    assert "give UUIDs" in gpus.mask_warning(gpus.find_gpus(), os.environ)
+
+
+FOUR = [Gpu(Card(number, f"GPU-a{number}ff", "t4"), f"GPU-a{number}ff", "t4") for number in range(4)]
 
 
 @pytest.mark.parametrize(
@@ -180,12 +214,12 @@ FOUR = [Gpu(str(number), f"GPU-a{number}ff", "t4") for number in range(4)]
     [(None, "0123"), ("", ""), ("2,1", "21"), ("0,2,-1,1", "02"), ("GPU-a3, 0", "30"), ("GPU-a", ""), ("1,9,2", "1")],
 )
 def test_cuda_visible_devices_is_read_as_cuda_reads_it(mask, shown):
-    assert "".join(gpu.selector for gpu in gpus.visible(FOUR, mask)) == shown
+    assert "".join(str(gpu.card.number) for gpu in gpus.visible(FOUR, mask)) == shown
 
 
 def test_a_job_is_never_given_a_hidden_gpu():
     driver = GpuDriver(gpus.visible(FOUR, "3,1"), installed=4)
-    assert driver.variables([0, 1, 2])["CUDA_VISIBLE_DEVICES"] == "3,1,4"
+    assert driver.variables([0, 1, 2])["CUDA_VISIBLE_DEVICES"] == "GPU-a3ff,GPU-a1ff,4"
 
 
 def test_fpgas_from_xrt(shared, tmp_path, monkeypatch):
@@ -217,6 +251,15 @@ def test_the_files_of_a_cgroup_are_written_and_read(tmp_path):
     """On a plain folder: a test cannot count on being given a real cgroup."""
     limit = MemoryLimit(GIB, str(tmp_path))
     assert [(tmp_path / name).read_text() for name in ("memory.max", "memory.oom.group")] == [str(GIB), "1"]
-    for kills in (0, 2):
-        write(tmp_path, {"memory.events": f"max 40\noom 0\noom_kill {kills}\noom_group_kill 0"})
-        assert limit.exceeded() == bool(kills)
+    for limit_reached, kills in [(0, 0), (1, 0), (0, 2), (1, 2)]:  # (0, 2): the whole machine ran out of memory
+        write(tmp_path, {"memory.events": f"max 40\noom {limit_reached}\noom_kill {kills}\noom_group_kill 0"})
+        assert limit.exceeded() == bool(limit_reached and kills)
+
+
+def test_a_job_is_still_limited_after_its_cgroup_has_lost_the_limit(tmp_path):
+    limit = MemoryLimit(1024, str(tmp_path))
+    with subprocess.Popen(["sh", "-c", "echo; read _"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        assert not limit.exceeded()
+        write(tmp_path, {"memory.max": "max"})
+        assert limit.exceeded()
