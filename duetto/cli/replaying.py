@@ -35,8 +35,8 @@ FormatOption = Annotated[
     str | None,
     typer.Option(
         "--format",
-        help="csv, swf, sacct, gavel, or a column mapping by name or as a file. By default, told from the content.",
-        autocompletion=lambda: ["csv", "swf", "sacct", "gavel", *packaged_files("format")],
+        help="csv, swf, sacct, slurm-db, gavel, or a column mapping by name or as a file. Detected by default.",
+        autocompletion=lambda: ["csv", "swf", "sacct", "slurm-db", "gavel", *packaged_files("format")],
     ),
 ]
 WhereOption = Annotated[

@@ -13,7 +13,8 @@ from duetto.platform.formats.components import build
 from duetto.platform.formats.documents import validate
 from duetto.platform.formats.topologies import topology_from_config
 from duetto.platform.formats.traces.drafting import draft_topology
-from duetto.platform.formats.traces.log import PARTITION_LABEL, JobLog, Skipped, partitions_of
+from duetto.platform.formats.traces.fitting import fit_log
+from duetto.platform.formats.traces.log import JobLog, Skipped
 from duetto.platform.formats.traces.reader import read_trace
 from duetto.platform.simulation.results import Result
 from duetto.platform.simulation.simulator import simulate
@@ -107,15 +108,5 @@ def _of_log(log: JobLog, name: str, topology: Topology | None, rules: Rules, see
     if topology is None:
         topology, basis = draft_topology(log)
         notes.append(f"The topology is {basis}.")
-    asked = set(log.table.select(log.column("partition").unique()).to_series())
-    if partitions_of(topology) & asked:
-        notes.append("Each job is confined to the nodes of its partition.")
-        labels = {PARTITION_LABEL + partition for partition in asked}
-        used = tuple(node for node in topology.nodes if labels & set(node.labels))
-        if "" not in asked and len(used) < len(topology.nodes):
-            topology = structs.replace(topology, nodes=used)
-            notes.append("Partitions that no job asks for are left out of the topology.")
-    models = {"cpu", *(group.model.casefold() for node in topology.nodes for group in node.devices)}
-    if (told := log.speed_models()) and not models & {model.casefold() for model in told}:
-        notes.append(f"The log gives speeds on {', '.join(told)}, but the topology has none of these models.")
-    return Scenario(log.path.name, name, topology, log.jobs(topology), rules, seed, log, notes)
+    fitted = fit_log(log, topology)
+    return Scenario(log.path.name, name, fitted.topology, fitted.jobs, rules, seed, log, notes + fitted.notes)

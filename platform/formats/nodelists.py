@@ -13,13 +13,13 @@ from duetto.platform.formats.tables.cells import Cells, Spelling
 from duetto.platform.formats.tables.layout import SPACES, Layout, possible_layouts
 from duetto.platform.formats.tables.rows import LINE, read_rows, refuse_overfull
 from duetto.platform.formats.tables.text import TextFile
-from duetto.platform.formats.traces.log import PARTITION_LABEL
+from duetto.platform.formats.traces.log import PARTITION_LABEL, SHARDS_LABEL
 from duetto.platform.topology import MAX_NODES, Node, Topology
 
-SINFO_COMMAND = "sinfo -N -o '%N|%P|%c|%m|%G'"
+SINFO_COMMAND = "sinfo -aN -o '%N|%P|%c|%m|%G'"
 _PAI_FIELDS = ("machine", "gpu_type", "cpus", "memory_gb", "gpus")
 _GRES = re.compile(
-    r"(?:^|,)(?:gres[/:])?(gpu|fpga)(?::(?!\d+(?:[,(]|$))([^:,(]+))?(?::no_consume)?(?::(\d+))?(?=[,(]|$)"
+    r"(?:^|,)(?:gres[/:])?(gpu|fpga|shard)(?::(?!\d+(?:[,(]|$))([^:,(]+))?(?::no_consume)?(?::(\d{1,9}))?(?=[,(]|$)"
 )
 _MIB, _GIB = 1024**2, 1024**3
 
@@ -39,7 +39,7 @@ def read_node_list(file: TextFile) -> Topology | None:
         if layout.has("vc", "node num"):
             return _read(file, layout, _philly, ["vc"], ["node num"])
         if re.fullmatch(r"[0-9a-f]{24} [A-Z]\w* \d+ \d+ \d+", " ".join(layout.names)):
-            return _read(file, layout.headed(_PAI_FIELDS), _alibaba_2020, _PAI_FIELDS[:2], _PAI_FIELDS[2:])
+            return _read(file, layout.with_header(_PAI_FIELDS), _alibaba_2020, _PAI_FIELDS[:2], _PAI_FIELDS[2:])
     return None
 
 
@@ -92,12 +92,12 @@ def _gpus(model: str, count: float) -> list[Description]:
 
 
 def _sinfo(hosts: str, partition: str, gres: str, cpus: float, memory: float) -> Iterator[Description]:
-    devices = [
-        {"kind": kind, "model": model or kind, "count": count or 1}
-        for kind, model, count in _GRES.findall(gres)
-        if count != "0"
-    ]
+    listed = [(kind, model or kind, int(count or 1)) for kind, model, count in _GRES.findall(gres) if count != "0"]
+    devices = [{"kind": kind, "model": model, "count": count} for kind, model, count in listed if kind != "shard"]
     labels = {PARTITION_LABEL + name.rstrip("*"): "yes" for name in partition.split(",") if name}
+    gpus, shards = (sum(count for kind, _, count in listed if kind == wanted) for wanted in ("gpu", "shard"))
+    if shards >= gpus > 0:
+        labels[SHARDS_LABEL] = str(shards // gpus)
     size = {"memory": memory * _MIB} if memory > 1 else {}  # 1 is Slurm's default, for a node whose memory is not set
     for host in expand_hosts(hosts):
         yield {"name": host, "cpus": cpus, **size, "labels": labels, "devices": devices}

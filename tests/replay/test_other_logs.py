@@ -3,6 +3,7 @@ import csv
 import pytest
 
 from duetto.platform.core.jobs import Request
+from duetto.platform.formats.tables import text
 from duetto.platform.formats.topologies import load_topology
 from duetto.platform.formats.traces.reader import read_trace
 from duetto.platform.formats.traces.settings import TraceSettings
@@ -116,3 +117,58 @@ def test_readers_agree_with_the_independently_made_scenarios(shared, scenarios, 
     )
     assert [entry.job.request.amount / 1000 for entry in jobs] == [int(row.get("gpus", row["cpus"])) for row in rows]
     assert [dict(entry.job.speeds).get("k80", 1) for entry in jobs] == [float(row.get("speed.k80", 1)) for row in rows]
+
+
+def swf_rows(*rows):
+    """Each row is a job's number, submission, wait, run time and status."""
+    return "".join(
+        f"{n} {at} {wait} {ran} 4 -1 -1 4 900 -1 {status} 7 1 -1 -1 -1 -1 -1\n" for n, at, wait, ran, status in rows
+    )
+
+
+@pytest.mark.parametrize("block", [text.BLOCK, 100])
+def test_a_preempted_swf_job_counts_once_with_or_without_its_summary(read, monkeypatch, block):
+    def parts(job, last):
+        return (job, job, 5, 100, 2), (job, -1, 20, 50, 2), (job, -1, 10, 30, last)
+
+    monkeypatch.setattr(text, "BLOCK", block)
+    rows = (*parts(1, 3), (2, 2, 35, 180, 1), *parts(2, 3), *parts(3, 4), *parts(4, 1), (5, 5, 35, 180, 1))
+    log = read("; Preemption: Yes\n" + swf_rows(*rows))
+    assert log.table["id", "submit", "wait", "runtime"].rows() == [(str(n), n, 35, 180) for n in range(1, 6)]
+    assert (log.skipped, log.steps) == ({}, len(rows) - 5)
+
+
+@pytest.mark.parametrize("width", [18, 21])
+@pytest.mark.parametrize("header", [True, False])
+def test_a_table_of_numbers_is_not_taken_for_swf(refusal, width, header):
+    names = ",".join(f"c{n}" for n in range(width)) + "\n"
+    row = ",".join(["1" if header else "40"] * width) + "\n"
+    assert "not a job log that Duetto knows" in refusal(names * header + row * 3)
+
+
+def test_swf_is_known_without_its_comments_and_under_its_own_names(read):
+    rows = swf_rows((1, 0, 5, 100, 1))
+    names = ",".join(["Job Number", "Submit Time", "Wait Time", "Run Time", *"abcdefghijklmn"]) + "\n"
+    assert read(names + rows.replace(" ", ",")).jobs() == read(rows).jobs() == read("; Version: 2.2\n" + rows).jobs()
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "request_"),
+    [
+        ("job_id,user,partition,submit_time,start_time,end_time,state", "1,ann,p,0,60,120,COMPLETED", Request()),
+        ("JobID,User,Submit,Start,End,gpus", "1,ann,0,60,120,2", Request(milligpus=2000)),
+        ("id,submit,duration,num_nodes,num_cores,mem_mb", "a,0,60,2,8,2", Request(2, 4000, 1 << 20)),
+        ("Job Number;Queued At;Elapsed;Owner", "1;0;0:01:00;ann", Request()),
+    ],
+)
+def test_other_columns_get_a_mapping_that_works(read, refusal, write, header, values, request_):
+    advice, mapping = refusal(f"{header}\n{values}\n").splitlines()
+    assert "--format mapping.yaml" in advice
+    (entry,) = read(f"{header}\n{values}\n", format=str(write(mapping, "mapping.yaml"))).jobs()
+    assert (entry.runtime, entry.job.request) == (60, request_)
+
+
+def test_total_cpus_are_divided_among_nodes(read, write):
+    mapping = write("columns: {submit: a, runtime: b, total_cpus: c, nodes: d}\ncpus_per_node: 32", "mapping.yaml")
+    jobs = read("a,b,c,d\n0,1,96,4\n0,1,48,\n0,1,3,\n", format=str(mapping)).jobs()
+    assert [entry.job.request for entry in jobs] == [Request(4, 24000), Request(2, 24000), Request(1, 3000)]

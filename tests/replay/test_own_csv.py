@@ -154,7 +154,7 @@ def test_an_exported_history_keeps_each_run_and_where_a_job_may_run(read, refusa
     request = Request(milligpus=1000, labels=(("disk", "ssd"),), hosts=("a", "b"))
     jobs = [TraceJob(Job(1, request, 5, resumable=True), 300, "7"), TraceJob(Job(2, Request(), 6), 1, "8")]
     file = io.StringIO()
-    write_trace(jobs, file, runs={"7": [RecordedRun(10, 70, "k80"), RecordedRun(200, 260.5, "v100")]})
+    write_trace(jobs, file, runs={"7": [RecordedRun(10, 70, "k80"), RecordedRun(200, 260.5, "v100", "succeeded", 1)]})
     log = read(file.getvalue())
     assert log.jobs() == jobs
     assert log.table.select("wait", "held", "stops", "ran_on").rows() == [(135, 120.5, 1, "v100"), (None,) * 4]

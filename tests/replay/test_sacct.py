@@ -2,8 +2,11 @@
 import pytest
 
 from duetto.platform.core.jobs import Request
+from duetto.platform.formats.tables import text
+from duetto.platform.formats.topologies import load_topology
 from duetto.platform.formats.traces.drafting import draft_topology
-from duetto.platform.formats.traces.sacct import XDMOD_FIELDS
+from duetto.platform.formats.traces.fitting import fit_log
+from duetto.platform.formats.traces.sacct import COMMAND, XDMOD_FIELDS
 
 GIB = 1024**3
 DAY = "2024-03-14T"
@@ -120,3 +123,114 @@ def test_the_drafted_nodes_are_as_large_as_their_fullest_moment(read):
         ("g02", 8, 32 * GIB, "a100", 2),
     ]
     assert nodes[0].labels == {"partition.gpu": "yes"}
+
+
+COMMANDS = ["sbatch a.sh", "sbatch --wrap echo one\n\n# two | tee log\n3 + 4\nend", "a | b\nc", "\nlast"]
+
+
+@pytest.mark.parametrize("block", [text.BLOCK, 30])
+@pytest.mark.parametrize("end", ["", "|"])
+@pytest.mark.parametrize("place", range(6))
+def test_line_breaks_in_a_field_make_no_further_rows(read, monkeypatch, place, end, block):
+    def line(cells, free):
+        return "|".join([*cells[:place], free, *cells[place:]]) + end + "\n"
+
+    times = [f"{DAY}09:00:00", f"{DAY}09:00:00", f"{DAY}10:00:00"]
+    content = line(["JobID", "Submit", "Start", "End", "State"], "JobName")
+    content += "".join(line([str(number), *times, "COMPLETED"], free) for number, free in enumerate(COMMANDS))
+    last = content.count("\n") + 1
+    monkeypatch.setattr(text, "BLOCK", block)
+    log = read(content + line(["9", *times, "PENDING"], "x"))
+    assert [(entry.id, entry.runtime, entry.job.name.split()) for entry in log.jobs()] == [
+        (str(number), 3600, free.split()) for number, free in enumerate(COMMANDS)
+    ]
+    assert log.skipped == {"still waiting": (1, f"line {last}")}
+
+
+def test_text_after_the_last_row_does_not_spoil_it(read):
+    log = read(LOG + "ann@login:~$ \n")
+    assert (log.jobs(), log.skipped["still running"].jobs) == (read(LOG).jobs(), 1)
+
+
+def jobs_with(*rows):
+    """Each row is an id, a partition, AllocTRES and a node list, and may end with a state."""
+    times = f"{DAY}09:00:00|{DAY}09:00:00|{DAY}10:00:00"
+    lines = ("|".join([times, *row, "COMPLETED"][:6]) + "\n" for row in rows)
+    return "Submit|Start|End|JobID|Partition|AllocTRES|NodeList|State\n" + "".join(lines)
+
+
+def test_the_advised_command_keeps_requeued_runs_and_siblings_elsewhere_are_skipped(read):
+    assert "D" in COMMAND.split()[1]
+    log = read(jobs_with(("1", "p", "cpu=1", "a", "REQUEUED"), ("2", "p", "cpu=1", "a", "REVOKED")))
+    assert (log.table["id"].to_list(), list(log.skipped)) == (["1"], ["ran on another cluster of the federation"])
+
+
+def test_time_spent_suspended_is_not_run_time(read):
+    log = read(f"JobID|Submit|Start|End|Suspended\n1|{DAY}09:00:00|{DAY}09:00:00|{DAY}10:00:00|00:15:00\n")
+    assert log.jobs()[0].runtime == 2700
+
+
+def test_a_job_on_unlike_nodes_fits_the_nodes_that_it_ran_on(read, write):
+    nodes = load_topology(write("NODELIST|CPUS|MEMORY|GRES\nbig|64|9000|gpu:4\nsmall|32|9000|gpu:1\n", "nodes"))
+    log = read(jobs_with(("1", "", "cpu=96,gres/gpu=5,node=2", "big,small"), ("2", "", "cpu=8,node=2", "big,small")))
+    assert "1 jobs had GPUs that do not divide evenly" in log.notes[0]
+    fitted = fit_log(log, nodes)
+    assert [entry.job.request for entry in fitted.jobs] == [Request(2, 32000, milligpus=1000), Request(2, 4000)]
+    assert "1 jobs were spread unevenly" in fitted.notes[0]
+
+
+def test_shards_and_mps_are_parts_of_a_gpu(read, write):
+    content = jobs_with(
+        ("1", "", "cpu=1,gres/shard=2", "g"),
+        ("2", "", "cpu=1,gres/shard:a100=4,gres/shard=4", "g"),
+        ("3", "", "cpu=1,gres/mps=30", "g"),
+        ("4", "", "cpu=1,gres/gpu=1,gres/gpumem=10G", "g"),
+    )
+
+    def amounts(log, topology):
+        fitted = fit_log(log, topology)
+        return [entry.job.request.milligpus for entry in fitted.jobs], len(fitted.notes)
+
+    drafted = draft_topology(read(content)).topology
+    assert [(group.model, group.count) for group in drafted.nodes[0].devices] == [("a100", 3)]
+    assert amounts(read(content), drafted) == ([500, 1000, 300, 1000], 1), "assumed, and said"
+    assert amounts(read(content, shards_per_gpu=8), drafted) == ([250, 500, 300, 1000], 0)
+    listed = load_topology(write("NODELIST|CPUS|MEMORY|GRES\ng|8|9000|gpu:a100:2,shard:a100:32(S:0)\n", "nodes"))
+    assert amounts(read(content), listed) == ([125, 250, 300, 1000], 0)
+
+
+def test_a_heterogeneous_job_is_one_job_where_one_request_can_describe_it(read):
+    log = read(
+        jobs_with(
+            ("1+0", "p", "cpu=2,node=1", "a"),
+            ("1+0.batch", "", "cpu=2,node=1", "a"),
+            ("1+1", "p", "cpu=10,node=2", "b[1-2]"),
+            ("3+0", "p", "cpu=2,node=1", "a"),
+            ("3+1", "p", "cpu=4,node=1", "a"),
+            ("5+0", "p", "cpu=2,node=1", "a"),
+            ("5+1", "gpu", "cpu=1,gres/gpu=1,node=1", "g"),
+        )
+    )
+    assert [(entry.id, entry.job.request) for entry in log.jobs()] == [
+        ("1", Request(3, 4000)),
+        ("3", Request(1, 6000)),
+        ("5+0", Request(1, 2000)),
+        ("5+1", Request(milligpus=1000)),
+    ]
+    assert log.steps == 3
+    assert "they need not start together" in log.notes[1]
+
+
+def test_a_drafted_node_has_each_gpu_model_that_it_ran(read):
+    log = read(
+        jobs_with(
+            ("1", "", "gres/gpu=2,gres/gpu:small=2", "g1"),
+            ("2", "", "gres/gpu=1,gres/gpu:large=1", "g1"),
+            ("3", "", "gres/gpu=1,gres/gpu:v100=1", "g2"),
+            ("4", "", "gres/gpu=1", "g2"),
+            ("5", "", "gres/gpu=2,gres/gpu:small=1,gres/gpu:v100=1,node=2", "g[1-2]"),
+            ("6", "", "cpu=1", "c"),
+        )
+    )
+    models = {node.name: {g.model: g.count for g in node.devices} for node in draft_topology(log).topology.nodes}
+    assert models == {"c": {}, "g1": {"large": 1, "small": 3}, "g2": {"v100": 3}}

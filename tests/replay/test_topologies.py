@@ -2,12 +2,16 @@ import tarfile
 from collections import Counter
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from duetto.platform.errors import InputError
 from duetto.platform.formats.hostlists import expand_hosts
 from duetto.platform.formats.packaged import packaged_files
 from duetto.platform.formats.topologies import load_topology, topology_as_yaml
 from duetto.platform.formats.traces.drafting import draft_topology
+from duetto.platform.simulation.simulator import simulate
+from duetto.policies.heuristics.greedy import Fifo
 
 SINFO = """\
 NODELIST|PARTITION|CPUS|MEMORY|GRES
@@ -87,3 +91,28 @@ def test_a_draft_covers_the_recorded_peak_or_else_the_mean_load(read):
     rows = "".join(f"{n},{n * 100},1000,4,0\n" for n in range(101))
     assert gpus(draft_topology(read("id,submit,runtime,gpus,wait\n" + rows)).topology) == {"gpu": 40}
     assert gpus(draft_topology(read("id,submit,runtime,gpus,fpgas\n" + rows)).topology) == {"gpu": 52}  # 40.4 / 0.8
+
+
+def test_only_as_many_drafted_nodes_have_devices_as_their_jobs_need(read):
+    rows = "wide,0,1h,100,0,0,,0\ng,2h,1h,1,2,0,,0\nf,2h,1h,1,0,1,u280,0\n"
+    rows += "rare,4h,1h,1,1,0,k80,0\nusual,6h,1h,5,2,0,a100,0\n"
+    topology = draft_topology(read("id,submit,runtime,nodes,gpus,fpgas,models,wait\n" + rows)).topology
+    assert (len(topology.machines), gpus(topology)) == (100, {"a100": 10, "k80": 2, "u280": 1})
+
+
+AMOUNT = st.sampled_from([0, 0, 1, 4])
+JOB = st.tuples(
+    st.integers(1, 5), st.integers(1, 64), AMOUNT, AMOUNT | st.just(0.5), AMOUNT, st.sampled_from(["", "a", "b|a"])
+)
+
+
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(JOB, min_size=1, max_size=6), st.sampled_from(["wait", "priority"]))
+def test_every_job_fits_the_drafted_topology(read, jobs, last_column):
+    rows = (
+        f"{n},{n},9,{nodes},{cpus},{memory}G,{gpus},{fpgas},{models if gpus else ''},0\n"
+        for n, (nodes, cpus, memory, gpus, fpgas, models) in enumerate(jobs)
+    )
+    log = read(f"id,submit,runtime,nodes,cpus,memory,gpus,fpgas,models,{last_column}\n" + "".join(rows))
+    topology = draft_topology(log).topology
+    assert simulate(log.jobs(topology), topology, Fifo()).skipped == []

@@ -38,7 +38,7 @@ class Layout:
     def has(self, *names: str) -> bool:
         return all(key(name) in self.keys for name in names)
 
-    def headed(self, names: Sequence[str]) -> "Layout":
+    def with_header(self, names: Sequence[str]) -> "Layout":
         """The same table, given that the line taken for its header is really its first row."""
         return replace(self, names=tuple(names), skip=self.skip - 1)
 

@@ -8,7 +8,7 @@ import polars as pl
 
 from duetto.platform.errors import InputError
 from duetto.platform.formats.tables.layout import SPACES, Layout, key
-from duetto.platform.formats.tables.text import TextFile
+from duetto.platform.formats.tables.text import Block, TextFile
 
 LINE = "#line"
 WIDTH = "#width"  # how many cells the row has
@@ -16,15 +16,23 @@ RAW = "#raw"  # the line as it was, where the row has more cells than the table 
 
 
 def read_rows(
-    file: TextFile, layout: Layout, columns: Sequence[str], *, comment: str | None = None
+    file: TextFile,
+    layout: Layout,
+    columns: Sequence[str],
+    *,
+    comment: str | None = None,
+    blocks: Iterator[Block] | None = None,
 ) -> Iterator[pl.DataFrame]:
-    """The named columns, with cells stripped and empty ones null. Blank rows and repeated headers are left out."""
+    """The named columns, with cells stripped and empty ones null. Blank rows and repeated headers are left out.
+
+    `blocks` takes the place of the file's own, for a format whose text must be mended first.
+    """
     places = {name: layout.keys.index(key(name)) for name in columns}
     for name in places:
         if layout.keys.count(key(name)) > 1:
             raise InputError(f"{file.path}, line {layout.skip}: the column {name!r} is there twice")
     is_header = pl.all_horizontal(pl.col(name).eq_missing(layout.names[at]) for name, at in places.items())
-    for first, text in file.blocks(layout.skip, quoted=layout.quoted):
+    for first, text in blocks or file.blocks(layout.skip, quoted=layout.quoted):
         if layout.quoted and '"' in text:
             frame = _split_quoted(file, text, first, layout, places)
         else:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from duetto.platform.errors import InputError
 from duetto.platform.units import format_size
@@ -16,6 +16,13 @@ MAX_LINE = 1024**2
 MAX_LINES = 100_000_000
 _HEAD_LINES = 500
 _GZIP_MAGIC = b"\x1f\x8b"
+
+
+class Block(NamedTuple):
+    """Whole lines of a file."""
+
+    line: int  # the number of the first
+    text: str
 
 
 class TextFile:
@@ -31,13 +38,13 @@ class TextFile:
         if not self._first.strip():
             raise InputError(f"{path}: the file is empty")
 
-    def blocks(self, skip: int, *, quoted: bool) -> Iterator[tuple[int, str]]:
-        """Whole lines after the first `skip`, with the number of each block's first line."""
+    def blocks(self, skip: int, *, quoted: bool) -> Iterator[Block]:
+        """The lines after the first `skip`."""
         text, line = "".join(self._first.split("\n", skip)[skip:]) or self._read(), skip + 1
         while text:
             if quoted and text.count('"') % 2:
                 text += self._rest_of_quotation()
-            yield line, text
+            yield Block(line, text)
             line += text.count("\n")
             if line > MAX_LINES:
                 raise InputError(f"{self.path}: longer than the limit of {MAX_LINES:,} lines")

@@ -26,7 +26,7 @@ class _Rates(msgspec.Struct):
 
 def find_gavel(layouts: Sequence[Layout]) -> Layout | None:
     rows = (row for row in layouts if len(row.names) == len(FIELDS) and re.fullmatch(r"--?[a-z_]+", row.names[2]))
-    return next((row.headed(FIELDS) for row in rows if row.names[4].isdigit()), None)
+    return next((row.with_header(FIELDS) for row in rows if row.names[4].isdigit()), None)
 
 
 def read_gavel(source: Source) -> JobLog:

@@ -1,7 +1,7 @@
 """A log once read: its usable jobs as one table, and a count of the other rows by reason."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import repeat
 from pathlib import Path
@@ -20,6 +20,7 @@ SKIP = "skip"
 
 SPEED, TRUE_SPEED = "speed.", "true_speed."
 PARTITION_LABEL = "partition."
+SHARDS_LABEL = "shards_per_gpu"
 
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("nodes", "cpus"), 1.0),
@@ -29,7 +30,8 @@ DEFAULTS: dict[str, Any] = {
     "preemptible": False,
 }
 """The optional columns of `JobLog.table`. It may also have speeds, and what really happened: `wait`, `held` (how long
-it held its devices, if that is not `runtime`), `stops`, `hosts` (a Slurm host list) and `ran_on` (device models)."""
+it held its devices, if that is not `runtime`), `stops`, `hosts` (a Slurm host list) and `ran_on` (device models).
+A Slurm log has `shards` if its reader had to assume how many of them make a GPU."""
 
 _AMOUNTS = ("nodes", "cpus", "memory", "gpus", "gpu_memory", "fpgas", "cpu_units")
 _SHAPE = (*_AMOUNTS, "bitstream", "models", "partition", "labels", "allowed_nodes")
@@ -65,6 +67,12 @@ class JobLog:
         if name not in self.table.columns:
             return pl.repeat(default, pl.len()).alias(name)
         return pl.col(name) if default is None else pl.col(name).fill_null(default)
+
+    def with_shards_as_gpus(self, per_gpu: pl.Expr) -> "JobLog":
+        """Sets `gpus` from Slurm's `shards`: a part of a GPU, or whole GPUs where they come to more than one."""
+        part = pl.col("shards") / per_gpu
+        gpus = pl.when(part > 1).then(part.ceil()).otherwise((part * MILLI).floor().clip(1) / MILLI)
+        return replace(self, table=self.table.with_columns(gpus=gpus.fill_null(self.column("gpus"))))
 
     def speed_models(self, prefix: str = SPEED) -> list[str]:
         return [name.removeprefix(prefix) for name in self.table.columns if name.startswith(prefix)]

@@ -1,27 +1,37 @@
 """Reads a job log, telling its format from its content unless it is named."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from duetto.platform.errors import InputError
 from duetto.platform.formats.packaged import packaged_files
-from duetto.platform.formats.tables.layout import SPACES, Layout, possible_layouts
+from duetto.platform.formats.tables.layout import SPACES, Layout, key, possible_layouts
 from duetto.platform.formats.tables.rows import LINE
 from duetto.platform.formats.tables.text import TextFile, open_text
 from duetto.platform.formats.traces.columns import REQUIRED, read_mapped, read_own_csv
 from duetto.platform.formats.traces.gavel import find_gavel, read_gavel
 from duetto.platform.formats.traces.log import JobLog
 from duetto.platform.formats.traces.mapping import ColumnMapping, packaged_mappings, read_mapping
-from duetto.platform.formats.traces.sacct import COMMAND, find_sacct, read_sacct
+from duetto.platform.formats.traces.sacct import COMMAND, find_sacct, missing_fields, read_sacct
+from duetto.platform.formats.traces.sacct import FIELDS as SACCT_FIELDS
 from duetto.platform.formats.traces.settings import TraceSettings
+from duetto.platform.formats.traces.slurm_table import find_slurm_table, read_slurm_table
 from duetto.platform.formats.traces.source import Source
-from duetto.platform.formats.traces.swf import find_swf, read_swf
+from duetto.platform.formats.traces.suggested_mapping import resource_columns, suggest_mapping
+from duetto.platform.formats.traces.swf import find_swf, looks_like_swf, read_swf
 
-_READERS = {"csv": read_own_csv, "swf": read_swf, "sacct": read_sacct, "gavel": read_gavel}
+_READERS = {
+    "csv": read_own_csv,
+    "swf": read_swf,
+    "sacct": read_sacct,
+    "slurm-db": read_slurm_table,
+    "gavel": read_gavel,
+}
 _EXPECTED = {
     "csv": "no header with id, submit and runtime",
     "swf": "no row of SWF's 18 numbers",
     "sacct": f"no header from sacct; name the columns with --fields, or export the log with: {COMMAND}",
+    "slurm-db": "no header with id_job, time_submit, time_start and time_end",
     "gavel": "no row of Gavel's 7 fields",
 }
 
@@ -38,7 +48,7 @@ def read_trace(path: str | Path, settings: TraceSettings | None = None) -> JobLo
 
 def read_open_trace(file: TextFile, settings: TraceSettings) -> JobLog:
     layouts = list(possible_layouts(file.head))
-    name = settings.format or _tell_format(file, layouts, settings)
+    name = settings.format or _detect_format(file, layouts, settings)
     if name.lower() in _READERS:
         name = name.lower()
         if (layout := _find(name, layouts, settings)) is None:
@@ -61,7 +71,7 @@ def _find(name: str, layouts: Sequence[Layout], settings: TraceSettings) -> Layo
         return _with_columns(layouts, REQUIRED, settings.fields)
     if name == "sacct":
         return find_sacct(layouts, settings.fields)
-    return find_swf(layouts) if name == "swf" else find_gavel(layouts)
+    return {"slurm-db": find_slurm_table, "swf": find_swf, "gavel": find_gavel}[name](layouts)
 
 
 def _with_columns(layouts: Sequence[Layout], columns: Sequence[str], fields: Sequence[str]) -> Layout | None:
@@ -69,10 +79,10 @@ def _with_columns(layouts: Sequence[Layout], columns: Sequence[str], fields: Seq
     best = max(layouts, key=lambda layout: sum(map(layout.has, columns)), default=None)
     if best and sum(map(best.has, columns)) >= (len(columns) if fields else 1):
         return best
-    return next((layout.headed(fields) for layout in layouts if len(layout.names) == len(fields)), None)
+    return next((layout.with_header(fields) for layout in layouts if len(layout.names) == len(fields)), None)
 
 
-def _tell_format(file: TextFile, layouts: Sequence[Layout], settings: TraceSettings) -> str:
+def _detect_format(file: TextFile, layouts: Sequence[Layout], settings: TraceSettings) -> str:
     if any(layout.has(*REQUIRED) for layout in layouts):
         return "csv"
     if file.head[0].lstrip().startswith(("{", "[")):
@@ -81,14 +91,43 @@ def _tell_format(file: TextFile, layouts: Sequence[Layout], settings: TraceSetti
     matches = [name for name, columns in known.items() if any(layout.has(*columns) for layout in layouts)]
     if len(matches) > 1:
         raise InputError(f"{file.path}: its columns fit several formats; choose --format {' or '.join(matches)}")
-    for name in (*matches, "sacct", "swf", "gavel"):
-        if name in matches or _find(name, layouts, settings):
-            return name
-    if settings.fields or any(sum(map(layout.has, REQUIRED)) > 1 for layout in layouts):
+    if matches:
+        return matches[0]
+    if find_slurm_table(layouts):
+        return "slurm-db"
+    sacct = find_sacct(layouts, settings.fields)
+    if sacct and not missing_fields(sacct) and not _has_other_resources(sacct):
+        return "sacct"
+    if not settings.fields and looks_like_swf(layouts, file.head):
+        return "swf"
+    if find_gavel(layouts):
+        return "gavel"
+    if settings.fields:
+        return "sacct" if sacct and not _has_other_resources(sacct) else "csv"
+    if suggestion := suggest_mapping(layouts):
+        raise InputError(
+            f"{file.path}: its columns are not those of a format that Duetto knows. Check this mapping (bare numbers "
+            f"count as seconds and bytes), save it as mapping.yaml, and add --format mapping.yaml:\n{suggestion}"
+        )
+    return _nearest_format(file, layouts, known)
+
+
+def _has_other_resources(layout: Layout) -> bool:
+    """Whether the table gives what its jobs held in columns that sacct does not have, which its reader would miss."""
+    if any(map(layout.has, ("AllocTRES", "ReqTRES"))):
+        return False
+    return any(key(name) not in map(key, SACCT_FIELDS) for name in resource_columns(layout))
+
+
+def _nearest_format(file: TextFile, layouts: Sequence[Layout], known: Mapping[str, Sequence[str]]) -> str:
+    """The format whose reader can best say what the file lacks."""
+    if (sacct := find_sacct(layouts)) and {"JobID", "JobIDRaw"} & set(sacct.names):
+        return "sacct"
+    if any(sum(map(layout.has, REQUIRED)) > 1 for layout in layouts):
         return "csv"
     for name, columns in known.items():
         if len(columns) > 5 and any(sum(map(layout.has, columns)) > len(columns) / 2 for layout in layouts):
-            return name  # reading it says which columns are missing
+            return name
     tables = [layout for layout in layouts if layout.separator != SPACES]
     first = f" (it starts {', '.join(tables[0].names[:8])[:120]!r})" if tables else ""
     raise InputError(

@@ -4,7 +4,7 @@ import polars as pl
 
 from duetto.platform.formats.tables.cells import Cells
 
-_RUN = r"^\s*(?P<start>\d+(?:\.\d+)?)\s*-\s*(?P<end>\d+(?:\.\d+)?)\s*(?:@(?P<model>.*))?$"
+_RUN = r"^\s*(?P<start>\d+(?:\.\d+)?)\s*-\s*(?P<end>\d+(?:\.\d+)?)\s*(?:@(?P<model>.*?))?(?: \[.*\])?\s*$"
 
 
 def summarise_runs(cells: Cells, column: str, submit: pl.Series) -> pl.DataFrame:

@@ -1,20 +1,22 @@
 """Slurm's accounting log, as `sacct` prints it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 
 from duetto.platform.errors import InputError
-from duetto.platform.formats.tables.cells import BLANKS, Cells, Spelling
+from duetto.platform.formats.tables.cells import Cells
 from duetto.platform.formats.tables.layout import Layout, key
 from duetto.platform.formats.tables.rows import LINE, RAW, WIDTH
-from duetto.platform.formats.traces.log import SKIP, JobLog
-from duetto.platform.formats.traces.source import Source, number_repeats, set_aside, start_from_zero
-from duetto.platform.formats.traces.tres import RESOURCE_FIELDS, Resources
+from duetto.platform.formats.tables.text import MAX_LINE, Block
+from duetto.platform.formats.traces.log import JobLog
+from duetto.platform.formats.traces.slurm_jobs import MALFORMED, TIME_FIELDS, read_slurm_jobs
+from duetto.platform.formats.traces.source import Source
+from duetto.platform.formats.traces.tres import RESOURCE_FIELDS
 
 COMMAND = (
-    "sacct -aXP -S START -o JobID,User,Partition,Submit,Eligible,Start,End,Elapsed,Timelimit,State,"
+    "sacct -aDXP -S START -o JobID,User,Partition,Submit,Eligible,Start,End,Elapsed,Timelimit,State,"
     "ReqTRES,AllocTRES,NodeList,JobName"
 )
 XDMOD_FIELDS = (
@@ -22,14 +24,15 @@ XDMOD_FIELDS = (
     *("Eligible", "Start", "End", "Elapsed", "ExitCode", "State", "NNodes", "NCPUS", "ReqCPUS", "ReqMem", "ReqTRES"),
     *("AllocTRES", "Timelimit", "NodeList", "JobName"),
 )
-_TIMES = ("Submit", "Eligible", "Start", "End", "Elapsed", "ElapsedRaw", "Timelimit", "TimelimitRaw")
-_FIELDS = ("JobID", "JobIDRaw", "User", "UID", "JobName", "Partition", "State", "NodeList", *_TIMES, *RESOURCE_FIELDS)
-_BLANKS = (*BLANKS, "unlimited", "partition_limit", "invalid", "infinite")
+FIELDS = (
+    *("JobID", "JobIDRaw", "User", "UID", "JobName", "Partition", "State", "NodeList"),
+    *TIME_FIELDS,
+    *RESOURCE_FIELDS,
+)
 _JOB_ID = r"\d+(?:[_+.]\S*)?"
-_UNFINISHED = "^(?:RUNNING|SUSPENDED|COMPLETING|CONFIGURING|R$|S$)"
 _FREE_TEXT = {"jobname", "comment", "admincomment", "systemcomment", "constraints", "submitline", "workdir", "extra"}
-_SHAPES = {
-    **dict.fromkeys(("jobid", "jobidraw"), r"\d[^|]*"),
+_PATTERNS = {
+    **dict.fromkeys(("jobid", "jobidraw"), r"\d+(?:[_+.][^|]*)?"),
     **dict.fromkeys(("submit", "eligible", "start", "end"), r"\d[\d\-/.:T ]{8,}|Unknown|None"),
     **dict.fromkeys(("ncpus", "nnodes", "alloccpus", "elapsedraw"), r"\d[\d.KM]*"),
     **dict.fromkeys(("elapsed", "suspended"), r"[\d-]+:[\d:]+|INVALID"),
@@ -39,13 +42,13 @@ _SHAPES = {
     "exitcode": r"\d+:\d+",
     "state": r"[A-Z][^|]*",
 }
-"""Fields whose look is certain, by which a row with bars in its free text can be lined up again."""
+"""The fields that have a fixed form. They show where the cells are in a row with bars or line breaks in its text."""
 
 
 def find_sacct(layouts: Sequence[Layout], fields: Sequence[str] = ()) -> Layout | None:
     """A table headed by sacct's field names, or one without a header: in the order of `fields`, or Open XDMoD's."""
     for layout in layouts:
-        if (layout.has("JobID") or layout.has("JobIDRaw")) and sum(map(layout.has, _FIELDS)) > 2:
+        if (layout.has("JobID") or layout.has("JobIDRaw")) and sum(map(layout.has, FIELDS)) > 2:
             return layout
     names = [field.partition("%")[0] for field in fields] or XDMOD_FIELDS
     keys = list(map(key, names))
@@ -54,55 +57,110 @@ def find_sacct(layouts: Sequence[Layout], fields: Sequence[str] = ()) -> Layout 
         rows = [row for row in rows if re.fullmatch(r"\d+:\d+", row.names[keys.index("exitcode")])]
     if (at := next((keys.index(name) for name in ("jobid", "jobidraw") if name in keys), None)) is None:
         return None
-    return next((row.headed(names) for row in rows if re.fullmatch(_JOB_ID, row.names[at])), None)
+    return next((row.with_header(names) for row in rows if re.fullmatch(_JOB_ID, row.names[at])), None)
+
+
+def missing_fields(layout: Layout) -> list[str]:
+    """The fields that a replay needs and the table lacks."""
+    has_runtime = layout.has("ElapsedRaw") or layout.has("Start", "End")
+    return [field for field in ("Submit", *([] if has_runtime else ["Elapsed"])) if not layout.has(field)]
 
 
 def read_sacct(source: Source) -> JobLog:
     layout = source.layout
-    advice = f"export the log with: {COMMAND}"
-    source.require(["Submit", "JobIDRaw" if layout.has("JobIDRaw") else "JobID"], advice)
-    if not layout.has("ElapsedRaw") and not layout.has("Start", "End"):
-        source.require(["Elapsed"], advice)
-    spelling = source.settings.spelling(layout)
-    resources, steps = Resources(), 0
+    source.require(missing_fields(layout), f"export the log with: {COMMAND}")
+    spelling, steps = source.settings.spelling(layout), 0
 
-    def convert(frame: pl.DataFrame) -> pl.DataFrame:
+    def without_steps(frame: pl.DataFrame) -> pl.DataFrame:
         nonlocal steps
-        frame = _lined_up(source, frame)
-        job_id = frame["JobID" if layout.has("JobID") else "JobIDRaw"]
+        frame = _realigned(source, frame)
+        id_field = "JobID" if layout.has("JobID") else "JobIDRaw"
+        cells = Cells(source.file.path, frame, spelling, ())
         if layout.spans:
-            _refuse_truncated(Cells(source.file.path, frame, spelling, ()))
-        is_step = job_id.str.contains(r"^\d[^.]*\.").fill_null(False)
+            for column in ("JobID", "JobIDRaw", "User", *TIME_FIELDS, *RESOURCE_FIELDS):
+                cells.refuse(column, cells.text(column).str.ends_with("+"), "was cut to fit its column; use sacct -P")
+        is_step = frame[id_field].str.contains(r"^\d[^.]*\.").fill_null(False)
+        is_job = frame[id_field].str.contains(f"^{_JOB_ID}$").fill_null(False)
+        cause = "is not a Slurm job id; a log of another kind needs --format MAPPING.yaml"
+        cells.refuse(id_field, ~(is_step | is_job | frame[MALFORMED]), cause)
         steps += int(is_step.sum())
-        return _jobs(source, frame.with_columns(id=job_id).filter(~is_step), spelling, resources)
+        return frame.with_columns(id=id_field).filter(~is_step)
 
-    log = source.gather("sacct", map(convert, source.rows(_FIELDS)))
-    log.steps = steps
-    if log.table["id"].n_unique() < log.table.height:  # exports of overlapping periods were joined
-        seen = ~pl.struct("id", "submit", "wait", "runtime").is_first_distinct()
-        log.table = set_aside(log, log.table.with_columns(pl.when(seen).then(pl.lit("listed twice")).alias(SKIP)))
-        number_repeats(log)
-    if delayed := log.table["delayed"].sum():
-        log.notes.append(f"{delayed:,} jobs arrive when Slurm found them eligible, after their holds and dependencies.")
-    log.table = log.table.drop("delayed")
-    start_from_zero(log)
+    blocks = source.blocks()
+    if not (layout.quoted or layout.spans) and layout.separator == "|" and _FREE_TEXT & set(layout.keys):
+        blocks = _with_whole_rows(blocks, layout)
+    log = read_slurm_jobs(source, "sacct", spelling, map(without_steps, source.rows(FIELDS, blocks=blocks)))
+    log.steps += steps
     return log
 
 
-def _lined_up(source: Source, frame: pl.DataFrame) -> pl.DataFrame:
-    """sacct does not escape its separator. Rows that cannot be mended lose their cells, and so are skipped."""
+def _cell_patterns(layout: Layout) -> list[str]:
+    """`sacct -p` ends each line with a bar, which gives a last column with no name and no values."""
+    patterns = {**dict.fromkeys(_FREE_TEXT, ".*?"), **_PATTERNS, "": ""}
+    return [f"(?:{patterns.get(name, '[^|]*')})" for name in layout.keys]
+
+
+def _with_whole_rows(blocks: Iterator[Block], layout: Layout) -> Iterator[Block]:
+    """sacct prints the line breaks in a job's name, comment or command as they are. This turns them into spaces."""
+    last_row = Block(0, "")  # of the block before, since it may go on in the next
+    for line, text in blocks:
+        first = line - last_row.text.count("\n")
+        lines = pl.Series([last_row.text + text]).str.split("\n").explode()
+        starts = _row_starts(lines, layout)
+        cut = starts.arg_true()[-1] if starts.any() else 0
+        last_row = Block(first + cut, "\n".join(lines[cut:]))
+        if len(last_row.text) > MAX_LINE:
+            cut, last_row = len(lines), Block(0, "")
+        yield Block(first, _joined(lines[:cut], starts[:cut], layout))
+    lines = pl.Series(last_row.text.split("\n"))
+    yield Block(last_row.line, _joined(lines, _row_starts(lines, layout), layout))
+
+
+def _row_starts(lines: pl.Series, layout: Layout) -> pl.Series:
+    """Which lines begin a row: told by the first fields if they have a fixed form, and otherwise by the last."""
+    names, patterns = layout.keys, _cell_patterns(layout)
+    free = [at for at, name in enumerate(names) if name in _FREE_TEXT]
+    fixed = [at for at, name in enumerate(names) if name in _PATTERNS]
+    full = lines.str.count_matches("|", literal=True) >= len(names) - 1
+    if fixed[0] < free[0]:
+        return full | lines.str.contains("^" + r"\|".join([*patterns[: fixed[0] + 1], ""]))
+    if fixed[-1] > free[-1]:
+        ends = lines.str.contains(r"\|".join(["", *patterns[free[-1] + 1 :]]) + "$") | (lines == "|".join(layout.names))
+        return ends.shift(fill_value=True)
+    return full
+
+
+def _joined(lines: pl.Series, starts: pl.Series, layout: Layout) -> str:
+    """A row that is joined leaves blank lines behind it, so that line numbers stay true."""
+    if not starts.all():
+        whole = "^" + r"\|".join(_cell_patterns(layout)) + "$"
+        text = pl.col("text")
+        one_line = text.str.join(" ").str.strip_chars_end()
+        may_go_on = ~text.first().str.contains(whole) | (layout.keys[-1] in _FREE_TEXT)
+        rows = pl.DataFrame({"text": lines, "row": starts.cum_sum()}).with_row_index("at")
+        broken = rows.filter(~pl.col("row").is_unique()).group_by("row")
+        mended = (
+            broken.agg("at", text=one_line, fits=may_go_on & one_line.str.contains(whole)).filter("fits").sort("row")
+        )
+        if mended.height:
+            lines = lines.scatter(mended["at"].explode().sort(), "").scatter(mended["at"].list.first(), mended["text"])
+    return str(lines.str.join("\n").item())
+
+
+def _realigned(source: Source, frame: pl.DataFrame) -> pl.DataFrame:
+    """sacct does not escape its separator. Rows whose cells cannot be told apart are marked, and then skipped."""
     layout = source.layout
     columns = [column for column in frame.columns if column not in (LINE, WIDTH, RAW)]
     width = len(layout.names) - (not layout.names[-1])
     odd = (frame[WIDTH] < width) | frame[RAW].is_not_null()
     if not odd.any():
-        return frame.with_columns(broken=False)
+        return frame.with_columns(pl.lit(False).alias(MALFORMED))
     if layout.separator != "|" and (frame[RAW].count() > frame.height / 2):
         raise InputError(f"{source.file.path}: values contain the separator {layout.separator!r}; use sacct -P")
     wanted = {key(column) for column in columns}
     cells = (
-        f"({f'?P<c{at}>' if name in wanted else '?:'}{'.*?' if name in _FREE_TEXT else _SHAPES.get(name, '[^|]*')})"
-        for at, name in enumerate(layout.keys)
+        f"({f'?P<c{at}>' if name in wanted else '?:'}{pattern})"
+        for at, (name, pattern) in enumerate(zip(layout.keys, _cell_patterns(layout), strict=True))
     )
     pattern = "^" + r"\|".join(cells) + r"\|?$"
     mended = frame[RAW].str.replace_all(layout.separator, "|", literal=True).str.extract_groups(pattern).struct.unnest()
@@ -111,61 +169,5 @@ def _lined_up(source: Source, frame: pl.DataFrame) -> pl.DataFrame:
             mended[f"c{layout.keys.index(key(column))}"].replace("", None).zip_with(odd, frame[column]).alias(column)
             for column in columns
         ),
-        broken=odd & mended.to_series().is_null(),
-    )
-
-
-def _refuse_truncated(cells: Cells) -> None:
-    for column in ("JobID", "JobIDRaw", "User", *_TIMES, *RESOURCE_FIELDS):
-        cells.refuse(column, cells.text(column).str.ends_with("+"), "was cut to fit its column; use sacct -P")
-
-
-def _jobs(source: Source, frame: pl.DataFrame, spelling: Spelling, resources: Resources) -> pl.DataFrame:
-    cells = Cells(source.file.path, frame, spelling, _TIMES, _BLANKS)
-    cells.refuse("id", ~frame["id"].str.contains(f"^{_JOB_ID}$").fill_null(False) & ~frame["broken"], "is not a job id")
-    submit, eligible, start, end = (_date(cells, column) for column in _TIMES[:4])
-    runtime = cells.duration("ElapsedRaw").fill_null(_clock(cells, "Elapsed")).fill_null(end - start)
-    limit = _clock(cells, "Timelimit").fill_null(cells.duration("TimelimitRaw", unit=60))
-    state, hosts = cells.text("State").str.to_uppercase(), cells.text("NodeList")
-    has = source.layout.has
-    # Slurm gives a job that was cancelled while waiting its time of cancellation as both start and end.
-    unplaced = hosts.str.to_lowercase().eq("none assigned") | (state.str.starts_with("CA") & (runtime == 0))
-    reasons = {
-        "row does not line up with the columns": frame["broken"],
-        "still waiting": state.is_in(["PENDING", "PD"]),
-        "never started": (start.is_null() & has("Start")) | unplaced,
-        "still running": state.str.contains(_UNFINISHED) | (end.is_null() & has("End")),
-        "no submission time": submit.is_null(),
-        "no run time": runtime.is_null() | (runtime < 0),
-    }
-    held = ((eligible > submit) & (eligible <= start)).fill_null(False) & (source.settings.arrival == "eligible")
-    arrival = eligible.zip_with(held, submit)
-    return frame.select(
-        LINE,
-        "id",
-        source.first_reason(frame, reasons).alias(SKIP),
-        submit=arrival,
-        runtime=runtime,
-        limit=pl.when(limit > 0).then(limit),
-        wait=(start - arrival).clip(0),
-        delayed=held,
-        user=cells.text("User").fill_null(cells.text("UID")),
-        name=cells.text("JobName"),
-        partition=cells.text("Partition"),
-        hosts=hosts,
-    ).hstack(resources.of(cells))
-
-
-def _date(cells: Cells, column: str) -> pl.Series:
-    seconds = cells.instant(column)
-    cells.refuse(column, (seconds > 0) & (seconds < 1e8), "is not a date; set SLURM_TIME_FORMAT=standard for sacct")
-    return seconds
-
-
-def _clock(cells: Cells, column: str) -> pl.Series:
-    """Slurm leaves out the hours of some short times."""
-    text = cells.text(column)
-    short = text.str.contains(r"^[0-9]{2}:[0-9]{2}(?:\.[0-9]+)?$").fill_null(False)
-    return (cells.rewritten(("00:" + text).zip_with(short, text).alias(column)) if short.any() else cells).duration(
-        column
+        (odd & mended.to_series().is_null()).alias(MALFORMED),
     )

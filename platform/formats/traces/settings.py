@@ -1,8 +1,8 @@
 """What a user can say about how to read a log: the `trace` section of the config."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import field
+from msgspec import Meta, field
 
 from duetto.platform.formats.tables.cells import Spelling
 from duetto.platform.formats.tables.layout import Layout
@@ -18,6 +18,8 @@ class TraceSettings(Document, frozen=True):
     date_format: str | None = None
     time_unit: Literal["us", "ms", "s", "d"] | None = None  # of points in time that are given as bare numbers
     arrival: Literal["eligible", "submit"] = "eligible"  # of a Slurm job that was held or had dependencies
+    shards_per_gpu: Annotated[int, Meta(ge=1)] | None = None  # for Slurm jobs that asked for `gres/shard`
+    gpu_tres: tuple[int, ...] | None = None  # the numbers under which Slurm's job table counts GPUs
     throughputs: str | None = None  # Gavel's table
 
     def spelling(self, layout: Layout) -> Spelling:

@@ -9,7 +9,7 @@ import polars as pl
 from duetto.platform.errors import InputError
 from duetto.platform.formats.tables.layout import Layout
 from duetto.platform.formats.tables.rows import LINE, read_rows
-from duetto.platform.formats.tables.text import TextFile
+from duetto.platform.formats.tables.text import Block, TextFile
 from duetto.platform.formats.traces.log import SKIP, JobLog, Skipped
 from duetto.platform.formats.traces.settings import TraceSettings
 
@@ -29,13 +29,17 @@ class Source:
             present = ", ".join(self.layout.names[:30])
             raise InputError(f"{self.file.path}: no column {' or '.join(missing)}; {advice or f'it has {present}'}")
 
-    def rows(self, columns: Iterable[str], *, comment: str | None = None) -> Iterator[pl.DataFrame]:
+    def blocks(self) -> Iterator[Block]:
+        return self.file.blocks(self.layout.skip, quoted=self.layout.quoted)
+
+    def rows(
+        self, columns: Iterable[str], *, comment: str | None = None, blocks: Iterator[Block] | None = None
+    ) -> Iterator[pl.DataFrame]:
         """Blocks of rows, with those of `columns` that the file has and those that rows are selected by."""
         self.require(self.settings.where)
         present = [column for column in dict.fromkeys([*columns, *self.settings.where]) if self.layout.has(column)]
-        return (
-            frame for frame in _one_ahead(read_rows(self.file, self.layout, present, comment=comment)) if len(frame)
-        )
+        frames = read_rows(self.file, self.layout, present, comment=comment, blocks=blocks)
+        return (frame for frame in _prefetched(frames) if len(frame))
 
     def first_reason(self, frame: pl.DataFrame, reasons: Mapping[str, pl.Series]) -> pl.Series:
         """For each row, the first of the reasons to skip it that holds; not being selected comes before all."""
@@ -51,7 +55,7 @@ class Source:
         kept: list[pl.DataFrame] = []
         log = JobLog(self.file.path, format_name, pl.DataFrame())
         for frame in frames:
-            kept.append(set_aside(log, frame))
+            kept.append(drop_skipped(log, frame))
             if sum(map(len, kept)) > MAX_JOBS:
                 raise InputError(f"{log.path}: more than the limit of {MAX_JOBS:,} jobs")
         if not any(map(len, kept)):
@@ -61,7 +65,7 @@ class Source:
         return log
 
 
-def _one_ahead(frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+def _prefetched(frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
     """Splits the next block on another core while the caller converts this one."""
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, frames, None)
@@ -70,7 +74,7 @@ def _one_ahead(frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
             yield frame
 
 
-def set_aside(log: JobLog, frame: pl.DataFrame) -> pl.DataFrame:
+def drop_skipped(log: JobLog, frame: pl.DataFrame) -> pl.DataFrame:
     """The frame's usable rows; the others are counted in the log."""
     counts = frame.drop_nulls(SKIP).group_by(SKIP, maintain_order=True).agg(pl.len(), pl.col(LINE).min())
     for reason, count, line in counts.iter_rows():
@@ -88,7 +92,7 @@ def start_from_zero(log: JobLog) -> None:
 def number_repeats(log: JobLog) -> None:
     """Real logs reuse ids, for requeued jobs and when the counter wraps. The second `17` becomes `17#2`."""
     if repeats := log.table.height - log.table["id"].n_unique():
-        turn = pl.int_range(1, pl.len() + 1).over("id")
-        numbered = pl.when(turn > 1).then(pl.format("{}#{}", "id", turn)).otherwise("id")
+        occurrence = pl.int_range(1, pl.len() + 1).over("id")
+        numbered = pl.when(occurrence > 1).then(pl.format("{}#{}", "id", occurrence)).otherwise("id")
         log.table = log.table.with_columns(id=numbered)
         log.notes.append(f"{repeats:,} jobs repeat an earlier id; each is replayed on its own, as ID#2 and so on.")

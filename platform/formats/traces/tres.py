@@ -9,21 +9,25 @@ RESOURCE_FIELDS = (
     *("AllocTRES", "ReqTRES", "AllocGRES", "ReqGRES", "NNodes", "AllocNodes", "ReqNodes"),
     *("NCPUS", "AllocCPUS", "ReqCPUS", "ReqMem"),
 )
+TOTALS = ("total_cpus", "total_memory", "total_gpus", "total_fpgas", "total_shards")
 _MOST_REMEMBERED = 50_000
 _MIB = 1024**2
+_MPS_PER_GPU = 100  # sites count `gres/mps` in percent of a GPU
 _PLAUSIBLE_MEMORY = 2.0**50  # per node; some versions of Slurm print a flag bit as part of ReqMem
 
 
-class Resources:
-    """Amounts per node. What was given counts before what was asked, but only a model that was asked for binds."""
+class ResourceParser:
+    """Gives `nodes`, `TOTALS`, `models` and `ran_on`.
+
+    What a job was given counts before what it asked for, but it is held to a GPU model only if it asked for one.
+    """
 
     def __init__(self) -> None:
         self._parsed = pl.DataFrame()  # a log has few distinct requests, so each is parsed once
 
-    def of(self, cells: Cells) -> pl.DataFrame:
-        fields = [field for field in RESOURCE_FIELDS if field in cells.frame.columns]
-        if not fields:
-            return pl.DataFrame({"nodes": pl.ones(cells.frame.height, eager=True)})
+    def parse(self, cells: Cells) -> pl.DataFrame:
+        if not (fields := [field for field in RESOURCE_FIELDS if field in cells.frame.columns]):
+            return _parse(cells)
         new = cells.frame.select(LINE, *fields).unique(fields, keep="first", maintain_order=True)
         if 0 < self._parsed.height < _MOST_REMEMBERED:
             new = new.join(self._parsed, fields, "anti", nulls_equal=True, maintain_order="left")
@@ -39,18 +43,19 @@ class Resources:
 def _parse(cells: Cells) -> pl.DataFrame:
     nodes = _first(_count(cells, "NNodes", "AllocNodes"), _tres(cells, "node"), _count(cells, "ReqNodes")).fill_null(1)
     cpus = _first(_count(cells, "NCPUS", "AllocCPUS"), _tres(cells, "cpu"), _count(cells, "ReqCPUS")).fill_null(nodes)
-    memory = _first(_tres(cells, "mem"), _requested_memory(cells, nodes, cpus)) / nodes
-    gpus, fpgas = (_devices(cells, kind, nodes) for kind in ("gpu", "fpga"))
+    memory = _first(_tres(cells, "mem"), _requested_memory(cells, nodes, cpus))
+    gpus, fpgas, shards, mps = (_devices(cells, kind, nodes) for kind in ("gpu", "fpga", "shard", "mps"))
     given = _models(cells.text("AllocTRES").fill_null(cells.text("AllocGRES")))
     return pl.DataFrame(
         {
             "nodes": nodes,
-            "cpus": (cpus / nodes * 1000).floor() / 1000,
-            "memory": memory.set((memory > _PLAUSIBLE_MEMORY).fill_null(False), None),
-            "gpus": (gpus / nodes).ceil(),
-            "fpgas": (fpgas / nodes).ceil(),
+            "total_cpus": cpus,
+            "total_memory": memory.set((memory / nodes > _PLAUSIBLE_MEMORY).fill_null(False), None),
+            "total_gpus": gpus.fill_null((mps / _MPS_PER_GPU).clip(upper_bound=1)),
+            "total_fpgas": fpgas,
+            "total_shards": shards,
             "models": _models(cells.text("ReqTRES").fill_null(cells.text("ReqGRES"))).list.join("|"),
-            "ran_on": given.list.first().set((given.list.len() != 1).fill_null(True), None),
+            "ran_on": given.list.join("|").replace("", None),
         }
     )
 
@@ -98,5 +103,5 @@ def _devices(cells: Cells, kind: str, nodes: pl.Series) -> pl.Series:
 
 
 def _models(tres: pl.Series) -> pl.Series:
-    found = tres.str.extract_all(r"(?i)\bgpu:[^=:,]+[=:]")
+    found = tres.str.extract_all(r"(?i)\b(?:gpu|shard|mps):[^=:,]+[=:]")
     return found.list.eval(pl.element().str.extract(r":(.+).$"))

@@ -23,6 +23,12 @@ class RecordedRun(NamedTuple):
     start: float
     end: float
     model: str  # of its main device
+    outcome: str = ""
+    progress: float | None = None  # the part of its work that the job had reported as done
+
+    def as_text(self) -> str:
+        remark = " ".join(filter(None, (self.outcome, "" if self.progress is None else f"{self.progress:.4g}")))
+        return f"{self.start:.3f}-{self.end:.3f}@{self.model}" + (f" [{remark}]" if remark else "")
 
 
 def write_trace(
@@ -34,7 +40,7 @@ def write_trace(
     """`waits` and `runs` say what really happened to each job, by its id. Rare columns appear only if used."""
 
     def cells(entry: TraceJob) -> dict[str, Cell]:
-        recorded = (f"{start:.3f}-{end:.3f}@{model}" for start, end, model in (runs or {}).get(entry.id, ()))
+        recorded = (run.as_text() for run in (runs or {}).get(entry.id, ()))
         return _cells(entry) | {"wait": (waits or {}).get(entry.id), "runs": "|".join(recorded) or None}
 
     used = (column for job in jobs for column, value in cells(job).items() if value is not None)
