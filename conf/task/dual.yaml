@@ -1,7 +1,7 @@
 # @package _global_
 # The dual agents, on the given topology and workload.
 task:
-  _target_: duetto.policies.dual.task.DualTask
+  _target_: duetto.policies.priced.task.PricesTask
   topology: ${topology}
   workload: ${workload}
   objective:

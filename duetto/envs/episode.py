@@ -16,9 +16,9 @@ from duetto.platform.errors import InputError
 from duetto.platform.simulation.simulator import Simulation
 from duetto.platform.simulation.trace import TraceJob
 from duetto.platform.topology import Topology
-from duetto.policies.dual.objective import Objective
-from duetto.policies.dual.policy import BookingPolicy
-from duetto.policies.dual.spaces import Actions, Observation
+from duetto.policies.objective import Objective
+from duetto.policies.priced.policy import BookingPolicy
+from duetto.policies.priced.spaces import Actions, Observation
 
 
 class Turn(NamedTuple):

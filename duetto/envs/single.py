@@ -16,10 +16,10 @@ from duetto.platform.formats.components import build
 from duetto.platform.formats.documents import validate
 from duetto.platform.formats.topologies import load_topology
 from duetto.platform.workloads.sessions import Workload
-from duetto.policies.dual import spaces
-from duetto.policies.dual.market import MOST_COLUMNS
-from duetto.policies.dual.objective import Objective
-from duetto.policies.dual.policy import WINDOW
+from duetto.policies.objective import Objective
+from duetto.policies.priced import spaces
+from duetto.policies.priced.market import MOST_COLUMNS
+from duetto.policies.priced.policy import WINDOW
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -14,7 +14,7 @@ from duetto.envs import DualAgentsEnv, SchedulingEnv
 from duetto.platform.errors import InputError
 from duetto.platform.simulation.simulator import simulate
 from duetto.policies.dual.policy import DualPolicy
-from duetto.policies.dual.spaces import Observation
+from duetto.policies.priced.spaces import Observation
 from tests.support.service import eventually
 
 SMALL = {"topology": "embedded", "overrides": ["workload.jobs=10"]}

@@ -14,9 +14,9 @@ from duetto.client_history import history, served_topology
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import validate
 from duetto.platform.formats.traces.writer import output_file, write_trace
-from duetto.policies.dual.objective import Objective
 from duetto.policies.dual.policy import KIND, SHIPPED_WEIGHTS
 from duetto.policies.files import read_policy_file
+from duetto.policies.objective import Objective
 from duetto.policies.training.plans import BEST, Plan
 from duetto.replay.comparison import COMPARED
 from duetto.replay.ratios import Ratio, paired_ratio, spelt

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from duetto.policies.dual import spaces
-from duetto.policies.dual.spaces import Actions, Agents, Array, Observation
+from duetto.policies.priced import spaces
+from duetto.policies.priced.spaces import Actions, Agents, Array, Observation
 
 _SHARED = 0.85  # of the noise's variance is the same for every job or site; the rest follows their features
 

@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from duetto.platform.core.policy import View
-from duetto.policies.dual.candidates import Candidate
-from duetto.policies.dual.market import UNUSABLE, Market
-from duetto.policies.dual.objective import Objective
-from duetto.policies.dual.releases import Releases
-from duetto.policies.dual.spaces import Observation
 from duetto.policies.estimators.beliefs import Beliefs
+from duetto.policies.objective import Objective
+from duetto.policies.priced.candidates import Candidate
+from duetto.policies.priced.market import UNUSABLE, Market
+from duetto.policies.priced.releases import Releases
+from duetto.policies.priced.spaces import Observation
 
 _AGEING_POWER, _MAX_IMPATIENCE = 20, 4.0  # a job that has waited twice its patience goes before all others
 _FEW_SLOTS = 6.0  # where fewer jobs run at once, the same queue takes longer, and patience grows in proportion

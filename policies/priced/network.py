@@ -9,8 +9,8 @@ from msgspec import Meta
 
 from duetto.platform.errors import InputError
 from duetto.platform.topology import Document
-from duetto.policies.dual import spaces
-from duetto.policies.dual.spaces import Actions, Observation
+from duetto.policies.priced import spaces
+from duetto.policies.priced.spaces import Actions, Observation
 from duetto.policies.training.task import Weights
 
 OUTPUT_LAYERS = ("ordering_out", "placement_out", "site_out", "critic_out")

@@ -8,9 +8,9 @@ import numpy as np
 
 from duetto.platform.core.jobs import Job, Request
 from duetto.platform.core.policy import View
-from duetto.policies.dual.cohorts import length_is_told
-from duetto.policies.dual.market import Market
 from duetto.policies.estimators.beliefs import Beliefs
+from duetto.policies.priced.cohorts import length_is_told
+from duetto.policies.priced.market import Market
 
 OLDEST = 6
 """So many of the oldest jobs are always looked at, whatever their rank."""

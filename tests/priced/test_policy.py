@@ -1,4 +1,6 @@
 import json
+from functools import partial
+from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
@@ -17,16 +19,19 @@ from duetto.platform.simulation.trace import TraceJob
 from duetto.platform.topology import DeviceGroup, Node, Topology
 from duetto.platform.workloads.sessions import Sessions
 from duetto.platform.workloads.varied import FAMILIES, gpu_cluster
-from duetto.policies.dual.objective import Objective
-from duetto.policies.dual.policy import SHIPPED_WEIGHTS, WINDOW, BookingPolicy, DualPolicy
-from duetto.policies.dual.spaces import MAX_OUTPUT, ORDERING_TERMS, PLACEMENT_TERMS, SITE_TERMS, Actions
 from duetto.policies.files import PolicyFile, read_policy_file, write_policy_file
 from duetto.policies.guard import Guarded
 from duetto.policies.heuristics.greedy import Sjf
 from duetto.policies.heuristics.planner import Planner
 from duetto.policies.heuristics.priced import PricedPlanner
+from duetto.policies.objective import Objective
+from duetto.policies.priced.policy import WINDOW, BookingPolicy
+from duetto.policies.priced.spaces import MAX_OUTPUT, ORDERING_TERMS, PLACEMENT_TERMS, SITE_TERMS, Actions
+from duetto.policies.priced.trained import TrainedPricesPolicy
 
 GPU = Request(milligpus=1000)
+RELEASED_WEIGHTS = Path(__file__).parent / "fixtures" / "released.safetensors"
+released = partial(TrainedPricesPolicy, RELEASED_WEIGHTS)
 
 
 def gpu_node(name, speed=1.0, gpus=1, price=0.0, **node):
@@ -42,7 +47,7 @@ def known(*jobs):
 
 
 def starts(trace, topology, policy=None):
-    return {row.id: (row.node, row.start) for row in simulate(trace, topology, policy or DualPolicy()).schedule()}
+    return {row.id: (row.node, row.start) for row in simulate(trace, topology, policy or released()).schedule()}
 
 
 class RandomAgents:
@@ -71,7 +76,7 @@ def test_a_large_cluster_with_a_long_backlog_runs_every_kind_of_job(random):
     fpgas = Node("fpga", 40, cpus=2, devices=(DeviceGroup("fpga", "u280", reconfiguration=4),))
     topology = Topology((gpu_node("fast", 2, 2, count=70, rack="a"), gpu_node("slow", 1, 4, count=70, rack="b"), fpgas))
     trace = Sessions(jobs=500, load=60, gangs=0.2, parts=0.3).generate(topology, 1)
-    policy = BookingPolicy(RandomAgents(0), Objective()) if random else DualPolicy()
+    policy = BookingPolicy(RandomAgents(0), Objective()) if random else released()
     ours = simulate(trace, topology, Guarded(policy)).metrics()
     assert (ours["jobs"], ours["fallbacks"]) == (500, 0)
     assert random or ours["mean_jct"] < 1.05 * simulate(trace, topology, Planner()).metrics()["mean_jct"]
@@ -83,7 +88,7 @@ def test_on_a_large_cluster_long_jobs_wait_for_the_fast_model_and_a_deep_backlog
 
     def slow_starts(long_jobs):
         trace = known(*brief, *[(200.0, 500_000, GPU)] * long_jobs)
-        records = simulate(trace, topology, DualPolicy()).records[len(brief) :]
+        records = simulate(trace, topology, released()).records[len(brief) :]
         return sum(record.runs[0].run.shares[0].model == "slow" and record.start == 200 for record in records)
 
     assert slow_starts(30) == 0
@@ -93,7 +98,7 @@ def test_on_a_large_cluster_long_jobs_wait_for_the_fast_model_and_a_deep_backlog
 def test_the_future_changes_no_earlier_decision():
     topology, trace = gpu_cluster(3, 120)
     moment = trace[70].job.submitted
-    records = simulate(trace, topology, DualPolicy()).records
+    records = simulate(trace, topology, released()).records
     unfinished = {record.id for record in records if record.end >= moment}
     changed = [
         replace(each, runtime=3 * each.runtime) if each.id in unfinished else each
@@ -151,13 +156,13 @@ def test_a_wide_jobs_wait_does_not_depend_on_how_long_a_stream_of_narrow_ones_la
 
 def test_the_operators_weight_on_fee_chooses_the_cheaper_device():
     topology, trace = Topology((gpu_node("fast", price=10), gpu_node("cheap", 0.6, price=1))), known((0, 1000, GPU))
-    assert starts(trace, topology, DualPolicy(objective={"fee": 0}))["1"][0] == "fast"
-    assert starts(trace, topology, DualPolicy(objective={"fee": 2}))["1"][0] == "cheap"
+    assert starts(trace, topology, released(objective={"fee": 0}))["1"][0] == "fast"
+    assert starts(trace, topology, released(objective={"fee": 2}))["1"][0] == "cheap"
 
 
 @pytest.mark.parametrize("told", [{}, {"limit": 7200}, {"estimate": 7200}])
 def test_jobs_typed_one_after_another_start_at_once_while_there_is_room(told):
-    core = Core(DualPolicy())
+    core = Core(released())
     core.step([NodeJoined(0, gpu_node("box", gpus=4))])
     for number in range(1, 5):
         core.step([Submitted(number, Job(number, GPU, number, **told))])
@@ -165,7 +170,7 @@ def test_jobs_typed_one_after_another_start_at_once_while_there_is_room(told):
 
 
 def test_a_long_backlog_of_one_kind_hides_no_job_of_another():
-    core = Core(DualPolicy())
+    core = Core(released())
     core.step([NodeJoined(0, gpu_node("box"))])
     core.step([Submitted(0, Job(n, GPU, 0, estimate=10)) for n in range(1, 300)])
     core.step([Submitted(1, Job(300, Request(), 1, estimate=1e6))])
@@ -188,23 +193,23 @@ def test_a_burst_that_follows_one_long_run_is_not_left_behind_its_later_like(nam
 
 def test_what_it_has_learnt_survives_a_restart():
     topology, trace = gpu_cluster(2, 60)
-    taught, restarted = DualPolicy(), DualPolicy()
+    taught, restarted = released(), released()
     simulate(trace, topology, taught)
     memory = json.loads(json.dumps(taught.memory(), allow_nan=False))
     restarted.recall(memory)
-    assert restarted.memory() == taught.memory() != DualPolicy().memory()
+    assert restarted.memory() == taught.memory() != released().memory()
     assert Simulation(trace, topology, restarted).advance()
 
 
 def test_weights_of_another_network_are_refused(tmp_path):
-    shipped = read_policy_file(SHIPPED_WEIGHTS)
+    shipped = read_policy_file(RELEASED_WEIGHTS)
     write_policy_file(tmp_path / "odd", PolicyFile(shipped.description, shipped.weights | {"job_in": np.zeros(3)}))
     with pytest.raises(InputError, match="odd: the weights do not have the shapes"):
-        DualPolicy(tmp_path / "odd")
+        TrainedPricesPolicy(tmp_path / "odd")
 
 
 def test_the_shipped_agents_beat_the_heuristics_on_a_trace_that_they_never_saw(only_if_slow, scenarios):
-    assert read_policy_file(SHIPPED_WEIGHTS).description.training_data.startswith("generated")
+    assert read_policy_file(RELEASED_WEIGHTS).description.training_data.startswith("generated")
 
     def mean_jct(policy):
         figures = []
@@ -215,7 +220,7 @@ def test_the_shipped_agents_beat_the_heuristics_on_a_trace_that_they_never_saw(o
         return geometric_mean(figures)
 
     planner = mean_jct(Planner)
-    assert mean_jct(DualPolicy) < 0.95 * planner < mean_jct(Sjf)
+    assert mean_jct(released) < 0.95 * planner < mean_jct(Sjf)
 
 
 def test_the_priced_planner_leaves_the_fast_device_to_the_jobs_that_gain_most_from_it():

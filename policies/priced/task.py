@@ -18,13 +18,14 @@ from duetto.platform.simulation.simulator import simulate
 from duetto.platform.topology import NonNegative
 from duetto.platform.workloads.sessions import Workload
 from duetto.platform.workloads.varied import FAMILIES, Scenario
-from duetto.policies.dual.exploration import ExploringAgents, Noise, Step, log_density
-from duetto.policies.dual.network import Architecture, NetworkAgents
-from duetto.policies.dual.objective import Objective
-from duetto.policies.dual.policy import KIND, BookingPolicy
-from duetto.policies.dual.trainable import TrainableAgents
 from duetto.policies.heuristics.backfilling import Saf
 from duetto.policies.heuristics.planner import Planner
+from duetto.policies.objective import Objective
+from duetto.policies.priced.exploration import ExploringAgents, Noise, Step, log_density
+from duetto.policies.priced.network import Architecture, NetworkAgents
+from duetto.policies.priced.policy import BookingPolicy
+from duetto.policies.priced.trainable import TrainableAgents
+from duetto.policies.priced.trained import KIND
 from duetto.policies.training.task import Nest, Rollout, Task, Weights
 
 _ROUNDS_KEPT = 12  # of an episode; they share its noise and its return, so more would add little
@@ -34,7 +35,7 @@ _CLEAR_GAP = 0.02  # returns level off beyond this gap in cost, so that chaotic 
 _REPORTED = ("mean_jct", "p99_jct", "mean_bounded_slowdown", "mean_fee", "max_wait")
 
 
-class DualTask(Task):
+class PricesTask(Task):
     """Episodes come from the `workload` on the `topology` or, if `families` gives shares, from random clusters."""
 
     kind = KIND

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from duetto.platform.core.jobs import Job
 from duetto.platform.core.placement import nearest, one_per_node
 from duetto.platform.core.policy import View
-from duetto.policies.dual.lanes import Lane
-from duetto.policies.dual.pricing import Quote
+from duetto.policies.priced.lanes import Lane
+from duetto.policies.priced.pricing import Quote
 
 Offer = tuple[float, float, int]  # cost, seconds to wait, and the site's position in the auction
 

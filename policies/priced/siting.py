@@ -9,13 +9,13 @@ from duetto.platform.core.jobs import Job, Request
 from duetto.platform.core.layout import Mask
 from duetto.platform.core.policy import View
 from duetto.platform.units import MILLI
-from duetto.policies.dual.market import Market
-from duetto.policies.dual.outlook import NEARLY_BEST, Outlook
-from duetto.policies.dual.pricing import Quote
-from duetto.policies.dual.releases import Releases
 from duetto.policies.estimators.beliefs import Beliefs
 from duetto.policies.estimators.node_speeds import Floats
 from duetto.policies.heuristics.fragmentation import Fragmentation
+from duetto.policies.priced.market import Market
+from duetto.policies.priced.outlook import NEARLY_BEST, Outlook
+from duetto.policies.priced.pricing import Quote
+from duetto.policies.priced.releases import Releases
 
 Positions = NDArray[np.intp]  # among a market's sites
 

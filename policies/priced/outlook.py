@@ -5,9 +5,9 @@ import math
 from bisect import bisect_right
 
 from duetto.platform.units import MILLI
-from duetto.policies.dual.market import Market
-from duetto.policies.dual.pricing import Quote
-from duetto.policies.dual.releases import Releases
+from duetto.policies.priced.market import Market
+from duetto.policies.priced.pricing import Quote
+from duetto.policies.priced.releases import Releases
 
 _DEPTH = 96  # releases of each model that are looked ahead to
 _KEPT = 0.02  # mean run times for which they are not looked up again

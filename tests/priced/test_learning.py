@@ -4,10 +4,10 @@ import torch
 import tree
 
 from duetto.platform.workloads.sessions import Sessions
-from duetto.policies.dual.exploration import ExploringAgents, Noise
-from duetto.policies.dual.network import Architecture, NetworkAgents, parameter_shapes
-from duetto.policies.dual.spaces import CONTEXT_FEATURES, JOB_FEATURES, SITE_FEATURES, Observation
-from duetto.policies.dual.task import DualTask
+from duetto.policies.priced.exploration import ExploringAgents, Noise
+from duetto.policies.priced.network import Architecture, NetworkAgents, parameter_shapes
+from duetto.policies.priced.spaces import CONTEXT_FEATURES, JOB_FEATURES, SITE_FEATURES, Observation
+from duetto.policies.priced.task import PricesTask
 
 TOPOLOGY = {"nodes": [{"name": m, "cpus": 8, "devices": [{"kind": "gpu", "model": m, "count": 2}]} for m in "ab"]}
 
@@ -27,7 +27,7 @@ def random_observation(jobs):
 
 @pytest.mark.parametrize("attention", [True, False])
 def test_torch_on_padded_batches_agrees_with_numpy_as_served(attention):
-    task = DualTask(TOPOLOGY, Sessions(jobs=30, load=3), network={"attention": attention})
+    task = PricesTask(TOPOLOGY, Sessions(jobs=30, load=3), network={"attention": attention})
     weights, network = random_weights(task.architecture), task.network()
     network.load_state_dict(tree.map_structure(torch.from_numpy, weights))
     rollout = task.collect(weights, 5)

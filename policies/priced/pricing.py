@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from duetto.policies.dual import spaces
-from duetto.policies.dual.candidates import Candidate
-from duetto.policies.dual.market import BURST_GAP
-from duetto.policies.dual.rounds import Round
-from duetto.policies.dual.spaces import MAX_OUTPUT, Actions, Term
 from duetto.policies.estimators.node_speeds import Floats
+from duetto.policies.priced import spaces
+from duetto.policies.priced.candidates import Candidate
+from duetto.policies.priced.market import BURST_GAP
+from duetto.policies.priced.rounds import Round
+from duetto.policies.priced.spaces import MAX_OUTPUT, Actions, Term
 
 _RECENT_SHARE = 0.35  # of the recent rate of arrivals, in the rate expected
 _LONGEST_PAUSE = 0.01  # no job waits for a burst once it has waited for this share of its length

@@ -7,14 +7,14 @@ from itertools import accumulate
 from duetto.platform.core.jobs import Request
 from duetto.platform.core.policy import Proposal, View
 from duetto.platform.units import MILLI
-from duetto.policies.dual.auction import Auction
-from duetto.policies.dual.lanes import Lane
-from duetto.policies.dual.market import Market
-from duetto.policies.dual.outlook import ModelQueues
-from duetto.policies.dual.pricing import Quote
-from duetto.policies.dual.releases import Releases
-from duetto.policies.dual.room import RoomFinder
-from duetto.policies.dual.siting import Offer, Positions, Siting
+from duetto.policies.priced.auction import Auction
+from duetto.policies.priced.lanes import Lane
+from duetto.policies.priced.market import Market
+from duetto.policies.priced.outlook import ModelQueues
+from duetto.policies.priced.pricing import Quote
+from duetto.policies.priced.releases import Releases
+from duetto.policies.priced.room import RoomFinder
+from duetto.policies.priced.siting import Offer, Positions, Siting
 
 _OVERDUE, _LEAST_SLEEP = 1.5, 1.0
 # In a large market a device comes free soon, so of the jobs with no room only a few wide or urgent ones are booked.

@@ -3,7 +3,7 @@
 import math
 from bisect import insort
 
-from duetto.policies.dual.releases import Release
+from duetto.policies.priced.releases import Release
 
 _WORST_CASE = 0.05  # the chance, priced in, that a job runs as long as it may
 

@@ -3,7 +3,7 @@
 import math
 
 from duetto.platform.core.jobs import Job
-from duetto.policies.dual.pricing import Quote
+from duetto.policies.priced.pricing import Quote
 
 _STANDING_TIME = 0.1  # mean run times for which quotes may be used again
 _LEAST_SECONDS = 0.25  # or pricing very short jobs would take as long as running them

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from duetto.policies.dual.exploration import log_density
-from duetto.policies.dual.network import OUTPUT_LAYERS, Architecture, dense, effective, forward, parameter_shapes
+from duetto.policies.priced.exploration import log_density
+from duetto.policies.priced.network import OUTPUT_LAYERS, Architecture, dense, effective, forward, parameter_shapes
 from duetto.policies.training.task import Judgement
 
 
