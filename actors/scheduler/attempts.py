@@ -1,15 +1,18 @@
-"""Between the core's runs, the store's attempts and the workers' launches."""
+"""Converts between the core's runs, the store's attempts and the workers' launches."""
 
+import signal
 from collections.abc import Mapping
 from functools import lru_cache
 
 import msgspec
+from google.protobuf.message import DecodeError
 
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.specs import DEFAULT_GRACE, shown_name
 from duetto.platform.core.events import AttemptKey
-from duetto.platform.core.jobs import Request, Run, Share
-from duetto.platform.launch.messages import Launch
+from duetto.platform.core.jobs import Outcome, Run, Share
+from duetto.platform.errors import DuettoError
+from duetto.platform.launch.messages import INTERRUPTIONS, Launch, StopRequest
 from duetto.platform.store.queries import JobRow
 from duetto.platform.topology import DeviceGroup, Node
 from duetto.platform.units import MILLI
@@ -17,23 +20,20 @@ from duetto.platform.units import MILLI
 
 @lru_cache(maxsize=64)
 def parse_spec(serialised: bytes) -> pb.JobSpec:
-    """Shared between callers, so never to be changed."""
-    return pb.JobSpec.FromString(serialised)
+    """Callers share the message, so they must not change it."""
+    try:
+        return pb.JobSpec.FromString(serialised)
+    except DecodeError as error:
+        raise DuettoError("a job's record in the store is damaged; restart the service to have it repaired") from error
 
 
-def grace_of(row: JobRow) -> float:
+def stop_request(row: JobRow, attempt: int, outcome: Outcome) -> StopRequest:
     spec = parse_spec(row.spec)
-    return spec.grace if spec.HasField("grace") else DEFAULT_GRACE
+    number = _stop_signal(spec) if outcome in INTERRUPTIONS else signal.SIGTERM.value
+    return StopRequest(row.id, attempt, outcome, _grace(spec), number, only_if_waiting=outcome is Outcome.RETURNED)
 
 
-def launch_of(
-    row: JobRow,
-    attempt: int,
-    request: Request,
-    shares: tuple[Share, ...],
-    environment: dict[bytes, bytes],
-    lane: AttemptKey | None,
-) -> Launch:
+def launch_of(row: JobRow, run: Run, environment: dict[bytes, bytes], prefetch_queue: AttemptKey | None) -> Launch:
     spec = parse_spec(row.spec)
     variables = [variable.partition(b"=")[::2] for variable in spec.environment]
     variables += [(b"DUETTO_JOB_NAME", shown_name(spec).replace(b"\0", b"")), (b"DUETTO_USER", row.user.encode())]
@@ -41,17 +41,18 @@ def launch_of(
         variables += [(b"DUETTO_ARRAY_ID", b"%d" % row.parent), (b"DUETTO_ARRAY_INDEX", b"%d" % row.array_index)]
     return Launch(
         job=row.id,
-        attempt=attempt,
-        request=request,
-        shares=shares,
+        attempt=run.attempt,
+        request=run.job.request,
+        shares=run.shares,
         command=tuple(spec.command),
         directory=spec.directory,
         environment=environment,
         variables=tuple(variables),
         limit=spec.time_limit or None,
-        grace=grace_of(row),
+        grace=_grace(spec),
         umask=row.umask,
-        lane=lane,
+        prefetch_queue=prefetch_queue,
+        stop_signal=_stop_signal(spec),
     )
 
 
@@ -82,6 +83,14 @@ def charges(run: Run, seconds: float, nodes: Mapping[str, Node]) -> dict[str, tu
         price = group.price if group else node.cpu_price
         totals[share.model] = (used + device_seconds, fee + device_seconds * price / 3600)
     return totals
+
+
+def _grace(spec: pb.JobSpec) -> float:
+    return spec.grace if spec.HasField("grace") else DEFAULT_GRACE
+
+
+def _stop_signal(spec: pb.JobSpec) -> int:
+    return spec.stop_signal or signal.SIGTERM.value
 
 
 def _devices(node: Node, model: str) -> DeviceGroup | None:

@@ -9,13 +9,14 @@ from typing import Protocol
 from duetto.actors.scheduler.attempts import decode_shares, parse_spec
 from duetto.actors.scheduler.loop import SchedulerLoop
 from duetto.actors.scheduler.submissions import Accepted
-from duetto.actors.scheduler.views import attempt_view, job_view
+from duetto.actors.scheduler.views import job_view, shown_reason
 from duetto.platform.api import limits
 from duetto.platform.api.access import Caller
 from duetto.platform.api.errors import NotFoundError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.specs import STATES
 from duetto.platform.errors import DuettoError, InputError
+from duetto.platform.launch.messages import INTERRUPTIONS
 from duetto.platform.store.queries import AttemptRow, JobRow, JobSummary
 from duetto.platform.store.writer import storable
 
@@ -23,8 +24,8 @@ log = logging.getLogger(__name__)
 
 _LOG_CHUNK = 1024**2
 _LOG_PAUSES = (0.02, 0.5)  # between looks at a quiet job's output: the first, and the longest
-_NODE_PATIENCE = 15.0
-_RECALL_PATIENCE = 3.0
+_NODE_WAIT_SECONDS = 15.0
+_RECALL_WAIT_SECONDS = 3.0
 _PAGE_BYTES = 3 * 1024**2  # gRPC clients take 4 MiB by default
 
 
@@ -50,9 +51,7 @@ class JobCalls:
         return pb.SubmitManyReply(ids=accepted.ids, environment_digest=accepted.environment_digest)
 
     async def status(self, caller: Caller, request: pb.JobId) -> pb.Job:
-        job = job_view(self._queries.job(request.id), caller, self._queries, with_command=True)
-        job.history.extend(map(attempt_view, self._queries.attempts(request.id)))
-        return job
+        return job_view(self._queries.job(request.id), caller, self.scheduler, with_command=True, with_history=True)
 
     async def list_jobs(self, caller: Caller, request: pb.ListRequest) -> pb.JobList:
         if not 0 <= request.page_size <= limits.BATCH:
@@ -65,17 +64,22 @@ class JobCalls:
             if size > _PAGE_BYTES:
                 page.next_cursor = page.jobs[-1].id
                 break
-            page.jobs.append(job_view(row, caller, self._queries, with_command=request.with_commands))
-            size += len(row.spec) + 200
+            job = job_view(
+                row, caller, self.scheduler, with_command=request.with_commands, with_history=request.with_history
+            )
+            page.jobs.append(job)
+            size += job.ByteSize()
         return page
 
     async def wait(self, caller: Caller, request: pb.WaitRequest) -> pb.JobList:
+        if math.isnan(request.timeout):
+            raise InputError("the timeout is not a number")
         ids, clock = list(request.ids), self.scheduler.clock
         deadline = clock() + request.timeout if request.HasField("timeout") else math.inf
         while (late := [job.id for job in self._summaries(ids) if job.state <= pb.RUNNING]) and clock() < deadline:
             await self.loop.until_ended(late, None if math.isinf(deadline) else deadline - clock())
         rows = self._queries.jobs(ids)
-        return pb.JobList(jobs=[job_view(rows[job], caller, self._queries, with_command=False) for job in ids])
+        return pb.JobList(jobs=[job_view(rows[job], caller, self.scheduler, with_command=False) for job in ids])
 
     async def logs(self, caller: Caller, request: pb.LogsRequest) -> AsyncIterator[pb.LogChunk]:
         row = self._queries.job(request.id)
@@ -104,7 +108,8 @@ class JobCalls:
         row = self._queries.job(request.id)
         answer = pb.Explanation(state=row.state, code="not_waiting")
         if row.state > pb.RUNNING:
-            answer.message = f"it has ended: {STATES[row.state]}" + (f" ({row.reason})" if row.reason else "")
+            reason = shown_reason(row, caller)
+            answer.message = f"it has ended: {STATES[row.state]}" + (f" ({reason})" if reason else "")
         elif row.state == pb.RUNNING and row.allocation:
             answer.message = f"it is running on {', '.join(share.node for share in decode_shares(row.allocation))}"
         elif self.scheduler.blocked:
@@ -116,6 +121,8 @@ class JobCalls:
             answer.MergeFrom(
                 pb.Explanation(code=found.reason, message=storable(found.detail), expected_start=found.expected_start)
             )
+        if row.state <= pb.RUNNING and row.attempts:
+            _add_progress(answer, await self.status(caller, request))
         return answer
 
     async def cancel(self, caller: Caller, request: pb.JobIds) -> pb.Empty:
@@ -166,9 +173,9 @@ class JobCalls:
         return accepted
 
     async def _read(self, attempt: AttemptRow, request: pb.LogsRequest, offset: int) -> bytes:
-        """Rides out a worker's restart. One who follows a job goes on without the output of a node that is away."""
+        """Waits while a worker restarts. A caller who follows the job does without an absent node's output."""
         node = decode_shares(attempt.allocation)[request.rank].node
-        deadline = self.scheduler.clock() + _NODE_PATIENCE
+        deadline = self.scheduler.clock() + _NODE_WAIT_SECONDS
         while True:
             try:
                 return await self._logs.read_log(node, attempt.job, attempt.number, request.rank, offset, _LOG_CHUNK)
@@ -204,18 +211,32 @@ class JobCalls:
         return jobs
 
     async def _until_taken_back(self, jobs: Sequence[JobSummary]) -> None:
-        """A job that was handed ahead could begin until its worker has heard, so the reply waits for that."""
-        ahead = self.scheduler.handed_ahead()
+        """A job in a prefetch queue could begin until its worker hears of the change, so the reply waits for that."""
+        ahead = self.scheduler.prefetched()
         ours = {other for job in jobs for other in ahead if job.id <= other <= job.id + job.tasks}
-        deadline = self.scheduler.clock() + _RECALL_PATIENCE
+        deadline = self.scheduler.clock() + _RECALL_WAIT_SECONDS
         while ours and self.scheduler.clock() < deadline:
             await asyncio.sleep(0.005)
-            ours &= self.scheduler.handed_ahead()
+            ours &= self.scheduler.prefetched()
 
     def _changed(self, how: str, caller: Caller, ids: Sequence[int]) -> pb.Empty:
         log.info(how, extra={"user": caller.user, "jobs": ids[:20], "count": len(ids)})
         self.loop.settle()
         return pb.Empty()
+
+
+def _add_progress(answer: pb.Explanation, job: pb.Job) -> None:
+    """Say how far a job that has begun has come, and why it was last stopped."""
+    for field in ("progress", "expected_end"):
+        if job.HasField(field):
+            setattr(answer, field, getattr(job, field))
+    last = job.history[-1] if job.history else pb.Attempt()
+    if last.outcome in INTERRUPTIONS:
+        answer.message += f"; it was {last.outcome} in attempt {last.number}" + (last.reason and f": {last.reason}")
+    elif last.reason and not last.outcome:
+        answer.message += f", and is being stopped: {last.reason}"
+    if job.not_stoppable:
+        answer.message += f"; {job.not_stoppable}"
 
 
 def _check_logs_request(caller: Caller, request: pb.LogsRequest, row: JobRow) -> None:

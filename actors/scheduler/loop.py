@@ -8,20 +8,20 @@ from contextlib import suppress
 
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.platform.api.errors import ExhaustedError
-from duetto.platform.launch.messages import AttemptResult
+from duetto.platform.launch.messages import AttemptResult, ProgressReport
 from duetto.platform.topology import Node
 
 _RETRY_SECONDS = 1.0  # of a commit that failed
 
 
 def steady_clock() -> Callable[[], float]:
-    """Unix time as of now, from here on deaf to any setting of the system's clock."""
+    """A clock that starts at the present Unix time, and ignores later changes to the system's clock."""
     offset = time.time() - time.monotonic()
     return lambda: offset + time.monotonic()
 
 
 class SchedulerLoop:
-    """Also the worker manager's listener. `fail` is given any error that leaves the core and the store out of step."""
+    """It is also the worker manager's listener. `fail` gets any error that makes the core and the store disagree."""
 
     scheduler: Scheduler
 
@@ -37,13 +37,20 @@ class SchedulerLoop:
         scheduler.on_ended.append(self._wake_waiters)
 
     def node_up(self, node: Node) -> None:
-        self._feed(lambda: self.scheduler.node_up(node))
+        self._deliver(lambda: self.scheduler.node_up(node))
 
     def node_down(self, name: str, reason: str) -> None:
-        self._feed(lambda: self.scheduler.node_down(name, reason))
+        self._deliver(lambda: self.scheduler.node_down(name, reason))
+
+    def progressed(self, reports: list[ProgressReport]) -> None:
+        """A report needs no decision and no commit, so it wakes nothing."""
+        try:
+            self.scheduler.progressed(reports)
+        except Exception as error:
+            self._fail(error)
 
     def ended(self, results: list[AttemptResult]) -> None:
-        self._feed(lambda: self.scheduler.ended(results))
+        self._deliver(lambda: self.scheduler.ended(results))
 
     def wake(self) -> None:
         self._soon = self._soon or self._event_loop.call_soon(self._flush)
@@ -55,7 +62,7 @@ class SchedulerLoop:
             raise ExhaustedError(f"{self.scheduler.blocked}; the change is in force, but not saved until there is room")
 
     async def until_ended(self, jobs: Collection[int], timeout: float | None) -> None:
-        """Returns at the timeout, or when all these unfinished jobs may have ended: look again."""
+        """Returns at the timeout, or when all these unfinished jobs may have ended. The caller must check."""
         waiter = (set(jobs), asyncio.Event())
         for job in waiter[0]:
             self._waiters[job].append(waiter)
@@ -75,9 +82,9 @@ class SchedulerLoop:
                 if not remaining:
                     done.set()
 
-    def _feed(self, tell: Callable[[], None]) -> None:
+    def _deliver(self, event: Callable[[], None]) -> None:
         try:
-            tell()
+            event()
         except Exception as error:
             self._fail(error)
         self.wake()

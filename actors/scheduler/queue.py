@@ -15,8 +15,11 @@ from duetto.platform.api.errors import NotFoundError, UnavailableError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.specs import STATES, check_names
 from duetto.platform.errors import InputError
+from duetto.platform.store.store import DAY
 
 log = logging.getLogger(__name__)
+
+_REPAIRS_SHOWN_FOR = 7 * DAY
 
 
 class Queue(JobCalls):
@@ -38,6 +41,8 @@ class Queue(JobCalls):
         info = pb.ServiceInfo(policy=self._policies.info(), jobs=counts, user=caller.user, admin=caller.admin)
         info.MergeFrom(self.fixed_info)
         info.totals.update(self.scheduler.totals)
+        recently = self.scheduler.clock() - _REPAIRS_SHOWN_FOR
+        info.warnings.extend(note for time, note in self._store.setting("repairs", []) if time > recently)
         if self.scheduler.blocked:
             info.warnings.append(f"no job can start: {self.scheduler.blocked}")
         if self.scheduler.paused:

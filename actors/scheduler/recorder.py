@@ -1,4 +1,4 @@
-"""Turns the core's commands into writes to the store, and into orders that wait until those writes are durable."""
+"""Turns the core's commands into writes to the store, and into messages that go to workers once those are durable."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core import events
 from duetto.platform.core.events import AttemptKey
 from duetto.platform.core.jobs import JobState, Outcome, Run
-from duetto.platform.launch.messages import AttemptResult, Launch, StopRequest
+from duetto.platform.launch.messages import INTERRUPTIONS, AttemptResult, Launch, StopRequest
 from duetto.platform.store.queries import AttemptRow, Queries
 from duetto.platform.store.store import Store
 from duetto.platform.store.writer import JobWriter
@@ -30,19 +30,20 @@ class AttemptRunner(Protocol):
 
 class Recorder:
     def __init__(
-        self, store: Store, writer: JobWriter, queries: Queries, nodes: Mapping[str, Node], executor: AttemptRunner
+        self, store: Store, writer: JobWriter, queries: Queries, nodes: Mapping[str, Node], runner: AttemptRunner
     ) -> None:
         self.arrays: dict[int, int] = {}  # how many tasks each unfinished array has
-        self.lane_of: dict[int, AttemptKey] = {}  # by job, for every open attempt
-        self.began: dict[int, float] = {}  # by job, for open attempts that no longer wait in their lane
+        self.queue_of: dict[int, AttemptKey] = {}  # the prefetch queue of every open attempt, by job
+        self.began: dict[int, float] = {}  # by job, for open attempts that no longer wait in a prefetch queue
+        self.progress: dict[int, float] = {}  # by job, for open attempts that have reported any
         self.totals: dict[str, float] = defaultdict(float)
         self._store = store
         self._writer = writer
         self._queries = queries
         self._nodes = nodes
-        self._executor = executor
-        self._lanes: dict[AttemptKey, list[Run]] = defaultdict(list)  # the first runs; the rest wait behind it
-        # Kept back until the next commit:
+        self._runner = runner
+        self._queues: dict[AttemptKey, list[Run]] = defaultdict(list)  # The first of each is running.
+        # These are kept back until the next commit.
         self._acknowledgements: list[AttemptKey] = []
         self._launches: list[tuple[Run, AttemptKey | None]] = []
         self._stops: list[tuple[int, int, Outcome]] = []
@@ -53,20 +54,20 @@ class Recorder:
         really_ended: dict[int, float] = {}
         for command in commands:
             match command:
-                case events.Start(run, lane):
+                case events.Start(run, queue):
                     allocation = attempts.encode_allocation(run, self._nodes)
-                    self._writer.handed_over(run.job.id, run.attempt, allocation, lane)
-                    self._hand_over(run, lane)
-                    if lane is None:
+                    self._writer.launched(run.job.id, run.attempt, allocation, queue)
+                    self._queue_launch(run, queue)
+                    if queue is None:
                         self._begin(run, run.started)
                 case events.AttemptEnded(run):
                     really_ended[run.job.id] = self._end_attempt(command, result)
                 case events.Ended(job):
                     self._end(command, really_ended.get(job, command.time))
                 case events.Requeued(job, failures, not_before):
-                    self._writer.requeued(job, failures, not_before)
+                    self._writer.requeued(job, failures, not_before, None)
                 case events.Stop(job, attempt, _, outcome):
-                    self._writer.stopping(job, attempt, outcome)
+                    self._writer.stopping(job, attempt, outcome, "")
                     self._stops.append((job, attempt, outcome))
                 case events.Recall(job, attempt):
                     self._stops.append((job, attempt, Outcome.RETURNED))
@@ -74,8 +75,8 @@ class Recorder:
             self._acknowledgements.append((result.job, result.attempt))
 
     def adopt(self, run: Run, stored: AttemptRow) -> None:
-        """An attempt from before a restart. Give them in the order in which they were launched."""
-        self._hand_over(run, stored.lane)
+        """Take over an attempt from before a restart. Call it in the order in which they were launched."""
+        self._queue_launch(run, stored.prefetch_queue)
         if stored.started is not None:
             self.began[stored.job] = stored.started
         if stored.stopping:
@@ -87,19 +88,19 @@ class Recorder:
             self._ended.extend(range(array + 1, array + 1 + tasks))
 
     def recall_all(self) -> None:
-        waiting = (run for lane in self._lanes.values() for run in lane[1:])
+        waiting = (run for queue in self._queues.values() for run in queue[1:])
         self._stops += [(run.job.id, run.attempt, Outcome.RETURNED) for run in waiting]
 
     def act(self) -> list[int]:
-        """Call after a commit. Gives every job that may have ended in it."""
+        """Call it after a commit. Returns every job that may have ended in it."""
         # Acknowledgements go first: an attempt that was taken back is launched again under the same number.
         for job, attempt in self._acknowledgements:
-            self._executor.acknowledge(job, attempt)
+            self._runner.acknowledge(job, attempt)
         rows = self._queries.jobs([run.job.id for run, _ in self._launches]) if self._launches else {}
-        for run, lane in self._launches:
+        for run, queue in self._launches:
             row = rows[run.job.id]
             environment = self._queries.environment(row.environment)
-            self._executor.launch(attempts.launch_of(row, run.attempt, run.job.request, run.shares, environment, lane))
+            self._runner.launch(attempts.launch_of(row, run, environment, queue))
         ended, self._acknowledgements, self._launches, self._ended = self._ended, [], [], []
         self.send_stops()
         return ended
@@ -108,17 +109,14 @@ class Recorder:
         """Stopping what was launched needs no commit, so the job that fills the disk can still be cancelled."""
         unsent = {run.job.id for run, _ in self._launches}
         for job, attempt, outcome in self._stops:
-            if job not in unsent and job in self.lane_of:
-                grace = attempts.grace_of(self._queries.job(job))
-                self._executor.stop(
-                    StopRequest(job, attempt, outcome, grace, only_if_waiting=outcome is Outcome.RETURNED)
-                )
+            if job not in unsent and job in self.queue_of:
+                self._runner.stop(attempts.stop_request(self._queries.job(job), attempt, outcome))
         self._stops = [stop for stop in self._stops if stop[0] in unsent]
 
-    def _hand_over(self, run: Run, lane: AttemptKey | None) -> None:
-        self._launches.append((run, lane))
-        self.lane_of[run.job.id] = lane = lane or (run.job.id, run.attempt)
-        self._lanes[lane].append(run)
+    def _queue_launch(self, run: Run, queue: AttemptKey | None) -> None:
+        self._launches.append((run, queue))
+        self.queue_of[run.job.id] = queue = queue or (run.job.id, run.attempt)
+        self._queues[queue].append(run)
 
     def _begin(self, run: Run, time: float) -> None:
         if run.job.id not in self.began:
@@ -135,12 +133,17 @@ class Recorder:
             self._writer.attempt_ended(job.id, run.attempt, (start, end), ended.outcome, ended.exit_code, ended.detail)
             for model, (used, fee) in attempts.charges(run, end - start, self._nodes).items():
                 self._store.add_usage(end, job.user, model, 1, used, fee)
+            if job.id in self.progress:
+                self._writer.last_progress(job.id, run.attempt, self.progress[job.id])
+            if job.resumable and ended.outcome in INTERRUPTIONS:
+                self._writer.count_stop(job.id)
         else:
             self._writer.never_ran(job.id, run.attempt)
         self.began.pop(job.id, None)
-        lane = self.lane_of.pop(job.id)
-        if rest := [other for other in self._lanes.pop(lane) if other.job.id != job.id]:
-            self._lanes[lane] = rest
+        self.progress.pop(job.id, None)
+        queue = self.queue_of.pop(job.id)
+        if rest := [other for other in self._queues.pop(queue) if other.job.id != job.id]:
+            self._queues[queue] = rest
             self._begin(rest[0], ended.time)
         return end
 
@@ -152,9 +155,9 @@ class Recorder:
             self.totals[ended.state.value] += 1
 
 
-def _span(result: AttemptResult, handed_over: float, began: float, now: float) -> tuple[float, float]:
-    """When an attempt started and ended: by its node's account where that is plausible, since results can be late."""
+def _span(result: AttemptResult, launched: float, began: float, now: float) -> tuple[float, float]:
+    """When an attempt started and ended. Results can be late, so its node's times count if they are plausible."""
     start = result.started
-    if start is None or not min(handed_over, began) <= start <= now:
+    if start is None or not min(launched, began) <= start <= now:
         start = min(began, now - result.seconds)
     return start, min(now, start + result.seconds) if result.seconds else now

@@ -36,7 +36,7 @@ def restored_jobs(
         yield Restored(now, job, settled, taken=taken, worst=worst)
         for task in distinct:
             yield _restored(_as_stored(job.task(task.id), task), task, None, open_attempts.get(task.id), now)
-        if row.reason:  # an unfinished array has one only once it is cancelled
+        if row.reason:  # An unfinished array has a reason only once it is cancelled.
             yield Cancelled(now, row.id)
 
 
@@ -54,7 +54,8 @@ def _restored(
     underway = Underway(
         started=attempt.started or now,
         shares=decode_shares(attempt.allocation),
-        stopping=Outcome(attempt.stopping) if attempt.stopping else None,
-        lane=attempt.lane,
+        # An attempt that is only to be taken back, should it not have begun, is not being stopped.
+        stopping=Outcome(attempt.stopping) if attempt.stopping not in (None, Outcome.RETURNED) else None,
+        lane=attempt.prefetch_queue,
     )
     return Restored(now, job, settled, attempt.number, row.failures, underway=underway)

@@ -96,6 +96,7 @@ class Runtime:
         fixed_info.address, fixed_info.http_address, fixed_info.tls_ca, _ = endpoint
         fixed_info.version, fixed_info.started = version("duetto"), scheduler.clock()
         fixed_info.token_file, fixed_info.scheduler_pid = str(home.token), os.getpid()
+        fixed_info.rules = json.dumps(as_plain_data(settings.rules))
         fixed_info.links = json.dumps(as_plain_data(config.topology.links if config.topology else ()))
         self.queue.fixed_info = fixed_info
         await server.start()

@@ -5,6 +5,7 @@ It has no event loop, no Ray and no clock of its own, so the fault simulation dr
 
 import logging
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from duetto.actors.scheduler.recorder import AttemptRunner, Recorder
 from duetto.actors.scheduler.recovery import restored_jobs
@@ -14,7 +15,7 @@ from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core import events
 from duetto.platform.core.core import Core
 from duetto.platform.core.jobs import Run
-from duetto.platform.launch.messages import AttemptResult
+from duetto.platform.launch.messages import AttemptResult, ProgressReport
 from duetto.platform.store.queries import JobSummary, Queries
 from duetto.platform.store.store import DAY, Store
 from duetto.platform.store.writer import JobWriter
@@ -28,7 +29,7 @@ _FORGET_NODES_AFTER = 7 * DAY
 class Scheduler:
     """Tell it what happened, then `flush` once for the whole batch."""
 
-    def __init__(self, store: Store, core: Core, executor: AttemptRunner, clock: Callable[[], float]) -> None:
+    def __init__(self, store: Store, core: Core, runner: AttemptRunner, clock: Callable[[], float]) -> None:
         self.store = store
         self.core = core
         self.clock = clock
@@ -42,11 +43,11 @@ class Scheduler:
         self.on_ended: list[Callable[[list[int]], None]] = []  # after a commit: every job that may have ended
         self.on_flushed: list[Callable[[], None]] = []
         self._submissions = SubmissionHandler(store, self.writer, self.queries, core)
-        self._recorder = Recorder(store, self.writer, self.queries, self.nodes, executor)
+        self._recorder = Recorder(store, self.writer, self.queries, self.nodes, runner)
         self.totals = self._recorder.totals  # since it started
 
     def recover(self, *, same_topology: bool = True) -> None:
-        """Rebuild the core from the store, and hand every open attempt to the executor to adopt."""
+        """Rebuild the core from the store, and hand every open attempt to the runner to adopt."""
         now = self.clock()
         for stored in self.store.nodes():
             self.store.mark_away(stored.node.name, now)
@@ -58,8 +59,7 @@ class Scheduler:
             if closed:
                 self.closed[node.name] = (closed, reason)
                 self.core.apply(events.Drained(now, node.name, reason))
-        if usage := self.store.setting("fair_share"):
-            self.core.restore_usage(usage)
+        self._restore_learnt("fair_share", self.core.restore_usage)
         open_attempts = {attempt.job: attempt for attempt in self.queries.open_attempts()}
         runs = {}
         for event in restored_jobs(self.queries, open_attempts, now):
@@ -91,7 +91,7 @@ class Scheduler:
         self._apply(events.Cancelled(now, job.id))
 
     def hold(self, job: int, held: bool) -> None:
-        self.writer.set_held(job, held)
+        self.writer.set_held(job, held, self.clock())
         self._apply((events.Held if held else events.Released)(self.clock(), job))
 
     def set_priority(self, job: int, priority: int) -> None:
@@ -121,12 +121,18 @@ class Scheduler:
         self._apply(events.NodeJoined(self.clock(), node))
 
     def node_down(self, name: str, reason: str) -> None:
-        """Its attempts stay open: the executor reports them as lost, if it comes to that."""
+        """Its attempts stay open: the runner reports them as lost, if it comes to that."""
         if name in self.nodes:
             log.warning("node down", extra={"node": name, "reason": reason})
             self.away[name] = reason
             self.store.mark_away(name, self.clock())
             self._apply(events.NodeJoined(self.clock(), self.nodes[name], ready=False))
+
+    def progressed(self, reports: Sequence[ProgressReport]) -> None:
+        """Nothing is stored: a node keeps an attempt's latest report, and sends it again after a restart."""
+        for report in reports:
+            if report.job in self._recorder.queue_of:
+                self._recorder.progress[report.job] = report.done
 
     def ended(self, results: Sequence[AttemptResult]) -> None:
         """Results may be stale or repeated; the core ignores those."""
@@ -181,14 +187,25 @@ class Scheduler:
 
     def underway(self) -> list[int]:
         """Jobs that a worker has been given, and that have not been seen to end."""
-        return list(self._recorder.lane_of)
+        return list(self._recorder.queue_of)
 
-    def handed_ahead(self) -> set[int]:
-        """Those of them that still wait there, behind another."""
-        return self._recorder.lane_of.keys() - self._recorder.began.keys()
+    def prefetched(self) -> set[int]:
+        """The jobs that a worker has been given in advance, and that still wait there behind another."""
+        return self._recorder.queue_of.keys() - self._recorder.began.keys()
+
+    def reported_progress(self, job: int) -> float | None:
+        """The latest report of the job's open attempt."""
+        return self._recorder.progress.get(job)
 
     def began_at(self, job: int) -> float | None:
         return self._recorder.began.get(job)
+
+    def _restore_learnt(self, name: str, restore: Callable[[Any], None]) -> None:
+        try:
+            if saved := self.store.setting(name):
+                restore(saved)
+        except Exception:
+            log.exception("what had been learnt cannot be used, and is learnt afresh", extra={"saved_as": name})
 
     def _apply(self, *happened: events.Event) -> None:
         for event in happened:

@@ -1,8 +1,7 @@
 """Takes a submission: checks it, makes it durable, and only then makes events of it for the core."""
 
-import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,12 +14,13 @@ from duetto.platform.core.core import Core
 from duetto.platform.core.events import Submitted
 from duetto.platform.core.jobs import Job, JobState
 from duetto.platform.errors import InputError
+from duetto.platform.store.damage import digest_of
 from duetto.platform.store.queries import Queries
 from duetto.platform.store.store import Store
 from duetto.platform.store.writer import JobWriter, NewJob, NewSubmission
 from duetto.platform.units import format_size
 
-_RESERVE = 64 * 1024**2  # or a fiftieth of a small disk: kept for recording what becomes of accepted jobs
+_RESERVE = 64 * 1024**2  # This much, or 2% of a small disk, is kept for recording how accepted jobs end.
 
 
 class Accepted(NamedTuple):
@@ -50,18 +50,19 @@ class SubmissionHandler:
             raise InputError(f"one call takes from 1 to {limits.BATCH:,} jobs, not {len(jobs):,}")
         specs.check_names("the idempotency key", [key])
         serialised = [spec.SerializeToString(deterministic=True) for spec in jobs]
-        fingerprint = _digest(serialised)
+        fingerprint = digest_of(serialised)
         if key and (earlier := self._queries.submission(user, key)):
             return self._repeat(key, earlier, fingerprint, jobs)
         self._check_room()
         digest = self._environment_digest(user, context)
+        inherited = self._queries.variables(digest) if context.environment_digest else list(context.environment)
 
-        checked: dict[bytes, _Checked] = {}  # most large batches hold few different jobs
+        checked: dict[bytes, _Checked] = {}  # Most large batches hold few different jobs.
         new, events, job_id = [], [], self._writer.next_id
         for position, (spec, content) in enumerate(zip(jobs, serialised, strict=True)):
             if content not in checked:
                 try:
-                    checked[content] = self._check(content, context, user, now)
+                    checked[content] = self._check(content, context.directory, inherited, user, now)
                 except InputError as error:
                     raise InputError(f"job {position + 1} of the batch: {error}" if jobs[1:2] else error) from None
             job, settled, stored, name, indices = checked[content]
@@ -81,10 +82,11 @@ class SubmissionHandler:
         sizes = [1 + len(specs.array_indices(spec.array)) for spec in jobs]
         return Accepted(list(accumulate(sizes[:-1], initial=first)), self._queries.job(first).environment, [])
 
-    def _check(self, content: bytes, context: pb.Context, user: str, now: float) -> _Checked:
-        spec = pb.JobSpec(directory=context.directory)
+    def _check(self, content: bytes, directory: bytes, inherited: Sequence[bytes], user: str, now: float) -> _Checked:
+        spec = pb.JobSpec(directory=directory)
         spec.MergeFromString(content)
         specs.check_spec(spec)
+        specs.check_startable(spec, inherited)
         indices = specs.array_indices(spec.array)
         job = specs.core_job(spec, self._writer.next_id, user, now, len(indices))
         settled = None
@@ -101,7 +103,7 @@ class SubmissionHandler:
             if not self._queries.has_environment(user, context.environment_digest):
                 raise NotFoundError("that environment is no longer stored; send it again")
             return context.environment_digest
-        digest = _digest([user.encode(), *context.environment])
+        digest = digest_of([user.encode(), *context.environment])
         if not self._queries.has_environment(user, digest):
             specs.check_environment(context.environment)
         return digest
@@ -114,7 +116,3 @@ class SubmissionHandler:
                 f"the disk that holds {self._store.path} is full ({format_size(free)} left); "
                 "no job is lost, and new ones are accepted again once there is room"
             )
-
-
-def _digest(parts: Iterable[bytes]) -> bytes:
-    return hashlib.sha256(b"".join([b"%d:%b" % (len(part), part) for part in parts])).digest()[:16]

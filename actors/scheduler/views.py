@@ -9,16 +9,20 @@ from duetto.actors.scheduler.attempts import parse_spec
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.platform.api.access import Caller
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.api.specs import STATES
+from duetto.platform.api.specs import STATES, program_of
+from duetto.platform.core.jobs import Outcome
 from duetto.platform.core.nodes import NodeStatus
 from duetto.platform.formats.documents import as_plain_data
-from duetto.platform.store.queries import AttemptRow, JobRow, Queries
+from duetto.platform.store.queries import AttemptRow, JobRow
 from duetto.platform.store.writer import storable
 from duetto.platform.topology import DeviceGroup, Node
 from duetto.platform.units import MILLI
 
 
-def job_view(row: JobRow, caller: Caller, queries: Queries, *, with_command: bool) -> pb.Job:
+def job_view(
+    row: JobRow, caller: Caller, scheduler: Scheduler, *, with_command: bool, with_history: bool = False
+) -> pb.Job:
+    queries, is_owner = scheduler.queries, caller.owns(row.user)
     job = pb.Job(
         id=row.id,
         state=row.state,
@@ -28,33 +32,47 @@ def job_view(row: JobRow, caller: Caller, queries: Queries, *, with_command: boo
         user=row.user,
         priority=row.priority,
         held=row.held or (row.array_held and row.state == pb.PENDING),
-        reason=row.reason,
+        reason=shown_reason(row, caller),
         submitted=row.submitted,
         started=row.started,
         ended=row.ended,
         tag=row.tag,
         array_id=row.parent,
         array_index=row.array_index,
+        progress=row.progress,
+        stops=row.stops,
     )
-    job.MergeFrom(_from_spec(row.spec, caller.owns(row.user), with_command))
+    job.MergeFrom(_from_spec(row.spec, is_owner, with_command))
     if row.allocation and row.state != pb.PENDING:
         job.allocation.extend(_shares(row.allocation))
+    if row.state == pb.RUNNING:
+        job.MergeFrom(pb.Job(progress=scheduler.reported_progress(row.id)))
     if row.tasks:
         counts, started, exit_code = queries.task_summary(row)
         job.tasks.update({STATES[state].value: count for state, count in counts.items()})
         job.MergeFrom(pb.Job(started=started, exit_code=exit_code if row.ended else None))
+    if with_history:
+        job.history.extend(_attempt_view(attempt, is_owner) for attempt in queries.attempts(row.id))
+        after = [dependency.job for dependency in parse_spec(row.spec).after]
+        job.eligible = max(row.submitted, row.released or 0, (queries.last_end(after) or 0) if after else 0)
     return job
 
 
-def attempt_view(row: AttemptRow) -> pb.Attempt:
+def shown_reason(row: JobRow, caller: Caller) -> str:
+    """The reason for a failure may name the job's program, directory or bitstream, so only its owner gets it."""
+    return row.reason if caller.owns(row.user) or row.state != pb.FAILED else ""
+
+
+def _attempt_view(row: AttemptRow, is_owner: bool) -> pb.Attempt:
     return pb.Attempt(
         number=row.number,
         started=row.started or 0,
         ended=row.ended,
         outcome=row.outcome,
         exit_code=row.exit_code,
-        reason=row.reason,
+        reason=row.reason if is_owner or row.outcome not in (Outcome.FAILED, Outcome.LOST) else "",
         allocation=_shares(row.allocation),
+        progress=row.progress,
     )
 
 
@@ -105,18 +123,23 @@ def _free_by_group(node: Node, status: NodeStatus) -> Iterator[tuple[DeviceGroup
 
 
 @lru_cache(maxsize=64)
-def _from_spec(serialised: bytes, private: bool, with_command: bool) -> pb.Job:
+def _from_spec(serialised: bytes, is_owner: bool, with_command: bool) -> pb.Job:
     spec = parse_spec(serialised)
     job = pb.Job(
         resources=pb.Resources(nodes=1, cpus=1),
         time_limit=spec.time_limit or None,
         estimate=spec.estimate or None,
         speeds=spec.speeds,
+        resumable=spec.resumable,
+        preemptible=spec.preemptible,
+        program=program_of(spec),
     )
     job.resources.MergeFrom(spec.resources)
-    if private:
+    if is_owner:
         job.metadata.update(spec.metadata)
-    if private and with_command:
+    else:
+        job.resources.bitstream = spec.resources.bitstream.rpartition("/")[2]
+    if is_owner and with_command:
         job.command.extend(spec.command)
         job.directory = spec.directory
     return job

@@ -1,21 +1,23 @@
-"""The attempts that the scheduler has handed out, and how the results of a gang's members become one."""
+"""The attempts that the scheduler has sent to workers, and how the results of a gang's members become one."""
 
+import signal
 from dataclasses import dataclass, field
 
 from msgspec import structs
 
 from duetto.platform.core.jobs import Outcome
-from duetto.platform.launch.messages import AttemptResult, Launch, StopRequest
+from duetto.platform.launch.messages import INTERRUPTIONS, AttemptResult, Launch, StopRequest
 
 
 @dataclass(slots=True)
 class LaunchedAttempt:
-    """From its launch until its result is acknowledged."""
+    """An attempt, from its launch until its result is acknowledged."""
 
     launch: Launch
     stop: StopRequest | None = None
     results: dict[int, AttemptResult] = field(default_factory=dict)  # by rank
     given_up: tuple[int, ...] = ()  # the ranks whose nodes were out of reach
+    progress: dict[int, float] = field(default_factory=dict)  # by rank; the lowest rank counts for the gang
 
     @property
     def has_ended(self) -> bool:
@@ -25,15 +27,17 @@ class LaunchedAttempt:
         return [rank for rank in range(len(self.launch.shares)) if rank not in self.results]
 
     def result(self) -> AttemptResult:
-        """The first failure speaks for the gang."""
-        if len(self.results) == 1:
-            return self.results[0]
-        members = self.results.values()
-        failed = [rank for rank, result in self.results.items() if result.outcome is not Outcome.SUCCEEDED]
-        rank = min(failed, key=self._order_of_blame, default=0)
-        first = self.results[rank]
+        """A gang ends as its first member to fail did, unless it was interrupted."""
+        results = self.results
+        if self.progress and self.progress[min(self.progress)] >= 1:
+            results = {rank: self._with_own_outcome(result) for rank, result in results.items()}
+        if len(results) == 1:
+            return results[0]
+        failed = [rank for rank, result in results.items() if result.outcome is not Outcome.SUCCEEDED]
+        rank = min(failed, key=lambda rank: _order_of_blame(results[rank]), default=0)
+        first, members = results[rank], results.values()
         cause = first.reason or f"exit status {first.exit_code}"
-        to_blame = failed and first.outcome not in (Outcome.CANCELLED, Outcome.PREEMPTED)
+        to_blame = failed and first.outcome not in (Outcome.CANCELLED, *INTERRUPTIONS)
         return structs.replace(
             first,
             reason=f"rank {rank} on {self.launch.shares[rank].node}: {cause}" if to_blame else first.reason,
@@ -41,9 +45,21 @@ class LaunchedAttempt:
             seconds=max(result.seconds for result in members),
             cpu_seconds=sum(result.cpu_seconds for result in members),
             peak_memory=max(result.peak_memory for result in members),
+            killed=any(result.killed for result in members),
         )
 
-    def _order_of_blame(self, rank: int) -> bool:
-        """Results are in order of arrival, except after a restart; then those that we stopped still come last."""
-        result = self.results[rank]
-        return not result.reason and result.exit_code in (None, 137, 143)
+    def _with_own_outcome(self, result: AttemptResult) -> AttemptResult:
+        """The job had reported all its work as done, so an exit that the signal did not force is its real end."""
+        forced = (None, 128 + self.launch.stop_signal, 128 + signal.SIGKILL)
+        if result.outcome not in INTERRUPTIONS or result.exit_code in forced:
+            return result
+        return structs.replace(result, outcome=Outcome.FAILED if result.exit_code else Outcome.SUCCEEDED)
+
+
+def _order_of_blame(result: AttemptResult) -> tuple[bool, bool]:
+    """An interruption comes first: a member may crash when its peers exit, before its own signal arrives.
+
+    Otherwise results keep their order of arrival. A restart loses that order, so members that were ended by a signal
+    and give no reason come last.
+    """
+    return result.outcome not in INTERRUPTIONS, not result.reason and result.exit_code in (None, 137, 143)

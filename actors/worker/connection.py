@@ -12,8 +12,8 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from duetto.actors.worker.roles import Host
-from duetto.actors.worker.worker import Role, Worker, WorkerBatch
-from duetto.platform.launch.messages import AttemptResult, Member, NodeSettings, StopRequest
+from duetto.actors.worker.worker import Role, Worker, WorkerBatch, WorkerReply
+from duetto.platform.launch.messages import Member, NodeSettings, StopRequest
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.topology import Node
 
@@ -34,7 +34,7 @@ class ConnectionOwner(Protocol):
 
     def disconnected(self, connection: "WorkerConnection") -> None: ...
 
-    def reported(self, results: dict[MemberKey, AttemptResult]) -> None: ...
+    def reported(self, reply: WorkerReply) -> None: ...
 
 
 class WorkerConnection:
@@ -153,8 +153,7 @@ class WorkerConnection:
 
     async def _collect(self) -> None:
         while True:
-            if results := await self.call("collect", self._session):
-                self._owner.reported(results)
+            self._owner.reported(await self.call("collect", self._session))
 
 
 async def _first_failure(*loops: Awaitable[None]) -> None:

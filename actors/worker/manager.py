@@ -20,17 +20,18 @@ from ray.exceptions import RayError
 from duetto.actors.worker.attempts import LaunchedAttempt
 from duetto.actors.worker.connection import WorkerConnection
 from duetto.actors.worker.roles import Host, assign_roles, live_hosts
+from duetto.actors.worker.worker import WorkerReply
 from duetto.platform.core.jobs import Outcome
 from duetto.platform.errors import DuettoError
 from duetto.platform.home import write_private
-from duetto.platform.launch.messages import AttemptResult, Launch, Member, NodeSettings, StopRequest
+from duetto.platform.launch.messages import AttemptResult, Launch, Member, NodeSettings, ProgressReport, StopRequest
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.topology import Node, Topology
 from duetto.platform.workflows.sampling import Sample
 
 log = logging.getLogger(__name__)
 
-_SURVEY_SECONDS = 1.0
+_DISCOVERY_SECONDS = 1.0
 
 
 class WorkerListener(Protocol):
@@ -39,6 +40,9 @@ class WorkerListener(Protocol):
 
     def node_down(self, name: str, reason: str) -> None:
         """It takes no jobs for now. Its attempts may still be running; if it stays away, they end as lost."""
+
+    def progressed(self, reports: list[ProgressReport]) -> None:
+        """An attempt's last report comes before its result."""
 
     def ended(self, results: list[AttemptResult]) -> None:
         """Acknowledge each once it is stored."""
@@ -81,7 +85,7 @@ class WorkerManager:
         """Returns once the nodes that can be reached are up."""
         with suppress(FileNotFoundError):
             self._elsewhere = set(json.loads(self._machines_file.read_bytes()))
-        await self._survey()
+        await self._discover_machines()
         self._watching = asyncio.create_task(self._watch())
         await asyncio.gather(*(connection.settle() for connection in self._connections.values()))
 
@@ -152,7 +156,7 @@ class WorkerManager:
         return {node.name: samples for connection, samples in answered for node in connection.nodes}
 
     async def expected_on(self, nodes: list[Node]) -> list[MemberKey]:
-        # A worker forgets what it fences. That is safe only once the loss is stored.
+        # A worker stops and forgets what is not expected. That is safe only once the loss is stored.
         while any(key[2] in attempt.given_up for node in nodes for key, attempt in self._members[node.name].items()):
             await asyncio.sleep(0.05)
         for node in nodes:
@@ -183,7 +187,18 @@ class WorkerManager:
                 del self._up[node.name]
                 self._listener.node_down(node.name, connection.problem)
 
-    def reported(self, results: dict[MemberKey, AttemptResult]) -> None:
+    def reported(self, reply: WorkerReply) -> None:
+        reports = []
+        for (job, number, rank), report in reply.progress.items():
+            if (attempt := self._attempts.get((job, number))) and not attempt.has_ended:
+                attempt.progress[rank] = report.done
+                if rank == min(attempt.progress):
+                    reports.append(report)
+        if reports:
+            self._listener.progressed(reports)
+        self._note_results(reply.results)
+
+    def _note_results(self, results: dict[MemberKey, AttemptResult]) -> None:
         ended = []
         for (job, number, rank), result in results.items():
             attempt = self._attempts.get((job, number))
@@ -203,16 +218,16 @@ class WorkerManager:
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(_SURVEY_SECONDS)
+            await asyncio.sleep(_DISCOVERY_SECONDS)
             try:
-                await self._survey()
-                self._give_up_on_absentees()
+                await self._discover_machines()
+                self._give_up_on_absent_nodes()
                 for node in self._logs_to_delete.keys() & self._up.keys():
                     await self.delete_logs(node, [])
             except Exception:
                 log.exception("could not check on the nodes")
 
-    async def _survey(self) -> None:
+    async def _discover_machines(self) -> None:
         own_id = ray.get_runtime_context().get_node_id()
         hosts = live_hosts(await asyncio.to_thread(ray.nodes), own_id, self._hosts)
         if hosts == self._hosts:
@@ -244,12 +259,12 @@ class WorkerManager:
         self._hosts = hosts
 
     def _remember_machines(self, names: set[str]) -> None:
-        """So that after a restart, a machine that has yet to rejoin is waited for, not emulated."""
+        """After a restart, a machine that has yet to rejoin must be waited for, not emulated."""
         self._machines_file.parent.mkdir(0o700, exist_ok=True)
         write_private(self._machines_file, json.dumps(sorted(names)).encode())
         self._elsewhere = names
 
-    def _give_up_on_absentees(self) -> None:
+    def _give_up_on_absent_nodes(self) -> None:
         now = time.monotonic()
         for node in self._members.keys() - self._up.keys() - self._adopting.keys():
             if now - self._away_since.setdefault(node, now) >= self._lost_after:
@@ -261,4 +276,4 @@ class WorkerManager:
             if key[2] not in attempt.results:
                 attempt.given_up += (key[2],)
                 lost[key] = AttemptResult(key[0], key[1], Outcome.LOST, reason=reason)
-        self.reported(lost)
+        self._note_results(lost)

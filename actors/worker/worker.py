@@ -8,15 +8,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import ray
 from msgspec import Struct, structs
 
 from duetto.actors import ray_start
 from duetto.actors.ray_node import HOME_VARIABLE
 from duetto.platform.devices.discovery import Inventory, take_inventory
+from duetto.platform.devices.gpus import Gpu
 from duetto.platform.errors import DuettoError
 from duetto.platform.home import Home
 from duetto.platform.launch.executor import Executor
-from duetto.platform.launch.messages import AttemptResult, Member, NodeSettings, StopRequest
+from duetto.platform.launch.messages import AttemptResult, Member, NodeSettings, ProgressReport, StopRequest
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.launch.spool import Spool
 from duetto.platform.topology import Node
@@ -27,11 +29,11 @@ HEARTBEAT_SECONDS = 2.0
 
 
 class Role(Struct, frozen=True):
-    """What one machine stands for."""
+    """The nodes that one machine runs."""
 
     name: str
     declared: tuple[Node, ...] = ()
-    discover: bool = False  # it is also a node as it finds itself, under its own name
+    discover: bool = False  # If so, it is also a node under its own name, with the devices that it finds.
     labels: dict[str, str] = {}
 
 
@@ -41,6 +43,13 @@ class WorkerBatch(NamedTuple):
     acknowledged: list[MemberKey]
     launches: list[Member]
     stops: list[tuple[MemberKey, StopRequest]]
+
+
+class WorkerReply(NamedTuple):
+    """A member's last progress report comes no later than its result."""
+
+    progress: dict[MemberKey, ProgressReport]
+    results: dict[MemberKey, AttemptResult]
 
 
 class Superseded(DuettoError):
@@ -59,7 +68,7 @@ class Worker:
 
     @cached_property
     def _spool(self) -> Spool:
-        """Not opened in the constructor, where Ray would hide the cause of a failure."""
+        """It is not opened in the constructor, where Ray would hide the cause of a failure."""
         return Spool(self._folder)
 
     @cached_property
@@ -67,14 +76,16 @@ class Worker:
         return Executor(self._spool)
 
     async def open(self, role: Role, settings: NodeSettings, environment: dict[str, str]) -> tuple[str, list[Node]]:
-        """Begin a session. Gives the nodes that this machine runs, with what it lacks marked as emulated."""
+        """Begin a session. Returns the nodes that this machine runs, with what it lacks marked as emulated."""
         self._session = session = secrets.token_hex(8)
         found = self._found = self._found or await asyncio.to_thread(take_inventory)
         self._check(session)
+        if settings.ray_share:
+            found = structs.replace(found, gpus=self._reserved_gpus(found))
         nodes = [found.confirm(node) for node in role.declared]
         if role.discover:
             node = structs.replace(found.describe(role.name), labels=role.labels, rack=role.labels.get("rack"))
-            if share := settings.ray_share:  # Ray has already hidden the other GPUs
+            if share := settings.ray_share:
                 node = structs.replace(node, cpus=node.cpus * share, memory=Bytes((node.memory or 0) * share) or None)
             nodes.append(node)
         own = {"DUETTO_PYTHON": sys.executable, HOME_VARIABLE: str(self._home)}
@@ -95,11 +106,11 @@ class Worker:
         for key, stop in batch.stops:
             self._executor.stop(key, stop)
 
-    async def collect(self, session: str) -> dict[MemberKey, AttemptResult]:
-        """Returns as soon as there is a result, or else as a heartbeat."""
-        await self._executor.wait_for_results(HEARTBEAT_SECONDS)
+    async def collect(self, session: str) -> WorkerReply:
+        """Returns as soon as there is something to report, or else as a heartbeat."""
+        await self._executor.wait_for_change(HEARTBEAT_SECONDS)
         self._check(session)
-        return self._executor.take_results()
+        return WorkerReply(self._executor.take_progress(), self._executor.take_results())
 
     async def read_log(self, key: MemberKey, offset: int, limit: int) -> bytes:
         return await asyncio.to_thread(self._spool.read_log, key, offset, limit)
@@ -109,6 +120,15 @@ class Worker:
 
     async def counters(self) -> list[Sample]:
         return await asyncio.to_thread(take_samples, [gpu.uuid for gpu in self._found.gpus] if self._found else [])
+
+    def _reserved_gpus(self, found: Inventory) -> tuple[Gpu, ...]:
+        """The GPUs that Ray gave this actor. Ray hides the others, unless it gave none.
+
+        Ray may give a new actor other GPUs than the last one, whose jobs are still running. Each GPU that stays keeps
+        its number, so that it is not taken for a free one.
+        """
+        gpus = {gpu.uuid: gpu for gpu in found.gpus} if ray.get_gpu_ids() else {}
+        return tuple(gpus[uuid] for uuid in self._spool.in_earlier_order(list(gpus)))
 
     def _check(self, session: str) -> None:
         if session != self._session:

@@ -61,12 +61,12 @@ class SimulatedMachine:
                 entry.stop = stop
 
     def start_what_can(self) -> None:
-        busy = {member.lane for member in self.running()}
+        busy = {member.prefetch_queue for member in self.running()}
         for entry in self.entries.values():
-            if entry.member and not entry.running and not entry.result and entry.member.lane not in busy:
+            if entry.member and not entry.running and not entry.result and entry.member.prefetch_queue not in busy:
                 self.on_start(self, entry.member)
                 entry.running = True
-                busy.add(entry.member.lane)
+                busy.add(entry.member.prefetch_queue)
 
     def end_one(self, chance: Random) -> AttemptResult | None:
         if not (running := self.running()):

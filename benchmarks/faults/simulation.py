@@ -13,7 +13,7 @@ from benchmarks.faults.checker import BrokenPromiseError, Checker, require
 from benchmarks.faults.machines import SimulatedConnection, SimulatedMachine
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.actors.worker.manager import WorkerManager
-from duetto.actors.worker.worker import WorkerBatch
+from duetto.actors.worker.worker import WorkerBatch, WorkerReply
 from duetto.platform.api.errors import ExhaustedError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core.core import Core
@@ -230,7 +230,7 @@ class FaultSimulation:
             if fault == "results reordered":
                 self.chance.shuffle(arrived)
                 arrived, connection.replies = arrived[1:], arrived[:1]
-            self._workers.reported(dict(arrived))
+            self._workers.reported(WorkerReply({}, dict(arrived)))
             if fault == "results repeated" and self._results:
                 scheduler.ended([self.chance.choice(self._results)])
 

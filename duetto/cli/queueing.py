@@ -2,11 +2,13 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from duetto.cli.output import printable
 from duetto.client.results import JobStatus, Share
+from duetto.platform.units import format_duration
 
+_LONGEST_LINE = 1024**2  # A longer one is passed on in pieces.
 _NOT_ZERO = {"cancelled": 143, "timed_out": 124}  # as after SIGTERM, and as `timeout` has it
 
 
@@ -15,14 +17,64 @@ def exit_status(job: JobStatus) -> int:
     return 0 if job.state == "succeeded" else job.exit_code or _NOT_ZERO.get(job.state, 1)
 
 
-def write_output(chunks: Iterable[bytes]) -> None:
-    for chunk in chunks:
+def task_ids(job: JobStatus) -> Sequence[int]:
+    """The ids of an array's tasks, or else the job's own."""
+    return range(job.id + 1, job.id + 1 + sum(job.tasks.values())) or [job.id]
+
+
+def write_outputs(outputs: Sequence[Iterable[bytes]]) -> None:
+    """Copy one output byte for byte, or merge several line by line as they arrive."""
+    for chunk in outputs[0] if len(outputs) == 1 else _merged(outputs):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 
 
+def _merged(outputs: Sequence[Iterable[bytes]]) -> Iterator[bytes]:
+    import queue
+    import threading
+
+    arrived: queue.Queue[bytes | Exception | None] = queue.Queue(maxsize=16)
+
+    def read(output: Iterable[bytes]) -> None:
+        try:
+            for lines in _whole_lines(output):
+                arrived.put(lines)
+        except Exception as error:
+            arrived.put(error)
+        arrived.put(None)
+
+    for output in outputs:
+        threading.Thread(target=read, args=(output,), daemon=True).start()
+    for _ in outputs:
+        while (item := arrived.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+
+def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for chunk in chunks:
+        rest += chunk
+        end = len(rest) if len(rest) > _LONGEST_LINE else max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
+        yield rest[:end]
+        rest = rest[end:]
+    yield rest and rest + b"\n"
+
+
+def progress_text(done: float | None) -> str:
+    """Such as `42%`. It is rounded down, so that only finished work shows as 100%."""
+    return "" if done is None else f"{int(done * 100 + 1e-9)}%"
+
+
+def forecast_text(moment: float) -> str:
+    """Such as `2026-05-04 12:00:00, in about 3 min`."""
+    return f"{time_text(moment)}, in about {format_duration(round(max(moment - time.time(), 0)))}"
+
+
 def state_text(job: JobStatus) -> str:
-    return f"{job.state} (held)" if job.held and job.state == "pending" else job.state
+    note = "held" if job.held else "stopped" if job.stops else ""
+    return f"{job.state} ({note})" if note and job.state == "pending" else job.state
 
 
 def outcome_text(job: JobStatus) -> str:

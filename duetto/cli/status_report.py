@@ -1,13 +1,17 @@
 """What `duetto status` prints. Scripts call it in loops, so its plain form runs without loading Typer."""
 
 import shlex
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from duetto.cli.output import print_json, print_table
-from duetto.cli.queueing import outcome_text, place_text, print_fields, time_text
+from duetto.cli.queueing import forecast_text, outcome_text, place_text, print_fields, progress_text, time_text
 from duetto.client import Client
+from duetto.client.results import Attempt, JobStatus
 from duetto.platform.units import format_duration, format_size
+
+_ATTEMPT_COLUMNS = ["ATTEMPT", "STARTED", "TIME", "OUTCOME", "EXIT", "PROGRESS", "WHERE", "REASON"]
 
 
 def quick(words: Sequence[str]) -> bool:
@@ -30,6 +34,8 @@ def report(job_id: str, as_json: bool) -> None:
             ("id", job.id),
             ("name", job.name),
             ("state", outcome_text(job)),
+            ("progress", progress_text(job.progress)),
+            ("expected end", job.expected_end and forecast_text(job.expected_end)),
             ("tasks", ", ".join(f"{count:,} {state}" for state, count in job.tasks.items())),
             ("array", job.array_id and f"index {job.array_index} of array {job.array_id}"),
             ("user", job.user),
@@ -37,6 +43,7 @@ def report(job_id: str, as_json: bool) -> None:
             ("directory", job.directory),
             ("needs", _needs(job.resources)),
             ("time limit", job.time_limit and format_duration(job.time_limit)),
+            ("resumable", _resumable(job)),
             ("priority", job.priority or None),
             ("tag", job.tag),
             ("placed on", place_text(job.allocation)),
@@ -45,22 +52,27 @@ def report(job_id: str, as_json: bool) -> None:
             ("ended", job.ended and time_text(job.ended)),
         ]
     )
-    if job.history[1:] or (job.history and job.state == "pending"):
+    if job.history[1:] or (job.history and not job.done and (job.history[0].outcome or job.history[0].reason)):
         print()
-        print_table(
-            ["ATTEMPT", "STARTED", "OUTCOME", "EXIT", "WHERE", "REASON"],
-            [
-                [
-                    a.number,
-                    time_text(a.started),
-                    a.outcome or "running",
-                    a.exit_code or "",
-                    place_text(a.allocation),
-                    a.reason,
-                ]
-                for a in job.history
-            ],
-        )
+        print_table(_ATTEMPT_COLUMNS, map(_attempt_row, job.history), right=["TIME", "PROGRESS"])
+
+
+def _attempt_row(attempt: Attempt) -> list[object]:
+    return [
+        attempt.number,
+        time_text(attempt.started),
+        format_duration(max((attempt.ended or time.time()) - attempt.started, 0)),
+        attempt.outcome or ("stopping" if attempt.reason else "running"),
+        attempt.exit_code or "",
+        progress_text(attempt.progress),
+        place_text(attempt.allocation),
+        attempt.reason,
+    ]
+
+
+def _resumable(job: JobStatus) -> str:
+    stops = f"stopped {job.stops:,} time{'s' * (job.stops != 1)}" if job.stops else ""
+    return "; ".join(filter(None, ["yes", stops, job.not_stoppable])) if job.resumable else ""
 
 
 def _needs(resources: dict[str, Any]) -> str:

@@ -1,9 +1,13 @@
 """`duetto.Client`: the live queue, from Python."""
 
+import json
+import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
+
+from google.protobuf.message import Message
 
 from duetto.client.job_options import JobId, JobOptions, Word, caller_context, job_id, job_ids, job_spec
 from duetto.client.results import STATES, JobStatus, as_dict
@@ -14,7 +18,9 @@ from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.home import Home
 
-_BATCH_JOBS = 2_000  # the service answers nobody else while it takes one batch
+Request = TypeVar("Request", bound=Message)
+
+_BATCH_JOBS = 2_000  # The service answers nobody else while it takes one batch.
 
 
 class Client:
@@ -100,7 +106,9 @@ class Client:
 
     def wait(self, jobs: JobId | Iterable[JobId], timeout: float | None = None) -> list[JobStatus]:
         """The jobs, in the order given, once all have ended. Raises `WaitTimeoutError`, a `TimeoutError`."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        if timeout is not None and math.isnan(timeout):
+            raise InputError("the timeout is not a number")
+        deadline = None if timeout is None or timeout > limits.LONGEST else time.monotonic() + timeout
         ended: list[JobStatus] = []
         for ids in _chunks(jobs):
             # Jobs that have already ended are reported even if no time is left.
@@ -124,19 +132,24 @@ class Client:
         newest_first: bool = False,
         after: JobId = 0,
         limit: int | None = None,
+        history: bool = False,
     ) -> Iterator[JobStatus]:
         """Jobs that match every filter given, in order of id, from the one that follows `after`."""
-        request = pb.ListRequest(
+        request = _request(
+            pb.ListRequest,
             states=[_state(state) for state in ([states] if isinstance(states, str) else states)],
-            user=_text(user),
+            user=user,
             name=os.fsencode(name),
-            tag=_text(tag),
+            tag=tag,
             array_id=job_id(array),
-            node=_text(node),
+            node=node,
             newest_first=newest_first,
             cursor=job_id(after),
             with_commands=True,
+            with_history=history,
         )
+        if limit is not None and limit < 0:
+            raise InputError(f"the limit must be 0 or more, not {limit}")
         while limit != 0:
             request.page_size = min(limit or 1000, 1000)
             page = self._call("ListJobs", request, pb.JobList)
@@ -148,7 +161,7 @@ class Client:
 
     def stream_logs(self, job: JobId, *, follow: bool = True, attempt: int = 0, rank: int = 0) -> Iterator[bytes]:
         """A job's output, piece by piece. With `follow`, until the job has ended, through retries and restarts."""
-        request = pb.LogsRequest(id=job_id(job), follow=follow, attempt=attempt, rank=rank)
+        request = _request(pb.LogsRequest, id=job_id(job), follow=follow, attempt=attempt, rank=rank)
         outage = Outage(self._connection)
         while True:
             try:
@@ -164,7 +177,7 @@ class Client:
         return b"".join(self.stream_logs(job, follow=False, attempt=attempt, rank=rank))
 
     def why(self, job: JobId) -> dict[str, Any]:
-        """`state`, `code`, `message` and `expected_start`."""
+        """`state`, `code`, `message`, `expected_start`, `expected_end` and `progress`."""
         explanation = self._call("Why", pb.JobId(id=job_id(job)), pb.Explanation)
         return {**as_dict(explanation), "state": STATES[explanation.state]}
 
@@ -183,10 +196,8 @@ class Client:
         self._change("Delete", jobs)
 
     def set_priority(self, jobs: JobId | Iterable[JobId], priority: int) -> None:
-        if abs(priority) >= 2**31:
-            raise InputError(f"the priority {priority} is out of range")
         for ids in _chunks(jobs):
-            self._call("SetPriority", pb.SetPriorityRequest(ids=ids, priority=priority), pb.Empty)
+            self._call("SetPriority", _request(pb.SetPriorityRequest, ids=ids, priority=priority), pb.Empty)
 
     def info(self) -> dict[str, Any]:
         """What `duetto info --json` prints. Fails at once if no service is ready."""
@@ -197,6 +208,8 @@ class Client:
             "policy": policy["name"],
             "previous_policy": policy["previous"] or None,
             "fallbacks": policy["fallbacks"],
+            "policy_config": json.loads(policy["config"] or "{}"),
+            "rules": json.loads(info["rules"] or "{}"),
             "nodes": self.nodes(),
         }
 
@@ -205,18 +218,18 @@ class Client:
 
     def usage(self, *, since: float = 0, user: str = "") -> list[dict[str, Any]]:
         """Device-hours and fees by user and model, from the UTC day of the Unix time `since`."""
-        reply = self._call("Usage", pb.UsageRequest(since=since, user=_text(user)), pb.UsageReply)
+        reply = self._call("Usage", _request(pb.UsageRequest, since=since, user=user), pb.UsageReply)
         return [as_dict(row) for row in reply.rows]
 
     def drain(self, node: str, reason: str = "") -> None:
-        self._call("Drain", pb.NodeRequest(name=_text(node), reason=_text(reason)), pb.Empty)
+        self._call("Drain", _request(pb.NodeRequest, name=node, reason=reason), pb.Empty)
 
     def resume(self, node: str) -> None:
-        self._call("Resume", pb.NodeRequest(name=_text(node)), pb.Empty)
+        self._call("Resume", _request(pb.NodeRequest, name=node), pb.Empty)
 
     def create_token(self, user: str, *, admin: bool = False) -> dict[str, Any]:
         """The new token, with its `secret`, which can never be shown again."""
-        request = pb.CreateTokenRequest(user=_text(user), admin=admin)
+        request = _request(pb.CreateTokenRequest, user=user, admin=admin)
         return as_dict(self._call("CreateToken", request, pb.Token, repeatable=False))
 
     def tokens(self) -> list[dict[str, Any]]:
@@ -224,7 +237,7 @@ class Client:
         return [{key: value for key, value in token.items() if key != "secret"} for token in listed]
 
     def revoke_token(self, token_id: int) -> None:
-        self._call("RevokeToken", pb.RevokeTokenRequest(id=token_id), pb.Empty, repeatable=False)
+        self._call("RevokeToken", _request(pb.RevokeTokenRequest, id=token_id), pb.Empty, repeatable=False)
 
     def set_policy(self, policy: Word) -> str:
         """Switch to a named policy, or to a file on the service's machine. Returns the name now in force."""
@@ -244,6 +257,17 @@ class Client:
     def _change(self, method: str, jobs: JobId | Iterable[JobId]) -> None:
         for ids in _chunks(jobs):
             self._call(method, pb.JobIds(ids=ids), pb.Empty)
+
+
+def _request(kind: type[Request], **fields: Any) -> Request:
+    """The message. A value that its field cannot hold is an `InputError` that names the field."""
+    request = kind()
+    for name, value in fields.items():
+        try:
+            request.MergeFrom(kind(**{name: value}))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InputError(f"{name} cannot be {value!r:.100}: {error}") from error
+    return request
 
 
 def _batches(jobs: Iterable[Mapping[str, Any]]) -> Iterator[list[pb.JobSpec]]:

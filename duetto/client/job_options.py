@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -12,12 +13,12 @@ from duetto.platform.units import parse_duration, parse_size
 Word = str | bytes | os.PathLike[str]
 JobId = int | str
 
-_SECRETS = (b"DUETTO_TOKEN", b"RAY_AUTH_TOKEN", b"RAY_JOB_HEADERS")  # an environment is stored; a token never is
+_SECRETS = (b"DUETTO_TOKEN", b"RAY_AUTH_TOKEN", b"RAY_JOB_HEADERS")  # These are never stored with a job.
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18})(?::(\d{1,18}))?)?")
 _CONDITIONS = {"after": pb.Dependency.SUCCESS, "after_failure": pb.Dependency.FAILURE, "after_any": pb.Dependency.ANY}
 _ALIASES = {"mem": "memory", "time": "time_limit"}  # as the command line spells them
 _RESOURCES = {"nodes", "cpus", "fpgas", "bitstream", "cpu_units", "labels"}
-_PLAIN = {"speeds", "priority", "retries", "preemptible", "held", "tag", "metadata"}
+_PLAIN = {"speeds", "priority", "retries", "preemptible", "resumable", "held", "tag", "metadata"}
 _DURATIONS = {"time_limit", "estimate", "retry_delay", "grace"}
 
 
@@ -48,6 +49,8 @@ class JobOptions(TypedDict, total=False):
     retries: int | None
     retry_delay: float | str | None
     preemptible: bool | None
+    resumable: bool | None  # It keeps its work when it is stopped, so the policy may stop it and run it again.
+    stop_signal: int | str | None  # such as "USR1"; by default, SIGTERM
     grace: float | str | None
     held: bool | None
     array: str | int | range | None  # "0-99%4", "1,5-9:2", or a number of tasks
@@ -114,6 +117,8 @@ def _set(spec: pb.JobSpec, option: str, value: Any) -> None:
         spec.directory = os.path.abspath(os.fsencode(value))  # noqa: PTH100
     elif option == "env":
         spec.environment.extend(_variable(name, text) for name, text in value.items())
+    elif option == "stop_signal":
+        spec.stop_signal = _signal_number(value)
     elif option == "gpus":
         _set_gpus(spec.resources, value)
     elif option == "array":
@@ -126,6 +131,15 @@ def _variable(name: str | bytes, value: str | bytes) -> bytes:
     if b"=" in os.fsencode(name):
         raise InputError(f"{name!r} is not the name of an environment variable")
     return os.fsencode(name) + b"=" + os.fsencode(value)
+
+
+def _signal_number(value: int | str) -> int:
+    if isinstance(value, int) or value.strip().isdecimal():
+        return int(value)
+    try:
+        return signal.Signals["SIG" + value.strip().upper().removeprefix("SIG")]
+    except KeyError:
+        raise InputError(f"{value!r:.100} is not a signal; write it as in TERM, SIGUSR1 or 10") from None
 
 
 def _set_gpus(resources: pb.Resources, value: float | str) -> None:

@@ -31,6 +31,7 @@ class Attempt(NamedTuple):
     exit_code: int | None
     reason: str
     allocation: tuple[Share, ...]
+    progress: float | None = None
 
 
 class JobStatus:
@@ -56,6 +57,14 @@ class JobStatus:
     array_id: int | None
     array_index: int | None
     tasks: dict[str, int]
+    progress: float | None
+    expected_end: float | None
+    resumable: bool
+    preemptible: bool
+    stops: int
+    not_stoppable: str
+    eligible: float | None
+    program: str
     name: str
     command: list[str]
     directory: str
@@ -84,7 +93,7 @@ class JobStatus:
 
     @property
     def history(self) -> tuple[Attempt, ...]:
-        """Every attempt; filled by `Client.status` only."""
+        """Every attempt. `Client.status` fills it, and so does `Client.jobs` with `history=True`."""
         return tuple(
             Attempt(**{**as_dict(attempt), "allocation": _shares(attempt.allocation)}) for attempt in self._job.history
         )

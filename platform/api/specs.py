@@ -2,8 +2,9 @@
 
 import math
 import os
+import signal
 import zlib
-from collections.abc import Iterable, Sized
+from collections.abc import Collection, Iterable, Sized
 from functools import lru_cache
 from itertools import chain
 
@@ -16,6 +17,8 @@ from duetto.platform.units import MILLI, format_size
 STATES: dict[int, JobState] = {number: JobState(name.lower()) for name, number in pb.State.items() if number}
 DEFAULT_GRACE = 10.0
 DEFAULT_RETRY_DELAY = 5.0
+_NOT_STOP_SIGNALS = {signal.Signals[f"SIG{name}"] for name in ("KILL", "STOP", "CONT", "TSTP", "TTIN", "TTOU", "CHLD")}
+_POINTER_BYTES = 8
 _CONDITIONS = ("success", "failure", "any")
 
 
@@ -43,6 +46,32 @@ def check_spec(spec: pb.JobSpec) -> None:
         raise InputError("a dependency has an unknown condition")
     if spec.HasField("array"):
         _check_array(spec.array)
+    if 0 < spec.resources.memory < limits.LEAST_MEMORY:
+        amount = spec.resources.memory
+        raise InputError(
+            f"no process can start in {amount:,} bytes of memory; a bare number is bytes, "
+            f"so give a unit (K, M, G or T), as in {amount}M"
+        )
+    if spec.stop_signal:
+        _check_stop_signal(spec)
+
+
+def check_startable(spec: pb.JobSpec, inherited: Collection[bytes]) -> None:
+    """The kernel has one limit for a process's arguments and environment together, and counts a pointer to each."""
+    parts = (spec.command, spec.environment, inherited)
+    size = sum(sum(map(len, words)) + len(words) * (1 + _POINTER_BYTES) for words in parts) + len(spec.directory)
+    if size > limits.START_BYTES:
+        raise InputError(
+            f"the command and its environment take {size:,} bytes, and no process can start with more than "
+            f"{limits.START_BYTES:,}; pass the rest in a file"
+        )
+
+
+def _check_stop_signal(spec: pb.JobSpec) -> None:
+    if not 0 < spec.stop_signal <= signal.SIGSYS or spec.stop_signal in _NOT_STOP_SIGNALS:
+        raise InputError(f"signal {spec.stop_signal} cannot ask a job to stop; use one such as TERM, INT or USR1")
+    if not (spec.resumable or spec.preemptible):
+        raise InputError("a stop signal is given, but the job is neither resumable nor preemptible")
 
 
 def check_environment(variables: Iterable[bytes]) -> None:
@@ -52,7 +81,7 @@ def check_environment(variables: Iterable[bytes]) -> None:
 
 
 def check_words(what: str, words: Iterable[bytes], limit: int) -> None:
-    """What is passed to a process. Errors never quote it: it may be secret."""
+    """Check what is passed to a process. Errors never quote it, because it may be secret."""
     total = 0
     for word in words:
         total += len(word) + 1
@@ -75,8 +104,7 @@ def array_indices(array: pb.Array) -> list[int]:
 
 
 def core_job(spec: pb.JobSpec, job_id: int, user: str, submitted: float, tasks: int) -> Job:
-    # Runs that differ only in their numbers, such as seeds, count as one program.
-    program = f"{zlib.crc32(b' '.join(spec.command).translate(None, b'0123456789')):08x}"
+    program = program_of(spec)
     return Job(
         id=job_id,
         request=_request(spec.resources.SerializeToString(deterministic=True)),
@@ -92,10 +120,16 @@ def core_job(spec: pb.JobSpec, job_id: int, user: str, submitted: float, tasks: 
         retries=spec.retries,
         retry_delay=spec.retry_delay if spec.HasField("retry_delay") else DEFAULT_RETRY_DELAY,
         preemptible=spec.preemptible,
+        resumable=spec.resumable,
         held=spec.held,
         tasks=tasks,
         throttle=spec.array.throttle if tasks else 0,
     )
+
+
+def program_of(spec: pb.JobSpec) -> str:
+    """Commands that differ only in their numbers, such as seeds, count as one program."""
+    return f"{zlib.crc32(b' '.join(spec.command).translate(None, b'0123456789')):08x}"
 
 
 def _dependency(one: pb.Dependency) -> Dependency:
@@ -106,7 +140,7 @@ def shown_name(spec: pb.JobSpec) -> bytes:
     return spec.name or spec.command[0].rpartition(b"/")[2][: limits.NAME_BYTES]
 
 
-@lru_cache(maxsize=1024)  # a million waiting jobs share a few requests
+@lru_cache(maxsize=1024)  # A million waiting jobs share a few requests.
 def _request(serialised: bytes) -> Request:
     wanted = pb.Resources.FromString(serialised)
     nodes = wanted.nodes if wanted.HasField("nodes") else 1

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import logging
 import signal
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
 from contextlib import suppress
@@ -14,9 +15,10 @@ import psutil
 
 from duetto.platform.core.jobs import Outcome
 from duetto.platform.devices.discovery import Inventory
-from duetto.platform.launch.messages import AttemptResult, Member, NodeSettings, StopRequest
+from duetto.platform.launch.messages import AttemptResult, Member, NodeSettings, ProgressReport, StopRequest
 from duetto.platform.launch.pool import IDLE_SECONDS, SupervisorConnection, SupervisorGone, SupervisorPool
 from duetto.platform.launch.process_specs import MARKER, ProcessSpecBuilder, marker
+from duetto.platform.launch.progress import ProgressFile
 from duetto.platform.launch.protocol import ExitRecord, MemberKey, StopMessage
 from duetto.platform.launch.spool import Spool
 from duetto.platform.topology import Node
@@ -24,15 +26,17 @@ from duetto.platform.topology import Node
 log = logging.getLogger(__name__)
 
 _SUPERVISOR_TRIES = 20
-_FENCING_GRACE = 1.0
+_STALE_GRACE = 1.0  # for an attempt that the scheduler no longer expects
+_PROGRESS_SECONDS = 0.5
 
 
 @dataclass(slots=True)
 class _Entry:
     """One member, from its launch until its result is acknowledged."""
 
+    progress: ProgressFile
     task: asyncio.Task[None] | None = None
-    supervisor: SupervisorConnection | None = None  # once the order is out of our hands
+    supervisor: SupervisorConnection | None = None  # It is set once the command may have started.
     stop: StopRequest | None = None
     result: AttemptResult | None = None
 
@@ -42,12 +46,13 @@ class Executor:
         self._spool = spool
         self._pool = SupervisorPool(spool)
         self._entries: dict[MemberKey, _Entry] = {}
-        self._lanes: dict[tuple[int, int], asyncio.Lock] = {}
-        self._lane_users: Counter[tuple[int, int]] = Counter()
+        self._prefetch_queues: dict[MemberKey, asyncio.Lock] = {}
+        self._queue_lengths: Counter[MemberKey] = Counter()
         self._cpu_load: Counter[int] = Counter()
         self._unreported: dict[MemberKey, AttemptResult] = {}
-        self._has_results = asyncio.Event()
-        self._upkeep: asyncio.Task[None] | None = None
+        self._progressed: set[MemberKey] = set()  # those whose latest progress has not been reported
+        self._changed = asyncio.Event()
+        self._background: list[asyncio.Task[None]] = []
 
     def configure(
         self, found: Inventory, nodes: Iterable[Node], settings: NodeSettings, environment: Mapping[str, str]
@@ -55,31 +60,33 @@ class Executor:
         self._specs = ProcessSpecBuilder(self._spool, found, nodes, settings, environment, self._cpu_load)
 
     async def adopt(self, expected: Collection[MemberKey]) -> list[MemberKey]:
-        """Stop and forget all that is not expected. Gives those expected that never started, and may be launched."""
-        if not self._upkeep:
+        """Stop and forget the members that are not expected. Returns those that are expected and never started."""
+        if not self._background:
             await self._recover()
-            self._upkeep = asyncio.create_task(self._keep_warm())
+            self._background = [asyncio.create_task(self._keep_warm()), asyncio.create_task(self._watch_progress())]
         if not self._spool.is_complete:
             for key in set(expected) - set(self._entries):
                 ending = ExitRecord(outcome="lost", reason="its node restarted, or lost its records")
                 self._spool.write_record(key, ending)
-                self._finish(key, self._entries.setdefault(key, _Entry()), ending)
+                self._finish(key, self._add(key), ending)
             self._spool.mark_complete()
         stale = {key: self._entries[key] for key in set(self._entries) - set(expected)}
         for key in stale:
-            self.stop(key, StopRequest(key[0], key[1], Outcome.LOST, _FENCING_GRACE))
+            self.stop(key, StopRequest(key[0], key[1], Outcome.LOST, _STALE_GRACE))
         if tasks := [entry.task for entry in stale.values() if entry.task]:
             await asyncio.wait(tasks)
         for key in stale:
             self.acknowledge(key)
         self._unreported = {key: entry.result for key, entry in self._entries.items() if entry.result}
+        self._progressed = {key for key, entry in self._entries.items() if entry.progress.latest}
         return [key for key in expected if key not in self._entries]
 
     def launch(self, member: Member) -> None:
         """It starts on a later turn of the event loop, so a stop from the same batch is in time."""
         if member.key not in self._entries:
-            entry = self._entries[member.key] = _Entry()
-            entry.task = asyncio.create_task(self._in_lane(member.lane, lambda: self._run(member, entry)))
+            entry = self._add(member.key)
+            turn = self._in_turn(member.prefetch_queue, member.rank, lambda: self._run(member, entry))
+            entry.task = asyncio.create_task(turn)
 
     def stop(self, key: MemberKey, stop: StopRequest) -> None:
         entry = self._entries.get(key)
@@ -99,19 +106,30 @@ class Executor:
         if (entry := self._entries.get(key)) and entry.result:
             del self._entries[key]
             self._unreported.pop(key, None)
+            self._progressed.discard(key)
             self._spool.forget(key)
 
-    async def wait_for_results(self, seconds: float) -> None:
-        if not self._unreported:
-            self._has_results.clear()
+    async def wait_for_change(self, seconds: float) -> None:
+        """Return as soon as there is a result or a progress report to take."""
+        if not self._unreported and not self._progressed:
+            self._changed.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await self._has_results.wait()
+                    await self._changed.wait()
 
     def take_results(self) -> dict[MemberKey, AttemptResult]:
         """Each result is given once, and again after each adoption until it is acknowledged."""
         results, self._unreported = self._unreported, {}
         return results
+
+    def take_progress(self) -> dict[MemberKey, ProgressReport]:
+        """Each report is given once, and again after each adoption. A member's last is ready with its result."""
+        keys, self._progressed, now = self._progressed, set(), time.time()
+        return {
+            key: ProgressReport(key[0], key[1], latest.done, max(0.0, now - latest.written))
+            for key in keys
+            if (latest := self._entries[key].progress.latest)
+        }
 
     def close(self) -> None:
         """Leaves the jobs running, for the next executor to adopt."""
@@ -120,40 +138,52 @@ class Executor:
                 entry.task.cancel()
             if entry.supervisor and not entry.result:
                 entry.supervisor.disconnect()
-        if self._upkeep:
-            self._upkeep.cancel()
+        for task in self._background:
+            task.cancel()
         self._pool.close()
         self._spool.close()
 
+    def _add(self, key: MemberKey) -> _Entry:
+        entry = self._entries[key] = _Entry(ProgressFile(self._spool.progress_path(key)))
+        return entry
+
     async def _recover(self) -> None:
         for key, supervisor in (await self._pool.find_busy()).items():
-            entry = self._entries[key] = _Entry(supervisor=supervisor)
-            entry.task = asyncio.create_task(self._resume(key, entry, supervisor))
+            entry = self._add(key)
+            entry.supervisor = supervisor
+            self._read_progress(key, entry)
+            entry.task = asyncio.create_task(self._follow_adopted(key, entry, supervisor))
         for key in set(self._spool.recorded()) - set(self._entries):
             if ending := await self._recorded_end(key):
-                self._finish(key, self._entries.setdefault(key, _Entry()), ending)
+                self._finish(key, self._add(key), ending)
             else:
                 self._spool.forget(key)
-        await asyncio.sleep(0)  # the adopted take their lanes before any new launch
+        await asyncio.sleep(0)  # Adopted members take their places in the prefetch queues before any new launch.
 
-    async def _in_lane(self, lane: tuple[int, int], work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        self._lane_users[lane] += 1
+    async def _in_turn(self, queue: tuple[int, int], rank: int, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Do the work after all that is ahead of it in its prefetch queue.
+
+        The rank is part of the queue's name, because a gang's members run together even when their nodes are emulated
+        on one machine.
+        """
+        name = (*queue, rank)
+        self._queue_lengths[name] += 1
         try:
-            async with self._lanes.setdefault(lane, asyncio.Lock()):
+            async with self._prefetch_queues.setdefault(name, asyncio.Lock()):
                 await work()
         finally:
-            self._lane_users[lane] -= 1
-            if not self._lane_users[lane]:
-                del self._lane_users[lane], self._lanes[lane]
+            self._queue_lengths[name] -= 1
+            if not self._queue_lengths[name]:
+                del self._queue_lengths[name], self._prefetch_queues[name]
 
     async def _run(self, member: Member, entry: _Entry) -> None:
         key, cause, deaths = member.key, "its supervisors keep dying", 0
         while deaths < _SUPERVISOR_TRIES:
             try:
                 entry.supervisor = supervisor = await self._pool.take()
-                spec = self._specs.write(member, supervisor.name)
+                spec = self._specs.build(member, supervisor.name)
                 supervisor.send(spec)
-            except Exception as error:  # the scheduler must hear of this attempt, whatever went wrong
+            except Exception as error:  # The scheduler must hear of this attempt, whatever went wrong.
                 if entry.supervisor:
                     self._pool.give_back(entry.supervisor)
                 entry.supervisor, cause = None, f"{type(error).__name__}: {error}"
@@ -168,19 +198,19 @@ class Executor:
                 return self._finish(key, entry, ExitRecord(outcome=entry.stop.outcome, ran=False))
         return self._finish(key, entry, ExitRecord(outcome="lost", reason=f"could not start: {cause}", node_fault=True))
 
-    async def _resume(self, key: MemberKey, entry: _Entry, supervisor: SupervisorConnection) -> None:
-        claim, _ = self._spool.read_record(key)
+    async def _follow_adopted(self, key: MemberKey, entry: _Entry, supervisor: SupervisorConnection) -> None:
+        start, _ = self._spool.read_record(key)
 
         async def follow() -> None:
-            ending = await self._outcome(key, supervisor, claim["cpus"] if claim else {})
+            ending = await self._outcome(key, supervisor, start["cpus"] if start else {})
             self._finish(key, entry, ending or ExitRecord(outcome="lost", reason="its supervisor was killed"))
 
-        await self._in_lane(claim["lane"] if claim else key[:2], follow)
+        await self._in_turn(start["lane"] if start else key[:2], key[2], follow)
 
     async def _outcome(
         self, key: MemberKey, supervisor: SupervisorConnection, cpus: dict[int, int]
     ) -> ExitRecord | None:
-        """None if the supervisor died before it started anything."""
+        """Wait for the end. Returns None if the supervisor died before it started anything."""
         self._cpu_load.update(cpus)
         try:
             ending: ExitRecord = await supervisor.receive()
@@ -192,9 +222,9 @@ class Executor:
         return ending
 
     async def _recorded_end(self, key: MemberKey) -> ExitRecord | None:
-        """Of an attempt that has no supervisor any more."""
-        claim, ending = self._spool.read_record(key)
-        if claim and not ending:
+        """How a member ended that has no supervisor any more. Whatever processes it left are killed first."""
+        start, ending = self._spool.read_record(key)
+        if start and not ending:
             while await asyncio.to_thread(_kill_marked, marker(self._spool, key)):
                 await asyncio.sleep(0.02)
             cause = "its supervisor was killed" if self._spool.is_complete else "its node restarted"
@@ -204,7 +234,22 @@ class Executor:
     def _finish(self, key: MemberKey, entry: _Entry, ending: ExitRecord) -> None:
         fields: dict[str, Any] = {**ending, "outcome": Outcome(ending["outcome"])}
         entry.result = self._unreported[key] = AttemptResult(key[0], key[1], **fields)
-        self._has_results.set()
+        # The processes are gone, so a second reading confirms a last line that has no line ending.
+        self._read_progress(key, entry)
+        self._read_progress(key, entry)
+        self._changed.set()
+
+    def _read_progress(self, key: MemberKey, entry: _Entry) -> None:
+        if entry.progress.refresh():
+            self._progressed.add(key)
+            self._changed.set()
+
+    async def _watch_progress(self) -> None:
+        while True:
+            await asyncio.sleep(_PROGRESS_SECONDS)
+            for key, entry in self._entries.items():
+                if entry.supervisor and not entry.result:
+                    self._read_progress(key, entry)
 
     async def _keep_warm(self) -> None:
         while True:
@@ -216,7 +261,7 @@ class Executor:
 
 
 def _kill_marked(value: str) -> bool:
-    """Whether any process carried the marker."""
+    """Kill the processes that carry the marker, and say whether there were any."""
     found = False
     for process in psutil.process_iter():
         with suppress(psutil.Error):

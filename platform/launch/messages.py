@@ -10,6 +10,9 @@ from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.topology import Document
 from duetto.platform.units import Bytes, Seconds
 
+INTERRUPTIONS = (Outcome.STOPPED, Outcome.PREEMPTED)
+"""The outcomes for which a job gets its stop signal, and after which it runs again."""
+
 
 class Launch(Struct, frozen=True, gc=False):
     """Run one attempt. However often it is sent, it starts at most once."""
@@ -19,13 +22,15 @@ class Launch(Struct, frozen=True, gc=False):
     request: Request
     shares: tuple[Share, ...]  # in order of rank
     command: tuple[bytes, ...]
-    directory: bytes  # empty: the home directory on the node
-    environment: dict[bytes, bytes]  # may be shared between launches; never changed
+    directory: bytes  # If it is empty, the job runs in the home directory on its node.
+    environment: dict[bytes, bytes]  # Launches may share it, so it is never changed.
     variables: tuple[tuple[bytes, bytes], ...] = ()  # this job's own, such as its index in an array
     limit: float | None = None  # seconds from its real start
-    grace: float = 10.0  # between SIGTERM and SIGKILL, at the limit
+    grace: float = 10.0  # seconds between a signal to end and SIGKILL
     umask: int = 0o022
-    lane: tuple[int, int] | None = None  # begin after this job and attempt, and all sent to its lane before, have ended
+    # A prefetch queue is named after the job and attempt that opened it. Its attempts run one after another.
+    prefetch_queue: tuple[int, int] | None = None
+    stop_signal: int = signal.SIGTERM.value
 
 
 class Member(Struct, frozen=True, gc=False):
@@ -40,8 +45,8 @@ class Member(Struct, frozen=True, gc=False):
         return self.launch.job, self.launch.attempt, self.rank
 
     @property
-    def lane(self) -> tuple[int, int]:
-        return self.launch.lane or (self.launch.job, self.launch.attempt)
+    def prefetch_queue(self) -> tuple[int, int]:
+        return self.launch.prefetch_queue or (self.launch.job, self.launch.attempt)
 
 
 class StopRequest(Struct, frozen=True, gc=False):
@@ -49,10 +54,19 @@ class StopRequest(Struct, frozen=True, gc=False):
 
     job: int
     attempt: int
-    outcome: Outcome = Outcome.CANCELLED  # reported unless the attempt had already ended
+    outcome: Outcome = Outcome.CANCELLED  # This is reported, unless the attempt had already ended.
     grace: float = 10.0
     signal: int = signal.SIGTERM.value
-    only_if_waiting: bool = False  # take it back from its lane; ignored once it has started
+    only_if_waiting: bool = False  # If so, an attempt that has started is left alone.
+
+
+class ProgressReport(Struct, frozen=True, gc=False):
+    """The latest that an attempt has said about its progress."""
+
+    job: int
+    attempt: int
+    done: float  # from 0 to 1
+    age: float = 0.0  # Seconds since the job wrote it. An age needs no agreement between the machines' clocks.
 
 
 class AttemptResult(Struct, frozen=True, gc=False):
@@ -62,13 +76,14 @@ class AttemptResult(Struct, frozen=True, gc=False):
     attempt: int
     outcome: Outcome
     exit_code: int | None = None  # 128 + the signal if one ended it; 126 or 127 if the command could not be run
-    reason: str = ""  # for people; empty when the outcome and exit code say it all
-    ran: bool = True  # false if it was stopped before it started
+    reason: str = ""  # It is empty when the outcome and the exit code say it all.
+    ran: bool = True  # It is false if the attempt was stopped before it started.
     started: float | None = None  # by the node's wall clock, where known
     seconds: float = 0.0  # by a monotonic clock
     cpu_seconds: float = 0.0
     peak_memory: int = 0
-    node_fault: bool = False  # the node is to blame, not the job
+    node_fault: bool = False  # The node is to blame, not the job.
+    killed: bool = False  # Some of its processes had to be ended with SIGKILL.
 
 
 class NodeSettings(Document, frozen=True):
@@ -77,5 +92,5 @@ class NodeSettings(Document, frozen=True):
     max_log_bytes: Bytes = Bytes(1024**3)  # for each attempt on each of its nodes
     pin_cpus: bool = True
     bitstream_command: tuple[str, ...] = ()  # words with {device} and {bitstream}; by default, XRT's own command
-    lost_after: Seconds = Seconds(120)  # out of reach for this long, a node's attempts count as lost
-    ray_share: Annotated[float, Meta(ge=0, le=1)] = 0.0  # of each node of a shared Ray cluster, to reserve and use
+    lost_after: Seconds = Seconds(120)  # When a node has been out of reach for this long, its attempts are lost.
+    ray_share: Annotated[float, Meta(ge=0, le=1)] = 0.0  # the part of each node of a shared Ray cluster to use

@@ -14,7 +14,7 @@ from duetto.platform.launch.protocol import HEADER_BYTES, frame
 from duetto.platform.launch.spool import Spool
 
 IDLE_SECONDS = 5.0
-# Stands in for the package, so that a supervisor starts without `site` and imports none of the rest of Duetto.
+# This stands in for the package, so that a supervisor starts without `site` and imports none of the rest of Duetto.
 _BOOTSTRAP = (
     "import sys; package = type(sys)('duetto.platform.launch');"
     "sys.modules['duetto'] = sys.modules['duetto.platform.launch'] = package;"
@@ -32,6 +32,7 @@ class SupervisorConnection:
     def __init__(self, spool: Spool, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.name = name
         self.idle_since = 0.0
+        self.adopted = False  # An earlier worker started it, perhaps one of an earlier release.
         self._spool = spool
         self._reader = reader
         self._writer = writer
@@ -45,13 +46,13 @@ class SupervisorConnection:
             return marshal.loads(await self._reader.readexactly(size))
         except (EOFError, ConnectionError) as error:
             self._writer.close()
-            while connection := await _connect(self._spool, self.name):  # until its parent has cleared up
+            while connection := await _connect(self._spool, self.name):  # Its guard is still killing what it left.
                 connection[1].close()
                 await asyncio.sleep(0.05)
             raise SupervisorGone from error
 
     def dismiss(self) -> None:
-        """Only for one that is idle."""
+        """End a supervisor that is idle."""
         self._writer.close()
         (self._spool.sockets / self.name).unlink(missing_ok=True)
 
@@ -68,22 +69,26 @@ class SupervisorPool:
         return self._idle.pop() if self._idle else await self._start()
 
     def give_back(self, supervisor: SupervisorConnection) -> None:
-        supervisor.idle_since = time.monotonic()
-        self._idle.append(supervisor)
+        if supervisor.adopted:
+            supervisor.dismiss()
+        else:
+            supervisor.idle_since = time.monotonic()
+            self._idle.append(supervisor)
 
     async def keep_one_warm(self) -> None:
-        """Call now and then."""
+        """Dismiss supervisors that have been idle for long, but keep one ready. Call it now and then."""
         while len(self._idle) > 1 and time.monotonic() - self._idle[0].idle_since > IDLE_SECONDS:
             self._idle.pop(0).dismiss()
         if not self._idle:
             self.give_back(await self._start())
 
     async def find_busy(self) -> dict[Any, SupervisorConnection]:
-        """An earlier worker's supervisors, by what each is running. Afterwards, none of its orders is in flight."""
+        """An earlier worker's supervisors, by what each is running. They have read all that it sent them."""
         busy = {}
         for path in list(self._spool.sockets.iterdir()):
             if connection := await _connect(self._spool, path.name):
                 supervisor = SupervisorConnection(self._spool, path.name, *connection)
+                supervisor.adopted = True
                 try:
                     busy[await supervisor.receive()] = supervisor
                 except SupervisorGone:
@@ -108,7 +113,7 @@ class SupervisorPool:
                 stdout=subprocess.DEVNULL,
                 cwd="/",
             )
-        asyncio.get_running_loop().run_in_executor(None, starter.wait)  # it forks and exits at once
+        asyncio.get_running_loop().run_in_executor(None, starter.wait)  # It forks, and exits at once.
         return SupervisorConnection(self._spool, name, *await asyncio.open_connection(sock=ours))
 
 

@@ -1,4 +1,4 @@
-"""Turns a launch into a supervisor's order, asking the driver of each kind of device for its part."""
+"""Turns a launch into the process that a supervisor runs, with the CPUs and variables that its devices need."""
 
 import math
 import os
@@ -19,7 +19,7 @@ from duetto.platform.topology import Node
 from duetto.platform.units import MILLI
 
 MARKER = "DUETTO_MARKER"
-"""The variable by which an attempt's processes can be found if both halves of its supervisor are killed."""
+"""The variable by which an attempt's processes can be found if its supervisor and its guard are both killed."""
 
 _GANG_PORTS = range(20000, 29000)  # below those that Linux hands out, and torchrun's own default
 _GANG_VARIABLES = {  # for `torchrun`, which reads its options from PET_*, and for one process on each node
@@ -42,7 +42,7 @@ class _Drivers(NamedTuple):
 
 
 class ProcessSpecBuilder:
-    """For all the nodes that one machine stands for."""
+    """Serves every node on one machine. An emulated node never gets the machine's real devices."""
 
     def __init__(
         self,
@@ -60,9 +60,9 @@ class ProcessSpecBuilder:
         self._drivers = {
             node.name: _Drivers(
                 CpuDriver(node, found.processors, cpu_load, pin=settings.pin_cpus and not node.emulated),
-                GpuDriver(found.gpus, found.gpus_installed),
+                GpuDriver(() if node.emulated else found.gpus, found.gpus_installed),
                 FpgaDriver(
-                    () if node.emulated else found.fpgas,  # a real card is never reprogrammed for an emulated one
+                    () if node.emulated else found.fpgas,
                     settings.bitstream_command,
                     spool.marks / os.fsencode(node.name).hex()[-200:],
                 ),
@@ -70,7 +70,7 @@ class ProcessSpecBuilder:
             for node in nodes
         }
 
-    def write(self, member: Member, supervisor: str) -> ProcessSpec:
+    def build(self, member: Member, supervisor: str) -> ProcessSpec:
         launch, key = member.launch, member.key
         request, share = launch.request, launch.shares[member.rank]
         drivers, directory = self._drivers[share.node], launch.directory or bytes(Path.home())
@@ -83,13 +83,15 @@ class ProcessSpecBuilder:
             "DUETTO_CPUS": str(len(cpus) or max(1, math.ceil(request.millicpus / MILLI))),
             "DUETTO_GPU_SHARE": f"{min(request.milligpus, MILLI) / MILLI:g}",
             "DUETTO_FPGAS": ",".join(map(str, share.fpgas)),
+            "DUETTO_PROGRESS": self._spool.progress_path(key),
+            "DUETTO_STOP_SIGNAL": str(launch.stop_signal),
             MARKER: marker(self._spool, key),
             **drivers.gpus.variables(share.gpus),
             **drivers.fpgas.variables(share.fpgas),
             **(_gang_variables(member) if len(launch.shares) > 1 else {}),
         }
         return ProcessSpec(
-            claim=StartRecord(key=key, supervisor=supervisor, lane=member.lane, cpus=cpus),
+            claim=StartRecord(key=key, supervisor=supervisor, lane=member.prefetch_queue, cpus=cpus),
             record=self._spool.record_path(key),
             log=self._spool.log_path(key),
             max_log_bytes=int(self._settings.max_log_bytes),
@@ -97,7 +99,7 @@ class ProcessSpecBuilder:
             command=tuple(launch.command),
             directory=directory,
             environment={
-                **_without_parents_place(launch.environment),
+                **_without_inherited_position(launch.environment),
                 b"PWD": directory,
                 **self._environment,
                 **dict(launch.variables),
@@ -129,8 +131,8 @@ def _gang_variables(member: Member) -> dict[str, str]:
     return {name: str(facts[fact]) for fact, names in _GANG_VARIABLES.items() for name in names}
 
 
-def _without_parents_place(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
-    """A job that a gang's member or an array's task submitted is not itself one."""
+def _without_inherited_position(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """A job that is submitted from a gang's member or an array's task must not inherit that rank or index."""
     if b"DUETTO_JOB_ID" not in environment:
         return environment
     stale = _ARRAY_NAMES | (_GANG_NAMES if b"DUETTO_RANK" in environment else set())

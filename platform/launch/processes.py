@@ -5,10 +5,12 @@
 import ctypes
 import os
 import signal
+import struct
 import time
 from contextlib import suppress
 
 _PR_SET_CHILD_SUBREAPER = 36
+_SIGEV_SIGNAL, _SIGEVENT_BYTES = 0, 64
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
@@ -16,6 +18,19 @@ _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children
 def become_subreaper() -> None:
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def never_stay_suspended() -> None:
+    """Have the kernel send this process SIGCONT every second, so that SIGSTOP cannot keep it from enforcing limits.
+
+    No other process is needed for this, so it also works while the worker is dead. Children do not inherit the timer.
+    """
+    signal.signal(signal.SIGCONT, lambda *_: None)  # The kernel parks a timer whose signal is ignored.
+    library, timer = ctypes.CDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
+    event = ctypes.create_string_buffer(struct.pack("Pii", 0, signal.SIGCONT, _SIGEV_SIGNAL), _SIGEVENT_BYTES)
+    every_second = struct.pack("4l", 1, 0, 1, 0)
+    if library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)) == 0:
+        library.timer_settime(timer, 0, every_second, None)
 
 
 def descendants() -> list[int]:
@@ -51,7 +66,7 @@ def memory_in_use(at_least: int) -> int:
 
 
 def read(path: str) -> bytes:
-    """Nothing, if the process or cgroup has gone meanwhile."""
+    """The content of a file, or nothing if its process or cgroup has gone meanwhile."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()

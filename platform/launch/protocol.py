@@ -1,13 +1,13 @@
 """What a worker and a supervisor tell each other, and write down.
 
 A supervisor loads only the standard library, so these are plain dicts, and `marshal` carries them. Running jobs
-outlive an upgrade: change `FORMAT` with any change that the previous release could not read.
+outlive an upgrade, so the keys keep their names. Raise `FORMAT` with any change that the last release could not read.
 """
 
 import marshal
 from typing import Any, TypedDict
 
-FORMAT = 1
+FORMAT = 2
 HEADER_BYTES = 4
 
 MemberKey = tuple[int, int, int]
@@ -28,12 +28,12 @@ class StartRecord(TypedDict):
 
     key: MemberKey
     supervisor: str
-    lane: tuple[int, int]
-    cpus: dict[int, int]  # pinned to these, with the thousandths that it takes of each
+    lane: tuple[int, int]  # its prefetch queue
+    cpus: dict[int, int]  # the CPUs that it is pinned to, with the thousandths that it takes of each
 
 
 class ProcessSpec(TypedDict):
-    """From worker to supervisor: run this."""
+    """The worker's message that tells a supervisor what to run."""
 
     claim: StartRecord
     record: str
@@ -51,7 +51,7 @@ class ProcessSpec(TypedDict):
 
 
 class StopMessage(TypedDict):
-    """From worker to supervisor: stop this, if it still runs."""
+    """The worker's message that tells a supervisor to stop a member, if it is still running."""
 
     halt: MemberKey
     outcome: str
@@ -60,7 +60,7 @@ class StopMessage(TypedDict):
 
 
 class ExitRecord(TypedDict, total=False):
-    """From supervisor to worker, and added to the record. These are fields of `messages.AttemptResult`."""
+    """What a supervisor sends and records at the end. These are fields of `messages.AttemptResult`."""
 
     outcome: str
     exit_code: int | None
@@ -71,6 +71,7 @@ class ExitRecord(TypedDict, total=False):
     cpu_seconds: float
     peak_memory: int
     node_fault: bool
+    killed: bool  # Format 1 lacks it.
 
 
 def encode(message: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""A machine's own state on disk: a record for each attempt that is not yet acknowledged, and jobs' logs.
+"""A machine's own state on disk: jobs' logs, and a record and a progress file for each unacknowledged attempt.
 
 Records are not flushed to the disk. They need only outlive processes: after a reboot, nothing is running, and every
 attempt without a recorded end counts as lost.
@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from duetto.platform.errors import DuettoError
+from duetto.platform.home import write_private
 from duetto.platform.launch.protocol import FORMAT, ExitRecord, MemberKey, StartRecord, encode
 
 _JOBS_PER_FOLDER = 1000
@@ -23,8 +24,8 @@ class Spool:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.sockets, self.marks, self._records = folder / "supervisors", folder / "loaded", folder / "attempts"
-        self._logs = folder / "logs"
-        for path in (folder.parent, folder, self.sockets, self.marks, self._records, self._logs):
+        self._logs, self._progress = folder / "logs", folder / "progress"
+        for path in (folder.parent, folder, self.sockets, self.marks, self._records, self._logs, self._progress):
             path.mkdir(0o700, parents=True, exist_ok=True)
         self._lock = os.open(folder, os.O_RDONLY)
         try:
@@ -33,27 +34,41 @@ class Spool:
             os.close(self._lock)
             raise DuettoError(f"{folder} is in use by another worker") from error
         self._stamp = folder / "boot"
-        self._this_boot = f"{FORMAT} {Path('/proc/sys/kernel/random/boot_id').read_text()}"
-        stamp = self._stamp.read_text() if self._stamp.exists() else ""
-        if stamp and int(stamp.split()[0]) > FORMAT:
+        self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+        version, _, boot_id = (self._stamp.read_text() if self._stamp.exists() else "").partition(" ")
+        if version and int(version) > FORMAT:
             self.close()
-            raise DuettoError(f"{folder} has format {stamp.split()[0]}, which is newer than this Duetto's {FORMAT}")
-        self.is_complete = stamp == self._this_boot
+            raise DuettoError(f"{folder} has format {version}, which is newer than this Duetto's {FORMAT}")
+        self.is_complete = boot_id == self._boot_id
         """Whether an attempt without a record is sure never to have started."""
+        if self.is_complete and int(version) < FORMAT:
+            self._write_stamp()
 
     def close(self) -> None:
         os.close(self._lock)
 
     def mark_complete(self) -> None:
         """Call once every attempt from before this boot has a record."""
-        shutil.rmtree(self.marks)  # FPGAs do not keep their bitstreams either
+        shutil.rmtree(self.marks)  # FPGAs lose their bitstreams at a reboot too.
         self.marks.mkdir(0o700)
-        self._stamp.touch(0o600)
-        self._stamp.write_text(self._this_boot)
+        self._write_stamp()
         self.is_complete = True
 
+    def _write_stamp(self) -> None:
+        write_private(self._stamp, f"{FORMAT} {self._boot_id}".encode())
+
+    def in_earlier_order(self, gpus: list[str]) -> list[str]:
+        """These UUIDs, ordered so that each keeps the position that it had in the last call, if it had one."""
+        path = self.folder / "gpus"
+        earlier = path.read_text().split()[: len(gpus)] if path.exists() else []
+        new = (gpu for gpu in gpus if gpu not in earlier)
+        ordered = [*(gpu if gpu in gpus else next(new) for gpu in earlier), *new]
+        if ordered != earlier:
+            write_private(path, " ".join(ordered).encode())
+        return ordered
+
     def socket_address(self, name: str) -> str:
-        """Short, however deep the folder is: a socket's address is limited to 107 bytes."""
+        """A socket's address is limited to 107 bytes, so it goes through the folder's descriptor."""
         return f"/proc/self/fd/{self._lock}/{self.sockets.name}/{name}"
 
     def recorded(self) -> list[MemberKey]:
@@ -68,17 +83,26 @@ class Spool:
         with suppress(FileNotFoundError, EOFError, ValueError), Path(self.record_path(key)).open("rb") as file:
             entries.append(marshal.load(file))
             entries.append(marshal.load(file))
-        claim, ending, *_ = *entries, None, None
-        return claim, ending
+        start, ending, *_ = *entries, None, None
+        return start, ending
 
     def write_record(self, key: MemberKey, ending: ExitRecord) -> None:
-        """For an attempt that no supervisor can speak for."""
-        claim = StartRecord(key=key, supervisor="", lane=key[:2], cpus={})
+        """Record the end of an attempt that has no supervisor to do it."""
+        start = StartRecord(key=key, supervisor="", lane=key[:2], cpus={})
         path = Path(self.record_path(key))
         path.touch(0o600)
-        path.write_bytes(encode(claim) + encode(ending))
+        path.write_bytes(encode(start) + encode(ending))
+
+    def progress_path(self, key: MemberKey) -> str:
+        return f"{self._progress}/{key[0]}.{key[1]}.{key[2]}"
 
     def forget(self, key: MemberKey) -> None:
+        try:
+            os.unlink(self.progress_path(key))  # noqa: PTH108
+        except FileNotFoundError:
+            pass
+        except OSError:  # The job made a directory of that name.
+            shutil.rmtree(self.progress_path(key), ignore_errors=True)
         with suppress(FileNotFoundError):
             os.unlink(self.record_path(key))  # noqa: PTH108
 
@@ -89,7 +113,8 @@ class Spool:
         """A negative offset counts from the end."""
         try:
             with Path(self.log_path(key)).open("rb") as file:
-                file.seek(offset if offset >= 0 else max(0, file.seek(0, os.SEEK_END) + offset))
+                size = file.seek(0, os.SEEK_END)
+                file.seek(min(offset, size) if offset >= 0 else max(0, size + offset))
                 return file.read(limit)
         except FileNotFoundError:
             return b""

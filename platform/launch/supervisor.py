@@ -1,7 +1,7 @@
 """A small process that runs one job at a time, outside Ray, and goes on when its worker dies.
 
-It is really two. The child supervises. The parent only waits, to kill whatever the child leaves if it is killed; both
-hold the listening socket, so a refused connection proves that both are gone. Only the standard library is loaded.
+Its parent is a guard, which kills whatever the supervisor leaves behind if the supervisor is killed. Both hold the
+listening socket, so a refused connection proves that both are gone. Only the standard library is loaded.
 """
 # Importing pathlib would slow the start of every supervisor.
 # ruff: noqa: PTH123
@@ -25,11 +25,11 @@ from duetto.platform.launch.spawning import spawn
 _MEMORY_PERIOD = 0.2
 _DISK_PERIOD = 0.5
 _KILL_PERIOD = 0.02
-_STRAGGLER_SECONDS = 0.25  # for such as `tee` to finish by themselves once the command has ended
+_STRAGGLER_SECONDS = 0.25  # When the command has ended, helpers such as `tee` get this long to finish.
 
 
 class SupervisedAttempt:
-    """One order, from its claim to the end of its last process."""
+    """One member of an attempt, from the record of its start to the end of its last process."""
 
     def __init__(self, spec: ProcessSpec, channel: Channel) -> None:
         self._spec = spec
@@ -38,9 +38,10 @@ class SupervisedAttempt:
         self._log = CappedLog(spec["log"], spec["max_log_bytes"])
         self._memory: MemoryLimit | None = None
         self._deadline = self._kill_at = math.inf
+        self._command: int | None = None  # the process id of the job's command, once it has started
 
     def run(self) -> None:
-        record = self._claim()
+        record = self._record_start()
         if record is None:
             self._exit["ran"] = False
         else:
@@ -52,7 +53,7 @@ class SupervisedAttempt:
         if record is not None:
             os.close(record)
 
-    def _claim(self) -> int | None:
+    def _record_start(self) -> int | None:
         """Waits while the disk is full: without a record, a job could be started twice."""
         while "outcome" not in self._exit:
             with suppress(OSError):
@@ -85,7 +86,7 @@ class SupervisedAttempt:
         self._conclude("failed" if status else "succeeded", f"killed by {_signal_name(-status)}" if status < 0 else "")
 
     def _supervise(self, command: Any) -> int:
-        """Run a command until all its processes are gone. Gives its exit status, or minus the signal that ended it."""
+        """Run a command until all its processes are gone. Returns its exit status, or minus the fatal signal."""
         output, job_output = os.pipe()
         try:
             with self._memory.inherited() if self._memory else nullcontext():
@@ -93,6 +94,7 @@ class SupervisedAttempt:
         except (OSError, ValueError) as error:
             return self._explain(error)
         else:
+            self._command = pid if command is self._spec["command"] else None
             status = self._watch(pid, output)
             os.set_blocking(output, False)
             with suppress(BlockingIOError):
@@ -100,7 +102,7 @@ class SupervisedAttempt:
                     self._log.write(os.read(output, 1 << 16))
         finally:
             os.close(output)
-            os.close(job_output)  # held until now, so that the pipe never reports its end and wakes nobody
+            os.close(job_output)  # Until now it has kept the pipe from reporting its end, a needless wake-up.
         return status
 
     def _watch(self, pid: int, output: int) -> int:
@@ -133,6 +135,7 @@ class SupervisedAttempt:
                 if self._kill_at == math.inf:
                     self._terminate(signal.SIGTERM, self._spec["grace"])
             if now >= self._kill_at:
+                self._exit["killed"] = True
                 processes.signal_descendants(signal.SIGKILL)
                 self._kill_at = now + _KILL_PERIOD
 
@@ -141,11 +144,21 @@ class SupervisedAttempt:
         if readable and output is not None:
             self._log.write(os.read(output, 1 << 16))
         if message and message.get("halt") == self._channel.running:
-            self._conclude(message["outcome"])
+            if not self._command_has_ended():
+                self._conclude(message["outcome"])
             self._terminate(message["signal"], message["grace"])
         elif self._channel.terminated and "outcome" not in self._exit:
             self._conclude("lost", "its supervisor was told to stop")
             self._terminate(signal.SIGTERM, self._spec["grace"])
+
+    def _command_has_ended(self) -> bool:
+        """A command that ended by itself keeps its own outcome, even if some of its processes are still there."""
+        if self._command is None:
+            return False
+        try:
+            return os.waitid(os.P_PID, self._command, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+        except ChildProcessError:
+            return True
 
     def _reap(self) -> tuple[dict[int, int], bool]:
         """The statuses of the children that have ended, and whether any is left."""
@@ -162,7 +175,7 @@ class SupervisedAttempt:
             self._exit["peak_memory"] = max(self._exit["peak_memory"], usage.ru_maxrss * 1024)
 
     def _terminate(self, number: int, grace: float) -> None:
-        if self._kill_at == math.inf:  # a second signal could cut a checkpoint short
+        if self._kill_at == math.inf:  # A second signal could cut a checkpoint short.
             processes.signal_descendants(number, signal.SIGCONT)
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
 
@@ -204,18 +217,20 @@ def main() -> None:
     worker.set_inheritable(False)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if os.fork():  # Ray kills the children of a worker that dies
+    if os.fork():  # Ray kills the children of a worker that dies.
         os._exit(0)
     os.setsid()
     processes.become_subreaper()
     if child := os.fork():
         worker.close()
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        processes.never_stay_suspended()
         os.waitpid(child, 0)
         processes.kill_descendants()
         os._exit(0)
     processes.become_subreaper()
     channel = Channel(listener, worker)
+    processes.never_stay_suspended()
     while channel.worker and not channel.terminated:
         message, _ = channel.wait(math.inf)
         if message and "claim" in message:

@@ -7,10 +7,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from duetto.platform.errors import InputError
+from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.home import Home, private_opener
-from duetto.platform.store.database import Database, check
-from duetto.platform.store.store import id_ceiling, saving
+from duetto.platform.store.damage import PositionFile, describe_loss, find_damaged_rows, position_of
+from duetto.platform.store.database import DECODE_TEXT, Database, check, saving
+from duetto.platform.store.store import id_ceiling
 
 
 class Restoration(NamedTuple):
@@ -20,7 +21,21 @@ class Restoration(NamedTuple):
 
 
 def back_up(store: Path, target: Path) -> None:
-    """One consistent snapshot, readable by its owner alone. The service goes on meanwhile."""
+    """Write one consistent snapshot, readable by its owner alone. The service goes on meanwhile."""
+    expected = PositionFile(store).read()
+    _copy(store, target)
+    with closing(sqlite3.connect(target)) as copy:
+        copy.text_factory = DECODE_TEXT
+        damage = find_damaged_rows(copy.execute).describe() or describe_loss(position_of(copy.execute), expected)
+    if damage:
+        target.unlink()
+        raise DuettoError(
+            f"no backup was made, because the store {store} is damaged: {damage}. "
+            "The service repairs what it can when it next starts; `duetto restore` puts an earlier backup in place"
+        )
+
+
+def _copy(store: Path, target: Path) -> None:
     if not store.exists():
         raise InputError(f"there is no store at {store}")
     if target.exists():
@@ -30,7 +45,7 @@ def back_up(store: Path, target: Path) -> None:
         os.close(private_opener(str(draft), os.O_CREAT | os.O_TRUNC | os.O_WRONLY))
         with closing(sqlite3.connect(store)) as source, closing(sqlite3.connect(draft)) as copy:
             source.backup(copy)
-            copy.execute("PRAGMA journal_mode = DELETE")  # one file, which opens on a read-only disk
+            copy.execute("PRAGMA journal_mode = DELETE")  # The copy is one file, and opens on a read-only disk.
             check(copy, store)
         draft.replace(target)
     except (OSError, sqlite3.Error) as error:
@@ -49,7 +64,7 @@ def restore(backup: Path, home: Home) -> Restoration:
     with home.lock(), home.lock("store"):
         for leftover in home.root.glob(f"{draft.name}*"):
             leftover.unlink()
-        back_up(backup, draft)
+        _copy(backup, draft)
         with closing(Database(draft)) as database:
             next_id = database.read("SELECT coalesce(max(value), 1) FROM settings WHERE name = 'next_id'")[0][0]
             database.commit(
@@ -69,5 +84,6 @@ def restore(backup: Path, home: Home) -> Restoration:
         for suffix in ("", "-wal", "-shm"):
             if (old := Path(f"{home.store}{suffix}")).exists():
                 old.rename(f"{aside}{suffix}")
+        PositionFile(home.store).path.unlink(missing_ok=True)
         draft.replace(home.store)
     return Restoration(jobs, held, aside if aside.exists() else None)

@@ -1,9 +1,11 @@
-"""Opening, migrating and committing to the SQLite file. What is in it is the business of its neighbours."""
+"""Opens, migrates and commits to the SQLite file."""
 
+import json
 import os
 import sqlite3
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -18,6 +20,8 @@ MIGRATIONS = sorted((Path(__file__).parent / "migrations").glob("*.sql"))
 """Script N takes a store from version N - 1 to N. A released script never changes."""
 
 Statement = tuple[str, Sequence[Any]]
+DECODE_TEXT = partial(str, encoding="utf-8", errors="replace")
+"""One damaged character must not make a whole query fail."""
 
 
 class DamagedStoreError(DuettoError):
@@ -38,6 +42,7 @@ class Database:
             self._create()
         with self._reporting():
             self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            self._connection.text_factory = DECODE_TEXT
             try:
                 version = check(self._connection, path)
                 self._connection.executescript(
@@ -101,6 +106,11 @@ class Database:
             if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY):
                 raise ExhaustedError(f"cannot write to {self.path} ({error}); is its disk full?") from error
             raise
+
+
+def saving(name: str, value: object) -> Statement:
+    """The statement that saves one of the store's settings."""
+    return "INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, json.dumps(value))
 
 
 def check(connection: sqlite3.Connection, path: Path) -> int:

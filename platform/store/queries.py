@@ -34,6 +34,10 @@ class JobRow(NamedTuple):
     umask: int
     spec: bytes
     array_held: bool
+    progress: float | None
+    stops: int
+    history: str | None
+    released: float | None
     # Of its latest attempt:
     started: float | None
     exit_code: int | None
@@ -45,17 +49,18 @@ class AttemptRow(NamedTuple):
     number: int
     started: float | None
     allocation: str
-    lane_job: int | None
-    lane_attempt: int
+    prefetch_job: int | None
+    prefetch_attempt: int
     stopping: str | None
     ended: float | None
     outcome: str
     exit_code: int | None
     reason: str
+    progress: float | None
 
     @property
-    def lane(self) -> tuple[int, int] | None:
-        return None if self.lane_job is None else (self.lane_job, self.lane_attempt)
+    def prefetch_queue(self) -> tuple[int, int] | None:
+        return None if self.prefetch_job is None else (self.prefetch_job, self.prefetch_attempt)
 
 
 class JobSummary(NamedTuple):
@@ -69,7 +74,8 @@ class JobSummary(NamedTuple):
 _JOBS = (
     "SELECT j.id, j.parent, j.array_index, j.tasks, j.user, j.name, j.tag, j.priority, j.held, j.submitted, j.state,"
     " j.attempts, j.failures, j.not_before, j.ended, j.reason, coalesce(j.environment, p.environment),"
-    " coalesce(j.umask, p.umask), j.spec, coalesce(p.held, 0), a.started, a.exit_code, a.allocation"
+    " coalesce(j.umask, p.umask), j.spec, coalesce(p.held, 0), j.progress, j.stops, j.history,"
+    " coalesce(j.released, p.released), a.started, a.exit_code, a.allocation"
     " FROM jobs j LEFT JOIN jobs p ON p.id = j.parent LEFT JOIN attempts a ON a.job = j.id AND a.number = j.attempts"
 )
 _ATTEMPTS = f"SELECT {', '.join(AttemptRow._fields)} FROM attempts"
@@ -108,6 +114,11 @@ class Queries:
         """Those that have begun."""
         rows = self._read(f"{_ATTEMPTS} WHERE job = ? AND started IS NOT NULL ORDER BY number", (job_id,))
         return [AttemptRow(*row) for row in rows]
+
+    def last_end(self, ids: Sequence[int]) -> float | None:
+        """When the last of these jobs ended, among those that have."""
+        ended: float | None = self._read(f"SELECT max(ended) FROM jobs WHERE id IN {_LISTED}", (json.dumps(ids),))[0][0]
+        return ended
 
     def open_attempts(self) -> list[AttemptRow]:
         """In the order in which they were launched."""
@@ -188,6 +199,11 @@ class Queries:
     def has_environment(self, user: str, digest: bytes) -> bool:
         return bool(self._read("SELECT 1 FROM environments WHERE digest = ? AND user = ?", (digest, user)))
 
+    def variables(self, digest: bytes) -> list[bytes]:
+        """A stored environment, as NAME=value."""
+        content: bytes = self._read("SELECT content FROM environments WHERE digest = ?", (digest,))[0][0]
+        return [variable for variable in content.split(b"\0") if variable]
+
     def stale_logs(self, node: str, most: int) -> list[int]:
         return [job for (job,) in self._read("SELECT job FROM stale_logs WHERE node = ? LIMIT ?", (node, most))]
 
@@ -199,8 +215,7 @@ class Queries:
         return [row._replace(spec=specs[row.parent]) if row.parent else row for row in rows]
 
     def _environment(self, digest: bytes) -> dict[bytes, bytes]:
-        content: bytes = self._read("SELECT content FROM environments WHERE digest = ?", (digest,))[0][0]
-        return dict(variable.partition(b"=")[::2] for variable in content.split(b"\0") if variable)
+        return dict(variable.partition(b"=")[::2] for variable in self.variables(digest))
 
 
 def _indexed_filters(wanted: pb.ListRequest) -> tuple[str, list[object]]:

@@ -1,6 +1,7 @@
-"""The store's small tables: settings, nodes, tokens and usage. `writer` and `queries` deal with jobs."""
+"""The store's small tables: settings, nodes, tokens and usage. `writer.py` and `queries.py` deal with jobs."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +9,9 @@ from duetto.platform.api.errors import ExhaustedError
 from duetto.platform.errors import DuettoError
 from duetto.platform.formats.documents import as_plain_data, validate
 from duetto.platform.home import write_private
+from duetto.platform.store.damage import PositionFile, position_of, repairs
 from duetto.platform.store.database import Database, Statement
+from duetto.platform.store.database import saving as saving
 from duetto.platform.topology import Node
 
 DAY = 86400
@@ -36,7 +39,21 @@ class Store(Database):
             raise DuettoError(
                 f"the store {path} is missing; use `duetto restore`, or remove the whole of {path.parent} to start anew"
             )
+        self._position_file = PositionFile(path)
         super().__init__(path)
+        try:
+            if statements := repairs(self, self._position_file.read(), self._id_ceiling):
+                super().commit(statements)
+        except BaseException:
+            self.close()
+            raise
+        self._commits = position_of(self.read).commits
+
+    def commit(self, requested: Sequence[Statement] = ()) -> None:
+        if self._journal or requested:
+            super().commit([*requested, saving("commits", self._commits + 1)])
+            self._commits += 1
+            self._position_file.write(position_of(self.read))
 
     def setting(self, name: str, default: Any = None) -> Any:
         rows = self.read("SELECT value FROM settings WHERE name = ?", (name,))
@@ -103,10 +120,6 @@ class Store(Database):
             " GROUP BY user, model",
             (since // DAY,),
         )
-
-
-def saving(name: str, value: object) -> Statement:
-    return "INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, json.dumps(value))
 
 
 def id_ceiling(store: Path) -> int:

@@ -1,12 +1,13 @@
 """Every write about jobs and their attempts."""
 
 import json
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.store.database import Statement
-from duetto.platform.store.store import Store, saving
+from duetto.platform.store.database import Statement, saving
+from duetto.platform.store.store import Store
 
 _SCOPE = "id BETWEEN ?1 AND ?1 + (SELECT tasks FROM jobs WHERE id = ?1)"
 """A job, or an array with its tasks."""
@@ -46,9 +47,12 @@ class JobWriter:
         self._store.reserve_ids(next_id)
         statements: list[Statement] = [
             (
-                "INSERT INTO jobs (id, tasks, user, name, tag, priority, held, submitted, environment, umask, spec)"
-                " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (job_id, len(indices), user, name, spec.tag, spec.priority, spec.held, time, digest, umask, serialised),
+                "INSERT INTO jobs (id, tasks, user, name, tag, priority, held, submitted, environment, umask, spec,"
+                " checksum) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (
+                    *(job_id, len(indices), user, name, spec.tag, spec.priority, spec.held, time, digest, umask),
+                    *(serialised, zlib.crc32(serialised)),
+                ),
             )
             for job_id, spec, serialised, name, indices in jobs
         ]
@@ -78,11 +82,12 @@ class JobWriter:
         self._store.commit(statements)
         self.next_id = next_id
 
-    def handed_over(self, job: int, attempt: int, allocation: str, lane: tuple[int, int] | None) -> None:
+    def launched(self, job: int, attempt: int, allocation: str, prefetch_queue: tuple[int, int] | None) -> None:
         self._turn += 1
         self._write(
-            "INSERT INTO attempts (job, number, allocation, lane_job, lane_attempt, turn) VALUES (?, ?, ?, ?, ?, ?)",
-            (job, attempt, allocation, *(lane or (None, None)), self._turn),
+            "INSERT INTO attempts (job, number, allocation, prefetch_job, prefetch_attempt, turn)"
+            " VALUES (?, ?, ?, ?, ?, ?)",
+            (job, attempt, allocation, *(prefetch_queue or (None, None)), self._turn),
         )
 
     def began(self, job: int, attempt: int, array: int | None, time: float) -> None:
@@ -91,8 +96,19 @@ class JobWriter:
         if array:
             self._write("UPDATE jobs SET state = 2 WHERE id = ? AND state = 1", (array,))
 
-    def stopping(self, job: int, attempt: int, outcome: str) -> None:
-        self._write("UPDATE attempts SET stopping = ? WHERE job = ? AND number = ?", (outcome, job, attempt))
+    def stopping(self, job: int, attempt: int, outcome: str, reason: str) -> None:
+        self._write(
+            "UPDATE attempts SET stopping = ?, reason = ? WHERE job = ? AND number = ?",
+            (outcome, storable(reason), job, attempt),
+        )
+
+    def last_progress(self, job: int, attempt: int, done: float) -> None:
+        """Only an attempt's last report is stored. Until it ends, its node keeps the latest."""
+        self._write("UPDATE attempts SET progress = ? WHERE job = ? AND number = ?", (done, job, attempt))
+        self._write("UPDATE jobs SET progress = ? WHERE id = ?", (done, job))
+
+    def count_stop(self, job: int) -> None:
+        self._write("UPDATE jobs SET stops = stops + 1 WHERE id = ?", (job,))
 
     def never_ran(self, job: int, attempt: int) -> None:
         self._write("DELETE FROM attempts WHERE job = ? AND number = ?", (job, attempt))
@@ -110,8 +126,11 @@ class JobWriter:
             (*span, outcome, exit_code, storable(reason), job, attempt),
         )
 
-    def requeued(self, job: int, failures: int, not_before: float) -> None:
-        self._write("UPDATE jobs SET state = 1, failures = ?, not_before = ? WHERE id = ?", (failures, not_before, job))
+    def requeued(self, job: int, failures: int, not_before: float, history: str | None) -> None:
+        self._write(
+            "UPDATE jobs SET state = 1, failures = ?, not_before = ?, history = ? WHERE id = ?",
+            (failures, not_before, history, job),
+        )
 
     def ended(self, job: int, state: int, time: float, reason: str) -> None:
         self._write(
@@ -132,8 +151,11 @@ class JobWriter:
         """The reason stands, whatever is said when the job ends."""
         self._write(f"UPDATE jobs SET reason = ?2 WHERE {_SCOPE} AND ended IS NULL", (job, storable(reason)))
 
-    def set_held(self, job: int, held: bool) -> None:
-        self._write("UPDATE jobs SET held = ? WHERE id = ? AND ended IS NULL", (held, job))
+    def set_held(self, job: int, held: bool, time: float) -> None:
+        self._write(
+            "UPDATE jobs SET released = iif(held AND NOT ?1, ?2, released), held = ?1 WHERE id = ?3 AND ended IS NULL",
+            (held, time, job),
+        )
 
     def set_priority(self, job: int, priority: int) -> None:
         self._write(f"UPDATE jobs SET priority = ?2 WHERE {_SCOPE} AND ended IS NULL", (job, priority))
@@ -142,7 +164,7 @@ class JobWriter:
         self._store.commit([(f"DELETE FROM jobs WHERE {_SCOPE}", (job,)) for job in jobs])
 
     def expire(self, before: float, keep: int, most: int) -> bool:
-        """Delete about `most` of the jobs that ended `before`, or beyond the latest `keep`. Says if any were due."""
+        """Delete about `most` of the jobs that ended `before`, or beyond the latest `keep`. Say if any were due."""
         surplus = self._store.read("SELECT sum(jobs) FROM state_counts WHERE state > 2")[0][0] - keep
         oldest = self._store.read(
             "SELECT id, tasks, ended FROM jobs WHERE parent IS NULL AND ended IS NOT NULL ORDER BY ended LIMIT ?",

@@ -14,6 +14,7 @@ from msgspec import structs
 
 from duetto.platform.core.jobs import Outcome, Request, Share
 from duetto.platform.devices.discovery import Inventory
+from duetto.platform.devices.gpus import Gpu
 from duetto.platform.devices.sysfs import find_processors
 from duetto.platform.errors import DuettoError
 from duetto.platform.launch.executor import Executor
@@ -39,7 +40,7 @@ class Machine:
         """Like a new worker; the one before it vanishes."""
         self.close()
         self.spool = Spool(self.state)
-        self.executor, self.results = Executor(self.spool), {}
+        self.executor, self.results, self.progress = Executor(self.spool), {}, {}
         found = Inventory(find_processors())
         self.executor.configure(found, [Node("n", cpus=found.processors.quota)], NodeSettings(**settings), {})
         return self.loop.run_until_complete(self.executor.adopt([(job, 1, 0) for job in expected]))
@@ -64,7 +65,8 @@ class Machine:
         deadline = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline
-            self.loop.run_until_complete(self.executor.wait_for_results(0.01))
+            self.loop.run_until_complete(self.executor.wait_for_change(0.01))
+            self.progress |= {key[0]: report.done for key, report in self.executor.take_progress().items()}
             self.results |= {key[0]: result for key, result in self.executor.take_results().items()}
 
     def result(self, job):
@@ -243,13 +245,13 @@ def test_a_spool_in_use_or_from_a_newer_release_is_refused(machine, tmp_path):
         Spool(tmp_path / "newer")
 
 
-def test_a_lane_runs_in_order_across_a_restart_and_gives_jobs_back(machine):
+def test_a_prefetch_queue_runs_in_order_across_a_restart_and_gives_jobs_back(machine):
     machine.launch(1, UNTIL_TOLD + "; true")
-    machine.launch(2, "echo 2 >>runs", lane=(1, 1))
+    machine.launch(2, "echo 2 >>runs", prefetch_queue=(1, 1))
     machine.text("runs")
     assert machine.start(expected=[1, 2]) == [(2, 1, 0)]
     for job in (2, 3, 4):
-        machine.launch(job, f"test -e go && echo {job} >>runs", lane=(1, 1))
+        machine.launch(job, f"test -e go && echo {job} >>runs", prefetch_queue=(1, 1))
     for job in (1, 3):
         machine.stop(job, outcome=Outcome.RETURNED, only_if_waiting=True)
     assert machine.result(3).outcome is Outcome.RETURNED
@@ -347,3 +349,80 @@ def test_a_bitstream_is_loaded_only_when_it_changes(machine):
     Path(machine.folder, "a").write_text("the second build")
     use("a")
     assert machine.text("loads").split("\n") == ["0 a", "1 a", "0 b", "0 broken", "0 b", "0 a", "0 a"]
+
+
+def test_a_gangs_members_on_one_machine_run_together(machine):
+    script = "touch here-$DUETTO_RANK; until [ -e here-0 -a -e here-1 ]; do sleep 0.01; done"
+    command, shares = (b"sh", b"-c", script.encode()), (Share("n", "cpu"),) * 2
+    launch = Launch(1, 1, Request(nodes=2), shares, command, bytes(machine.folder), dict(os.environb))
+    for rank in (0, 1):
+        machine.loop.call_soon(machine.executor.launch, Member(launch, rank))
+    assert machine.result(1).outcome is Outcome.SUCCEEDED
+
+
+def test_an_emulated_node_never_gets_the_machines_real_gpus(machine):
+    found = Inventory(find_processors(), (Gpu("0", "GPU-real", "v100"),), gpus_installed=1)
+    machine.executor.configure(found, [Node("n"), Node("ghost", emulated=True)], NodeSettings(), {})
+    real, emulated = (
+        machine.run("echo $CUDA_VISIBLE_DEVICES", request=Request(milligpus=1000), share=Share(node, "v100", (0,)))[1]
+        for node in ("n", "ghost")
+    )
+    assert real.strip() in (b"0", b"GPU-real")
+    assert emulated.strip() not in (b"0", b"GPU-real")
+
+
+def test_gpus_that_stay_reserved_keep_their_numbers(machine):
+    assert machine.spool.in_earlier_order(["b", "c"]) == ["b", "c"]
+    assert machine.spool.in_earlier_order(["a", "b"]) == ["b", "a"]
+    assert machine.spool.in_earlier_order(["a", "c", "d"]) == ["c", "a", "d"]
+
+
+@pytest.mark.parametrize("ending", ["limit", "cancel"])
+def test_a_suspended_supervisor_still_ends_its_job(machine, ending):
+    script = "echo $PPID >supervisor; kill -STOP $PPID; exec sleep 600"
+    machine.launch(1, script, limit=0.5 if ending == "limit" else None)
+    supervisor = psutil.Process(int(machine.text("supervisor")))
+    supervisor.parent().suspend()
+    if ending == "cancel":
+        machine.stop(1)
+    assert machine.result(1).outcome == {"limit": "timed_out", "cancel": "cancelled"}[ending]
+
+
+def test_a_job_that_ignores_its_stop_is_killed_and_the_result_says_so(machine):
+    machine.launch(1, "trap '' TERM; echo >deaf; sleep 600")
+    machine.launch(2, "trap 'exit 0' TERM; echo >willing; sleep 600 & wait")
+    machine.text("deaf"), machine.text("willing")
+    machine.stop(1, outcome=Outcome.STOPPED, grace=0.1)
+    machine.stop(2, outcome=Outcome.STOPPED, grace=60)
+    assert [(machine.result(job).outcome, machine.result(job).killed) for job in (1, 2)] == [
+        (Outcome.STOPPED, True),
+        (Outcome.STOPPED, False),
+    ]
+
+
+def test_a_command_that_ended_before_the_stop_keeps_its_outcome(machine):
+    helper = "(trap 'echo >swept' TERM; echo >ready; while :; do sleep 0.05; done) &"
+    machine.launch(1, helper + "until [ -s ready ]; do sleep 0.01; done")
+    machine.text("swept")
+    machine.stop(1, outcome=Outcome.STOPPED, grace=0)
+    assert machine.result(1).outcome is Outcome.SUCCEEDED
+
+
+def test_progress_is_reported_while_a_job_runs_again_after_adoption_and_at_its_end(machine):
+    script = 'echo 1 4 >"$DUETTO_PROGRESS"; until [ -e go ]; do sleep 0.01; done; printf "3 3" >"$DUETTO_PROGRESS"'
+    machine.launch(1, script)
+    machine.until(lambda: machine.progress.get(1) == 0.25)
+    machine.start(expected=[1])
+    machine.until(lambda: machine.progress.get(1) == 0.25)
+    (machine.folder / "go").touch()
+    machine.result(1)
+    assert machine.progress[1] == 1
+    machine.executor.acknowledge((1, 1, 0))
+    assert not list((machine.state / "progress").iterdir())
+
+
+@pytest.mark.parametrize("make", ["mkfifo", "mkdir", "ln -s /dev/zero", "truncate -s 1T"])
+def test_anything_in_place_of_the_progress_file_is_harmless(machine, make):
+    assert machine.run(f'{make} "$DUETTO_PROGRESS"')[0].outcome is Outcome.SUCCEEDED
+    machine.executor.acknowledge((1, 1, 0))
+    assert (machine.progress, list((machine.state / "progress").iterdir())) == ({}, [])

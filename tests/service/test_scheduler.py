@@ -229,12 +229,12 @@ def test_one_user_over_the_rate_is_refused_for_a_while_and_nobody_else():
 
 
 @pytest.mark.parametrize(("method", "outcome"), [("cancel", Outcome.CANCELLED), ("hold", Outcome.RETURNED)])
-def test_a_reply_about_a_job_that_was_handed_ahead_waits_for_its_worker(bench, method, outcome):
+def test_a_reply_about_a_job_in_a_prefetch_queue_waits_for_its_worker(bench, method, outcome):
     with bench.stopped():
         bench.rules = Rules(lanes=Lanes())
     bench.finish(bench.submit(cpus=2), seconds=0.01)  # so its like are known to be short
     _, ahead = bench.submit(cpus=2), bench.submit(cpus=2)
-    assert bench.scheduler.handed_ahead() == {ahead}
+    assert bench.scheduler.prefetched() == {ahead}
 
     async def ask():
         loop = SchedulerLoop(pytest.fail)

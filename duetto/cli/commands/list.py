@@ -3,14 +3,14 @@
 import json
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Annotated
 
 import typer
 
 from duetto.cli.output import JsonFlag, print_table
-from duetto.cli.queueing import place_text, state_text
+from duetto.cli.queueing import place_text, progress_text, state_text
 from duetto.client import Client
 from duetto.client.results import JobStatus
 from duetto.platform.units import format_duration
@@ -51,15 +51,13 @@ def command(
             _print_json_list(islice(jobs, limit))
             return
         shown = [*islice(jobs, limit)]
-        print_table(
-            ["ID", "NAME", "USER", "STATE", "PRIORITY", "TIME", "WHERE"], map(_row, shown), right=["ID", "TIME"]
-        )
+        _print_jobs(shown)
         if next(jobs, None):
             print(f"There are more: add --after {shown[-1].id}, or a larger --limit.", file=sys.stderr)
 
 
 def _print_json_list(jobs: Iterable[JobStatus]) -> None:
-    """Job by job, since there may be a million."""
+    """Print them one by one, since there may be a million."""
     separator = "["
     for job in jobs:
         sys.stdout.write(separator + json.dumps(job.as_dict()))
@@ -67,10 +65,30 @@ def _print_json_list(jobs: Iterable[JobStatus]) -> None:
     print("[]" if separator == "[" else "]")
 
 
-def _row(job: JobStatus) -> tuple[object, ...]:
+def _print_jobs(jobs: Sequence[JobStatus]) -> None:
+    """The columns about progress appear only when some job has reported any."""
+    columns = ["ID", "NAME", "USER", "STATE", "PRIORITY", "TIME", "WHERE"]
+    if any(job.progress is not None or job.stops for job in jobs):
+        columns[-1:-1] = ["PROGRESS", "LEFT", "STOPS"]
+    rows = ([row[column] for column in columns] for row in map(_row, jobs))
+    print_table(columns, rows, right=["ID", "TIME", "PROGRESS", "LEFT", "STOPS"])
+
+
+def _row(job: JobStatus) -> dict[str, object]:
     """TIME is how long it has run or, if it is waiting, waited."""
     since = job.submitted if job.state == "pending" else job.started
     elapsed = format_duration(max((job.ended or time.time()) - since, 0)) if since else ""
     name = f"{job.name}[{job.array_index}]" if job.array_id else job.name
     state = state_text(job) + (f" ({job.exit_code})" if job.state == "failed" and job.exit_code else "")
-    return job.id, name, job.user, state, job.priority, elapsed, place_text(job.allocation)
+    return {
+        "ID": job.id,
+        "NAME": name,
+        "USER": job.user,
+        "STATE": state,
+        "PRIORITY": job.priority,
+        "TIME": elapsed,
+        "PROGRESS": progress_text(job.progress),
+        "LEFT": format_duration(round(max(job.expected_end - time.time(), 0))) if job.expected_end else "",
+        "STOPS": job.stops or "",
+        "WHERE": place_text(job.allocation),
+    }

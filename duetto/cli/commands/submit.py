@@ -1,25 +1,37 @@
 """`duetto submit`"""
 
+import fcntl
+import os
+import re
+import shlex
+import stat
 import sys
-from collections.abc import Iterable
+import termios
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
-from duetto.cli.output import JsonFlag, print_json, printable
-from duetto.cli.queueing import exit_status, outcome_text, write_output
+from duetto.cli.output import JsonFlag, print_json, printable, warn
+from duetto.cli.queueing import exit_status, outcome_text, task_ids, write_outputs
 from duetto.client import Client
+from duetto.platform.api import limits
 from duetto.platform.errors import InputError
+from duetto.platform.units import parse_size
 
 PANEL = "Queue"
-CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # options after the program's name are the program's
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # Options after the program's name are the program's.
+_READS_ITS_PROGRAM = re.compile(
+    r"((ba|da|z|k|c|tc|fi)?sh|python[\d.]*|perl|ruby|node|julia)( -[eilsux]+)*( -| /dev/stdin)?"
+)
 
 
 def _option(panel: str, metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar or None, help=text, rich_help_panel=panel, show_default=False)
 
 
-NEEDS, WHEN = "What it needs, on each node", "When it runs"
+NEEDS, WHEN, STOPS = "What it needs, on each node", "When it runs", "How it is stopped"
 
 
 def command(
@@ -52,12 +64,21 @@ def command(
     after_any: Annotated[list[str] | None, _option(WHEN, "ID,...", "Once these have ended in any way.")] = None,
     retries: Annotated[int | None, _option(WHEN, "N", "Further attempts, if one fails or is lost.")] = None,
     retry_delay: Annotated[str | None, _option(WHEN, "DURATION", "Doubles each time. Default: 5s.")] = None,
-    preemptible: Annotated[bool, _option(WHEN, "", "May be stopped and requeued.", "--preemptible")] = False,
-    grace: Annotated[str | None, _option(WHEN, "DURATION", "From SIGTERM to SIGKILL. Default: 10s.")] = None,
     hold: Annotated[bool, _option(WHEN, "", "Wait for `duetto release`.", "--hold")] = False,
+    resumable: Annotated[
+        bool, _option(STOPS, "", "It saves its work when told to stop, so it may be paused or moved.", "--resumable")
+    ] = False,
+    preemptible: Annotated[
+        bool, _option(STOPS, "", "A job of higher priority may stop it; it then runs again.", "--preemptible")
+    ] = False,
+    stop_signal: Annotated[str | None, _option(STOPS, "SIGNAL", "Tells it to stop. Default: TERM.")] = None,
+    grace: Annotated[str | None, _option(STOPS, "DURATION", "From a signal to SIGKILL. Default: 10s.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Queue a command, to run in this directory and environment. Prints its id once it is durable."""
+    _check_input(words)
+    if gpu_mem and 0 < parse_size(gpu_mem) < limits.LEAST_MEMORY:
+        warn(f"--gpu-mem {gpu_mem} is less than any GPU has; a bare number is bytes, so give a unit, as in 16G")
     with Client() as client:
         job_id = client.submit(
             words,
@@ -89,6 +110,8 @@ def command(
             retries=retries,
             retry_delay=retry_delay,
             preemptible=preemptible,
+            resumable=resumable,
+            stop_signal=stop_signal,
             grace=grace,
             held=hold,
         )
@@ -97,13 +120,38 @@ def command(
     print_json({"id": job_id}) if as_json else print(job_id)
 
 
+def _check_input(words: Sequence[str]) -> None:
+    """A job's standard input is empty. Ours is never read, since a loop that calls us may be reading it."""
+    if _READS_ITS_PROGRAM.fullmatch(" ".join([words[0].rpartition("/")[2], *words[1:]])) and _is_redirected():
+        raise InputError(
+            f"a job gets no standard input, so `{shlex.join(words)}` would run nothing; "
+            f"name a script, or give the commands as an argument, as in: sh -c 'COMMANDS'"
+        )
+    if _has_unread_input():
+        warn("the job does not get this standard input; have it read a file, or add </dev/null to silence this")
+
+
+def _is_redirected() -> bool:
+    """Whether standard input is a pipe or a file, not a terminal or /dev/null."""
+    with suppress(OSError):
+        return not stat.S_ISCHR(os.fstat(0).st_mode)
+    return False
+
+
+def _has_unread_input() -> bool:
+    with suppress(OSError):
+        return _is_redirected() and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    return False
+
+
 def _follow(client: Client, job_id: int, as_json: bool) -> int:
     print(f"Submitted job {job_id}.", file=sys.stderr)
     try:
         if not as_json:
-            tasks = sum(client.status(job_id).tasks.values())
-            for task in range(job_id + 1, job_id + 1 + tasks) if tasks else [job_id]:
-                write_output(client.stream_logs(task, attempt=1))
+            submitted = client.status(job_id)
+            ranks = range(submitted.resources["nodes"])
+            for task in task_ids(submitted):
+                write_outputs([client.stream_logs(task, attempt=1, rank=rank) for rank in ranks])
         (job,) = client.wait(job_id)
     except KeyboardInterrupt:
         print(f"\nJob {job_id} goes on; `duetto cancel {job_id}` ends it.", file=sys.stderr)

@@ -348,6 +348,8 @@ class JobSpec(google.protobuf.message.Message):
     ARRAY_FIELD_NUMBER: builtins.int
     TAG_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    RESUMABLE_FIELD_NUMBER: builtins.int
+    STOP_SIGNAL_FIELD_NUMBER: builtins.int
     name: builtins.bytes
     """default: the program's file name"""
     directory: builtins.bytes
@@ -364,10 +366,14 @@ class JobSpec(google.protobuf.message.Message):
     preemptible: builtins.bool
     """may be stopped, and queued again, for a job of higher priority"""
     grace: builtins.float
-    """between SIGTERM and SIGKILL; default 10"""
+    """between a signal to end and SIGKILL; default 10"""
     held: builtins.bool
     tag: builtins.str
     """groups jobs; ListJobs finds them by it quickly"""
+    resumable: builtins.bool
+    """it keeps its work when it is stopped, so the policy may stop it and run it again, anywhere"""
+    stop_signal: builtins.int
+    """sent when it is stopped or preempted; 0 means SIGTERM"""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """the program and its arguments; no shell reads them"""
@@ -411,9 +417,11 @@ class JobSpec(google.protobuf.message.Message):
         array: global___Array | None = ...,
         tag: builtins.str = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        resumable: builtins.bool = ...,
+        stop_signal: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_estimate", b"_estimate", "_grace", b"_grace", "_retry_delay", b"_retry_delay", "_time_limit", b"_time_limit", "array", b"array", "estimate", b"estimate", "grace", b"grace", "resources", b"resources", "retry_delay", b"retry_delay", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_estimate", b"_estimate", "_grace", b"_grace", "_retry_delay", b"_retry_delay", "_time_limit", b"_time_limit", "after", b"after", "array", b"array", "command", b"command", "directory", b"directory", "environment", b"environment", "estimate", b"estimate", "grace", b"grace", "held", b"held", "metadata", b"metadata", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "speeds", b"speeds", "tag", b"tag", "time_limit", b"time_limit"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_estimate", b"_estimate", "_grace", b"_grace", "_retry_delay", b"_retry_delay", "_time_limit", b"_time_limit", "after", b"after", "array", b"array", "command", b"command", "directory", b"directory", "environment", b"environment", "estimate", b"estimate", "grace", b"grace", "held", b"held", "metadata", b"metadata", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "resources", b"resources", "resumable", b"resumable", "retries", b"retries", "retry_delay", b"retry_delay", "speeds", b"speeds", "stop_signal", b"stop_signal", "tag", b"tag", "time_limit", b"time_limit"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_estimate", b"_estimate"]) -> typing.Literal["estimate"] | None: ...
     @typing.overload
@@ -600,14 +608,18 @@ class Attempt(google.protobuf.message.Message):
     EXIT_CODE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     ALLOCATION_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """from 1"""
     started: builtins.float
     ended: builtins.float
     outcome: builtins.str
-    """Empty while it runs; then succeeded, failed, cancelled, timed_out, out_of_memory, preempted or lost."""
+    """Empty while it runs; then succeeded, failed, cancelled, timed_out, out_of_memory, stopped, preempted or lost."""
     exit_code: builtins.int
     reason: builtins.str
+    """why it ended, or why it is being stopped"""
+    progress: builtins.float
+    """the last that it reported, from 0 to 1; set once it has ended"""
     @property
     def allocation(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Share]: ...
     def __init__(
@@ -620,13 +632,16 @@ class Attempt(google.protobuf.message.Message):
         exit_code: builtins.int | None = ...,
         reason: builtins.str = ...,
         allocation: collections.abc.Iterable[global___Share] | None = ...,
+        progress: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_exit_code", b"_exit_code", "ended", b"ended", "exit_code", b"exit_code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_exit_code", b"_exit_code", "allocation", b"allocation", "ended", b"ended", "exit_code", b"exit_code", "number", b"number", "outcome", b"outcome", "reason", b"reason", "started", b"started"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_exit_code", b"_exit_code", "_progress", b"_progress", "ended", b"ended", "exit_code", b"exit_code", "progress", b"progress"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_exit_code", b"_exit_code", "_progress", b"_progress", "allocation", b"allocation", "ended", b"ended", "exit_code", b"exit_code", "number", b"number", "outcome", b"outcome", "progress", b"progress", "reason", b"reason", "started", b"started"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
 
 global___Attempt = Attempt
 
@@ -704,6 +719,14 @@ class Job(google.protobuf.message.Message):
     ARRAY_INDEX_FIELD_NUMBER: builtins.int
     TASKS_FIELD_NUMBER: builtins.int
     HISTORY_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    EXPECTED_END_FIELD_NUMBER: builtins.int
+    RESUMABLE_FIELD_NUMBER: builtins.int
+    STOPS_FIELD_NUMBER: builtins.int
+    NOT_STOPPABLE_FIELD_NUMBER: builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: builtins.int
+    ELIGIBLE_FIELD_NUMBER: builtins.int
+    PROGRAM_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     DIRECTORY_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
@@ -718,7 +741,7 @@ class Job(google.protobuf.message.Message):
     priority: builtins.int
     held: builtins.bool
     reason: builtins.str
-    """why it ended as it did"""
+    """why it ended as it did; that of a failure may name paths, so other users do not get it"""
     submitted: builtins.float
     started: builtins.float
     """its last attempt"""
@@ -729,6 +752,20 @@ class Job(google.protobuf.message.Message):
     array_id: builtins.int
     """for a task of an array"""
     array_index: builtins.int
+    progress: builtins.float
+    """from 0 to 1; missing if it has never reported any"""
+    expected_end: builtins.float
+    """of a running job, if it keeps its devices"""
+    resumable: builtins.bool
+    stops: builtins.int
+    """how often it has been stopped, to be resumed"""
+    not_stoppable: builtins.str
+    """why this resumable job is no longer stopped; usually empty"""
+    preemptible: builtins.bool
+    eligible: builtins.float
+    """with `history`: when its dependencies had ended and it was no longer held"""
+    program: builtins.str
+    """the key under which its speeds are learnt"""
     directory: builtins.bytes
     @property
     def resources(self) -> global___Resources: ...
@@ -744,7 +781,7 @@ class Job(google.protobuf.message.Message):
 
     @property
     def history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attempt]:
-        """from Status only"""
+        """from Status, and from ListJobs if asked"""
 
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
@@ -777,22 +814,36 @@ class Job(google.protobuf.message.Message):
         array_index: builtins.int | None = ...,
         tasks: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         history: collections.abc.Iterable[global___Attempt] | None = ...,
+        progress: builtins.float | None = ...,
+        expected_end: builtins.float | None = ...,
+        resumable: builtins.bool = ...,
+        stops: builtins.int = ...,
+        not_stoppable: builtins.str = ...,
+        preemptible: builtins.bool = ...,
+        eligible: builtins.float | None = ...,
+        program: builtins.str = ...,
         command: collections.abc.Iterable[builtins.bytes] | None = ...,
         directory: builtins.bytes = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_started", b"_started", "_time_limit", b"_time_limit", "array_id", b"array_id", "array_index", b"array_index", "ended", b"ended", "estimate", b"estimate", "exit_code", b"exit_code", "resources", b"resources", "started", b"started", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_started", b"_started", "_time_limit", b"_time_limit", "allocation", b"allocation", "array_id", b"array_id", "array_index", b"array_index", "attempts", b"attempts", "command", b"command", "directory", b"directory", "ended", b"ended", "estimate", b"estimate", "exit_code", b"exit_code", "held", b"held", "history", b"history", "id", b"id", "metadata", b"metadata", "name", b"name", "priority", b"priority", "reason", b"reason", "resources", b"resources", "speeds", b"speeds", "started", b"started", "state", b"state", "submitted", b"submitted", "tag", b"tag", "tasks", b"tasks", "time_limit", b"time_limit", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_eligible", b"_eligible", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_expected_end", b"_expected_end", "_progress", b"_progress", "_started", b"_started", "_time_limit", b"_time_limit", "array_id", b"array_id", "array_index", b"array_index", "eligible", b"eligible", "ended", b"ended", "estimate", b"estimate", "exit_code", b"exit_code", "expected_end", b"expected_end", "progress", b"progress", "resources", b"resources", "started", b"started", "time_limit", b"time_limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_eligible", b"_eligible", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_expected_end", b"_expected_end", "_progress", b"_progress", "_started", b"_started", "_time_limit", b"_time_limit", "allocation", b"allocation", "array_id", b"array_id", "array_index", b"array_index", "attempts", b"attempts", "command", b"command", "directory", b"directory", "eligible", b"eligible", "ended", b"ended", "estimate", b"estimate", "exit_code", b"exit_code", "expected_end", b"expected_end", "held", b"held", "history", b"history", "id", b"id", "metadata", b"metadata", "name", b"name", "not_stoppable", b"not_stoppable", "preemptible", b"preemptible", "priority", b"priority", "program", b"program", "progress", b"progress", "reason", b"reason", "resources", b"resources", "resumable", b"resumable", "speeds", b"speeds", "started", b"started", "state", b"state", "stops", b"stops", "submitted", b"submitted", "tag", b"tag", "tasks", b"tasks", "time_limit", b"time_limit", "user", b"user"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_array_id", b"_array_id"]) -> typing.Literal["array_id"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_array_index", b"_array_index"]) -> typing.Literal["array_index"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_eligible", b"_eligible"]) -> typing.Literal["eligible"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_estimate", b"_estimate"]) -> typing.Literal["estimate"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_expected_end", b"_expected_end"]) -> typing.Literal["expected_end"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_started", b"_started"]) -> typing.Literal["started"] | None: ...
     @typing.overload
@@ -817,6 +868,7 @@ class ListRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
     WITH_COMMANDS_FIELD_NUMBER: builtins.int
+    WITH_HISTORY_FIELD_NUMBER: builtins.int
     user: builtins.str
     name: builtins.bytes
     tag: builtins.str
@@ -830,6 +882,7 @@ class ListRequest(google.protobuf.message.Message):
     cursor: builtins.int
     """`next_cursor` of the page before"""
     with_commands: builtins.bool
+    with_history: builtins.bool
     @property
     def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___State.ValueType]:
         """none means all"""
@@ -848,8 +901,9 @@ class ListRequest(google.protobuf.message.Message):
         page_size: builtins.int = ...,
         cursor: builtins.int = ...,
         with_commands: builtins.bool = ...,
+        with_history: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["array_id", b"array_id", "cursor", b"cursor", "name", b"name", "newest_first", b"newest_first", "node", b"node", "page_size", b"page_size", "states", b"states", "tag", b"tag", "tag_prefix", b"tag_prefix", "user", b"user", "with_commands", b"with_commands"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["array_id", b"array_id", "cursor", b"cursor", "name", b"name", "newest_first", b"newest_first", "node", b"node", "page_size", b"page_size", "states", b"states", "tag", b"tag", "tag_prefix", b"tag_prefix", "user", b"user", "with_commands", b"with_commands", "with_history", b"with_history"]) -> None: ...
 
 global___ListRequest = ListRequest
 
@@ -936,12 +990,16 @@ class Explanation(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     EXPECTED_START_FIELD_NUMBER: builtins.int
+    EXPECTED_END_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     state: global___State.ValueType
     code: builtins.str
     """for programs"""
     message: builtins.str
     """for people"""
     expected_start: builtins.float
+    expected_end: builtins.float
+    progress: builtins.float
     def __init__(
         self,
         *,
@@ -949,10 +1007,17 @@ class Explanation(google.protobuf.message.Message):
         code: builtins.str = ...,
         message: builtins.str = ...,
         expected_start: builtins.float | None = ...,
+        expected_end: builtins.float | None = ...,
+        progress: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_expected_start", b"_expected_start", "expected_start", b"expected_start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_expected_start", b"_expected_start", "code", b"code", "expected_start", b"expected_start", "message", b"message", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_expected_end", b"_expected_end", "_expected_start", b"_expected_start", "_progress", b"_progress", "expected_end", b"expected_end", "expected_start", b"expected_start", "progress", b"progress"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_expected_end", b"_expected_end", "_expected_start", b"_expected_start", "_progress", b"_progress", "code", b"code", "expected_end", b"expected_end", "expected_start", b"expected_start", "message", b"message", "progress", b"progress", "state", b"state"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_expected_end", b"_expected_end"]) -> typing.Literal["expected_end"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_expected_start", b"_expected_start"]) -> typing.Literal["expected_start"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
 
 global___Explanation = Explanation
 
@@ -982,19 +1047,23 @@ class PolicyInfo(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     PREVIOUS_FIELD_NUMBER: builtins.int
     FALLBACKS_FIELD_NUMBER: builtins.int
+    CONFIG_FIELD_NUMBER: builtins.int
     name: builtins.str
     previous: builtins.str
     """what a roll-back would give; empty if nothing"""
     fallbacks: builtins.int
     """decisions that it did not take itself, since it was loaded"""
+    config: builtins.str
+    """its settings, in JSON"""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         previous: builtins.str = ...,
         fallbacks: builtins.int = ...,
+        config: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fallbacks", b"fallbacks", "name", b"name", "previous", b"previous"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "fallbacks", b"fallbacks", "name", b"name", "previous", b"previous"]) -> None: ...
 
 global___PolicyInfo = PolicyInfo
 
@@ -1050,6 +1119,7 @@ class ServiceInfo(google.protobuf.message.Message):
     LINKS_FIELD_NUMBER: builtins.int
     TLS_CA_FIELD_NUMBER: builtins.int
     TOTALS_FIELD_NUMBER: builtins.int
+    RULES_FIELD_NUMBER: builtins.int
     version: builtins.str
     address: builtins.str
     http_address: builtins.str
@@ -1069,6 +1139,8 @@ class ServiceInfo(google.protobuf.message.Message):
     """between devices, as a topology file would declare them, in JSON"""
     tls_ca: builtins.str
     """on the service's machine; the certificate that clients must trust"""
+    rules: builtins.str
+    """the scheduling rules in force, in JSON"""
     @property
     def policy(self) -> global___PolicyInfo: ...
     @property
@@ -1100,9 +1172,10 @@ class ServiceInfo(google.protobuf.message.Message):
         links: builtins.str = ...,
         tls_ca: builtins.str = ...,
         totals: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        rules: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "admin", b"admin", "http_address", b"http_address", "jobs", b"jobs", "links", b"links", "policy", b"policy", "ray_address", b"ray_address", "ray_token_file", b"ray_token_file", "scheduler_pid", b"scheduler_pid", "started", b"started", "tls_ca", b"tls_ca", "token_file", b"token_file", "totals", b"totals", "user", b"user", "version", b"version", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "admin", b"admin", "http_address", b"http_address", "jobs", b"jobs", "links", b"links", "policy", b"policy", "ray_address", b"ray_address", "ray_token_file", b"ray_token_file", "rules", b"rules", "scheduler_pid", b"scheduler_pid", "started", b"started", "tls_ca", b"tls_ca", "token_file", b"token_file", "totals", b"totals", "user", b"user", "version", b"version", "warnings", b"warnings"]) -> None: ...
 
 global___ServiceInfo = ServiceInfo
 
@@ -1311,6 +1384,61 @@ class UsageReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["rows", b"rows"]) -> None: ...
 
 global___UsageReply = UsageReply
+
+@typing.final
+class LearntSpeed(google.protobuf.message.Message):
+    """A program is one user's command, whatever numbers are in it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USER_FIELD_NUMBER: builtins.int
+    PROGRAM_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    SPEED_FIELD_NUMBER: builtins.int
+    UNCERTAINTY_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    user: builtins.str
+    program: builtins.str
+    """as in Job"""
+    name: builtins.bytes
+    """of its latest job"""
+    model: builtins.str
+    speed: builtins.float
+    uncertainty: builtins.float
+    """the standard deviation of the speed's logarithm: 0.1 is about 10%"""
+    seconds: builtins.float
+    """for which it has been watched on this model"""
+    def __init__(
+        self,
+        *,
+        user: builtins.str = ...,
+        program: builtins.str = ...,
+        name: builtins.bytes = ...,
+        model: builtins.str = ...,
+        speed: builtins.float = ...,
+        uncertainty: builtins.float = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "name", b"name", "program", b"program", "seconds", b"seconds", "speed", b"speed", "uncertainty", b"uncertainty", "user", b"user"]) -> None: ...
+
+global___LearntSpeed = LearntSpeed
+
+@typing.final
+class SpeedList(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPEEDS_FIELD_NUMBER: builtins.int
+    @property
+    def speeds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LearntSpeed]: ...
+    def __init__(
+        self,
+        *,
+        speeds: collections.abc.Iterable[global___LearntSpeed] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["speeds", b"speeds"]) -> None: ...
+
+global___SpeedList = SpeedList
 
 @typing.final
 class CreateTokenRequest(google.protobuf.message.Message):
