@@ -51,7 +51,7 @@ def job_view(
         counts, started, exit_code = queries.task_summary(row)
         job.tasks.update({STATES[state].value: count for state, count in counts.items()})
         job.MergeFrom(pb.Job(started=started, exit_code=exit_code if row.ended else None))
-    if with_history:
+    if with_history and row.attempts:
         job.history.extend(_attempt_view(attempt, is_owner) for attempt in queries.attempts(row.id))
         after = [dependency.job for dependency in parse_spec(row.spec).after]
         job.eligible = max(row.submitted, row.released or 0, (queries.last_end(after) or 0) if after else 0)

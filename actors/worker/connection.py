@@ -136,6 +136,7 @@ class WorkerConnection:
             name=f"worker-{self._folder}-{self.host.node_id}",
             get_if_exists=True,
             lifetime="detached",
+            enable_task_events=False,
             num_cpus=self.host.cpus * share,
             num_gpus=int(self.host.gpus * share),
             scheduling_strategy=NodeAffinitySchedulingStrategy(self.host.node_id, soft=False),

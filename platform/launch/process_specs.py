@@ -31,8 +31,9 @@ _GANG_VARIABLES = {  # for `torchrun`, which reads its options from PET_*, and f
     "local_rank": ["LOCAL_RANK"],
     "processes": ["PET_NPROC_PER_NODE"],
 }
+_TORCHRUN_DEFAULTS = ("PET_NPROC_PER_NODE", "PET_MASTER_PORT")  # A job on one node gets these too.
 _GANG_NAMES = {name.encode() for names in _GANG_VARIABLES.values() for name in names}
-_ARRAY_NAMES = {b"DUETTO_ARRAY_ID", b"DUETTO_ARRAY_INDEX"}
+_NEVER_INHERITED = {b"DUETTO_ARRAY_ID", b"DUETTO_ARRAY_INDEX", *map(str.encode, _TORCHRUN_DEFAULTS)}
 
 
 class _Drivers(NamedTuple):
@@ -56,6 +57,7 @@ class ProcessSpecBuilder:
         self._spool = spool
         self._settings = settings
         self._environment = _encoded(environment)
+        self._python_path = self._environment.pop(b"PYTHONPATH", b"")
         self._cgroup = delegated_cgroup()
         self._drivers = {
             node.name: _Drivers(
@@ -88,8 +90,19 @@ class ProcessSpecBuilder:
             MARKER: marker(self._spool, key),
             **drivers.gpus.variables(share.gpus),
             **drivers.fpgas.variables(share.fpgas),
-            **(_gang_variables(member) if len(launch.shares) > 1 else {}),
         }
+        torchrun = _gang_variables(member)
+        environment = {
+            **_encoded({name: torchrun[name] for name in _TORCHRUN_DEFAULTS}),
+            **_without_inherited_position(launch.environment),
+            b"PWD": directory,
+            **self._environment,
+            **dict(launch.variables),
+            **_encoded(own | torchrun if len(launch.shares) > 1 else own),
+        }
+        if self._python_path:  # Duetto's entry goes in front of the job's own.
+            entries = b":".join(filter(None, [self._python_path, environment.get(b"PYTHONPATH")])).split(b":")
+            environment[b"PYTHONPATH"] = b":".join(dict.fromkeys(entries))
         return ProcessSpec(
             claim=StartRecord(key=key, supervisor=supervisor, lane=member.prefetch_queue, cpus=cpus),
             record=self._spool.record_path(key),
@@ -98,13 +111,7 @@ class ProcessSpecBuilder:
             setup=drivers.fpgas.setup(share.fpgas, request.bitstream, directory),
             command=tuple(launch.command),
             directory=directory,
-            environment={
-                **_without_inherited_position(launch.environment),
-                b"PWD": directory,
-                **self._environment,
-                **dict(launch.variables),
-                **_encoded(own),
-            },
+            environment=environment,
             umask=launch.umask,
             memory=int(request.memory),
             cgroup=f"{self._cgroup}/job-{own[MARKER]}" if self._cgroup else None,
@@ -135,7 +142,7 @@ def _without_inherited_position(environment: dict[bytes, bytes]) -> dict[bytes, 
     """A job that is submitted from a gang's member or an array's task must not inherit that rank or index."""
     if b"DUETTO_JOB_ID" not in environment:
         return environment
-    stale = _ARRAY_NAMES | (_GANG_NAMES if b"DUETTO_RANK" in environment else set())
+    stale = _NEVER_INHERITED | (_GANG_NAMES if b"DUETTO_RANK" in environment else set())
     return {name: value for name, value in environment.items() if name not in stale}
 
 

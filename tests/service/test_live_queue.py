@@ -225,3 +225,50 @@ def test_the_service_stays_clear_of_torch_and_clients_of_heavy_imports(service, 
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"ray", "hydra", "numpy", "torch"} & set(loaded)
     assert client.info()["fallbacks"] <= client.info()["totals"]["rounds"] // 10
+
+
+def test_waiting_for_a_gang_shows_every_rank_in_whole_lines(service, tmp_path):
+    script = "printf 'rank '; touch $DUETTO_RANK; until [ -e 0 -a -e 1 ]; do sleep 0.01; done; printf $DUETTO_RANK"
+    result = service.run("submit", "--wait", "--nodes", "2", "sh", "-c", script, cwd=tmp_path)
+    assert sorted(result.stdout.splitlines()) == ["rank 0", "rank 1"]
+
+
+def test_input_that_a_job_would_never_see_is_refused_or_warned_of(service):
+    assert "would run nothing" in service.run("submit", "--", "/bin/bash", "-e", input="echo hi", status=2).stderr
+    assert "does not get this standard input" in service.run("submit", "wc", input="words").stderr
+    assert not service.run("submit", "true", stdin=subprocess.DEVNULL).stderr
+
+
+def test_the_longest_command_that_is_accepted_starts(client):
+    def command(words):
+        return ["true", *["x" * 1000] * words]
+
+    with pytest.raises(InputError, match="no process can start"):
+        client.submit(command(2085), inherit_env=False)
+    assert client.wait(client.submit(command(2013), inherit_env=False))[0].state == "succeeded"
+
+
+def test_extreme_arguments_of_the_client_work_or_are_named(client):
+    job = client.submit(["true"])
+    assert client.wait(job, timeout=float("inf")) == client.wait(job, timeout=1e300) == client.wait(job, timeout=-1)
+    for name, call in {
+        "timeout": lambda: client.wait(job, timeout=float("nan")),
+        "attempt": lambda: client.logs(job, attempt=2**40),
+        "rank": lambda: client.logs(job, rank="first"),
+        "priority": lambda: client.set_priority(job, 2**31),
+        "limit": lambda: list(client.jobs(limit=-1)),
+        "user": lambda: list(client.jobs(user="\udcff")),
+        "since": lambda: client.usage(since="yesterday"),
+        "id": lambda: client.revoke_token(2**70),
+    }.items():
+        with pytest.raises(InputError, match=name):
+            call()
+
+
+def test_any_job_may_report_its_progress(service, client, tmp_path):
+    script = 'echo 1 4 >"$DUETTO_PROGRESS"; until [ -e go ]; do sleep 0.02; done; echo 3 4 >"$DUETTO_PROGRESS"; exit 1'
+    job, silent = client.submit(["sh", "-c", script], cwd=tmp_path), running(client, SLEEP)
+    eventually(lambda: client.status(job).progress == 0.25)
+    assert all("25%" in service.run(*words).stdout for words in (["status", job], ["list"], ["why", job]))
+    (tmp_path / "go").touch()
+    assert (client.wait(job)[0].progress, client.status(silent).progress) == (0.75, None)

@@ -38,6 +38,12 @@ from duetto.platform.topology import Node
         ({"nodes": 0}, "nodes must be at least"),
         ({"nodes": 10**12}, "nodes cannot be"),
         ({"memory": "lots"}, "not a size"),
+        ({"memory": "16000"}, "a bare number is bytes"),
+        ({"resumable": True, "stop_signal": "KILL"}, "cannot ask a job to stop"),
+        ({"resumable": True, "stop_signal": "PAUSE"}, "not a signal"),
+        ({"stop_signal": "usr1"}, "neither resumable nor preemptible"),
+        ({"command": ["x"] * 300_000}, "no process can start"),
+        ({"command": ["x" * 100_000] * 11, "environment": [b"A=" + b"x" * 100_000] * 11}, "no process can start"),
         ({"time_limit": "90"}, "give it a unit"),
         ({"time_limit": 0}, "time limit"),
         ({"grace": float("inf")}, "grace"),
@@ -206,6 +212,21 @@ def test_a_node_that_keeps_failing_jobs_is_set_aside_until_resumed_even_after_a_
     bench.scheduler.resume("one")
     bench.scheduler.flush()
     assert job in bench.launches
+
+
+def test_only_its_owner_sees_the_paths_in_a_failed_jobs_reason(bench):
+    job = bench.submit(retries=1, retry_delay=0)
+    bench.finish(job, Outcome.LOST, None, reason="could not start: /secret/folder")
+    bench.finish(job, Outcome.FAILED, 127, reason="/secret/program: command not found")
+    asked = {
+        "status": pb.JobId(id=job),
+        "why": pb.JobId(id=job),
+        "wait": pb.WaitRequest(ids=[job]),
+        "list_jobs": pb.ListRequest(with_commands=True, with_history=True),
+    }
+    for method, request in asked.items():
+        assert "/secret" in str(bench.call(method, request, user="ann"))
+        assert "/secret" not in str(bench.call(method, request, user="bob"))
 
 
 def test_the_clock_ignores_a_jump(monkeypatch):
