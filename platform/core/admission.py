@@ -1,6 +1,5 @@
 """Refuses, by name, a job that could never run."""
 
-import math
 from collections.abc import Iterable
 
 from msgspec import structs
@@ -10,6 +9,9 @@ from duetto.platform.core.jobs import Job, Request
 from duetto.platform.core.layout import Layout
 from duetto.platform.errors import InputError
 from duetto.platform.units import MILLI, format_size
+
+LONGEST_TIME = 300 * 365 * 86400.0
+SLOWEST, FASTEST = 1e-6, 1e6  # beyond these, products of speeds and times would overflow what policies learn
 
 _MOST_NAMED = 12
 _KIND_NAMES = {"gpu": "GPU", "fpga": "FPGA", "cpu": "CPU"}
@@ -21,9 +23,10 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def check_numbers(job: Job) -> None:
-    for name, seconds in ("time limit", job.limit), ("estimate", job.estimate), ("retry delay", job.retry_delay):
-        if seconds and not 0 <= seconds < math.inf:
-            raise InputError(f"the {name} must be a finite time of 0 or more, not {seconds}")
+    times = {"time limit": job.limit, "estimate": job.estimate, "retry delay": job.retry_delay, "restart": job.restart}
+    for name, seconds in times.items():
+        if seconds and not 0 <= seconds <= LONGEST_TIME:
+            raise InputError(f"the {name} must be a finite time of 0 or more, and under 300 years, not {seconds:g} s")
     if job.retries < 0 or job.tasks < 0 or job.throttle < 0:
         raise InputError("retries, tasks and an array's throttle cannot be negative")
 
@@ -41,8 +44,8 @@ def check_shape(job: Job, layout: Layout) -> None:
     request = job.request
     _check_request(request)
     for model, speed in job.speeds:
-        if not 0 <= speed < math.inf:
-            raise InputError(f"the speed on {model} must be a finite number of 0 or more, not {speed}")
+        if speed and not SLOWEST <= speed <= FASTEST:
+            raise InputError(f"the speed on {model} must be 0, or between {SLOWEST:g} and {FASTEST:g}, not {speed:g}")
     if not layout.pools:
         raise InputError("the cluster has no nodes yet")
     _check_names(request, layout)

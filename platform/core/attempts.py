@@ -1,23 +1,44 @@
 """Attempts: starting, stopping and ending them, and what follows for the job."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec import structs
 
-from duetto.platform.core.claims import Claims
-from duetto.platform.core.events import AttemptEnded, AttemptKey, Finished, Recall, Requeued, Start, Stop, Underway
-from duetto.platform.core.jobs import JobState, Outcome, Run
+from duetto.platform.core import progress
+from duetto.platform.core.claims import Claim, Claims
+from duetto.platform.core.events import (
+    AttemptEnded,
+    AttemptKey,
+    Finished,
+    Progressed,
+    Recall,
+    Requeued,
+    Start,
+    Stop,
+    Underway,
+)
+from duetto.platform.core.jobs import JobState, Outcome, Run, Share
 from duetto.platform.core.ledger import Ledger
 from duetto.platform.core.policy import View
+from duetto.platform.core.progress import JobHistory
 from duetto.platform.core.state import Attempt, Entry, Stage, State
 
 LONGEST_BACKOFF = 86400.0
 
+_RUN_AGAIN = (Outcome.PREEMPTED, Outcome.STOPPED)  # and use no retry
 _FINAL_STATE = {
     Outcome.SUCCEEDED: JobState.SUCCEEDED,
     Outcome.CANCELLED: JobState.CANCELLED,
     Outcome.TIMED_OUT: JobState.TIMED_OUT,
 }
+
+
+def _new_run(entry: Entry, started: float, sites: tuple[int, ...], shares: tuple[Share, ...], setup: float = 0) -> Run:
+    history = entry.history
+    if history is None or not entry.job.resumable:
+        return Run(entry.job, entry.attempts, started, sites, shares, setup)
+    return Run(entry.job, entry.attempts, started, sites, shares, setup, resumed=True, used=history.used)
 
 
 class Attempts:
@@ -40,7 +61,7 @@ class Attempts:
                 setup = max(setup, pool.machine.setup(request, shares[-1]))
         self._ledger.dequeue(entry)
         entry.attempts += 1
-        run = Run(job, entry.attempts, state.now, tuple(map(int, sites)), tuple(shares), setup)
+        run = _new_run(entry, state.now, tuple(map(int, sites)), tuple(shares), setup)
         self._open(entry, Attempt(run))
         state.commands.append(Start(run))
         if self._claims.by_job:
@@ -49,6 +70,22 @@ class Attempts:
             self._ledger.ages.note_start(job)
         self._occupy(entry, run)
 
+    def start_after_stops(self, entry: Entry, sites: Sequence[int], stops: Sequence[int]) -> None:
+        """Carry out a `StopProposal` that has been checked."""
+        state, job = self._state, entry.job
+        pools = [state.cluster.pools[site] for site in sites]
+        for other in stops:
+            if other == job.id:
+                reason = f"to move it to {pools[0].site.model} on {', '.join(pool.machine.name for pool in pools)}"
+            else:
+                reason = f"to make room for job {job.id}"
+            self.stop(state.entries[other], Outcome.STOPPED, reason)
+        leaving = {each for pool in pools for each in pool.machine.holdings if each in state.stopping}
+        if leaving or entry.attempt:
+            self._claims.add(Claim(job, pools, -math.inf, leaving, job.priority, preempting=True, proposed=True))
+        else:
+            self.start(entry, sites)
+
     def hand_ahead(self, entry: Entry, leader: Attempt) -> None:
         """Send a ready job to wait behind a running one with the same request."""
         if leader.lane is None:
@@ -56,7 +93,7 @@ class Attempts:
             self.lanes[leader.lane] = [leader.run.job.id]
         self._ledger.withdraw(entry)
         entry.attempts += 1
-        run = Run(entry.job, entry.attempts, self._state.now, leader.run.sites, leader.run.shares)
+        run = _new_run(entry, self._state.now, leader.run.sites, leader.run.shares)
         self._open(entry, Attempt(run, lane=leader.lane))
         self.lanes[leader.lane].append(entry.job.id)
         self._state.commands.append(Start(run, leader.lane))
@@ -67,7 +104,7 @@ class Attempts:
         machines = [state.cluster.machines.get(share.node) for share in underway.shares]
         pairs = zip(machines, underway.shares, strict=True)
         sites = tuple(machine.pool_of(job.request, share).index for machine, share in pairs if machine)
-        attempt = Attempt(Run(job, entry.attempts, underway.started, sites, underway.shares))
+        attempt = Attempt(_new_run(entry, underway.started, sites, underway.shares))
         self._open(entry, attempt)
         if None in machines:
             attempt.stopping = underway.stopping
@@ -78,7 +115,7 @@ class Attempts:
         if attempt.lane is None or self.lanes[attempt.lane][0] == job.id:
             self._occupy(entry, attempt.run)
         if underway.stopping:
-            self.stop(entry, underway.stopping)
+            self.stop(entry, underway.stopping, underway.stop_reason)
 
     def _rejoin_lane(self, attempt: Attempt, lane: AttemptKey | None) -> None:
         key = lane or (attempt.run.job.id, attempt.run.attempt)
@@ -111,6 +148,8 @@ class Attempts:
             state.usage.started(job, state.cluster.size, state.now)
         if job.preemptible and state.rules.preemption:
             state.preemptible.setdefault(job.priority, {})[job.id] = run
+        if job.resumable and job.id not in state.stopping and not self.loses_its_work(entry):
+            state.stoppable[job.id] = run.started + state.rules.resume.min_run
         self._ledger.policy.started(run, self._view)
 
     def _vacate(self, run: Run) -> None:
@@ -118,6 +157,7 @@ class Attempts:
         for site in run.sites:
             state.cluster.release(job, state.cluster.pools[site].machine)
         del state.running[job.id]
+        state.stoppable.pop(job.id, None)
         if state.quotas:
             state.quotas.charge(job, -1)
         if state.usage:
@@ -127,14 +167,34 @@ class Attempts:
             if not state.preemptible[job.priority]:
                 del state.preemptible[job.priority]
 
-    def stop(self, entry: Entry, outcome: Outcome) -> None:
+    def loses_its_work(self, entry: Entry) -> bool:
+        return entry.history is not None and entry.history.losses >= self._state.rules.resume.most_losses
+
+    def report(self, event: Progressed) -> None:
+        state, attempt = self._state, self.awaited(event.job, event.attempt, None)
+        if attempt is None or event.job not in state.running:
+            return
+        entry, run = state.entries[event.job], attempt.run
+        history = entry.history = entry.history or JobHistory()
+        if reports := progress.take_report(history, attempt.reports, event.time, event.done):
+            if attempt.reports is None:
+                for site in run.sites:
+                    state.speeds.note_model(state.cluster.sites[site].model, state.cluster.sites[site].speed)
+            attempt.reports = reports
+            progress.measure(history, reports, run, state.pace(run), state.speeds)
+            if self.loses_its_work(entry) or event.done == 1:
+                state.stoppable.pop(event.job, None)
+
+    def stop(self, entry: Entry, outcome: Outcome, reason: str = "") -> None:
         """Ask for the attempt to be stopped, once. Only a cancel overrides an earlier reason."""
         attempt = entry.attempt
         assert attempt is not None
         if attempt.stopping is None or (outcome is Outcome.CANCELLED and attempt.stopping is not outcome):
-            attempt.stopping = outcome
+            attempt.stopping, attempt.stop_reason = outcome, reason
+            self._state.stopping.add(entry.job.id)
+            self._state.stoppable.pop(entry.job.id, None)
             nodes = tuple(share.node for share in attempt.run.shares if share.node not in attempt.done)
-            self._state.commands.append(Stop(entry.job.id, entry.attempts, nodes, outcome))
+            self._state.commands.append(Stop(entry.job.id, entry.attempts, nodes, outcome, reason))
 
     def recall(self, entry: Entry) -> None:
         attempt = entry.attempt
@@ -154,6 +214,7 @@ class Attempts:
 
     def finish(self, attempt: Attempt, event: Finished) -> None:
         entry = self._state.entries[event.job]
+        attempt.killed |= event.killed
         if attempt.outcome is Outcome.SUCCEEDED:
             attempt.outcome, attempt.exit_code, attempt.detail = event.outcome, event.exit_code, event.detail
         if event.node is not None and len(attempt.done) + 1 < len(attempt.run.shares):
@@ -168,6 +229,11 @@ class Attempts:
         # A cancel always counts. Otherwise an attempt that finished its work before the signal came has succeeded.
         if attempt.stopping is Outcome.CANCELLED or (attempt.stopping and outcome is not Outcome.SUCCEEDED):
             outcome = attempt.stopping
+        if outcome is Outcome.STOPPED and attempt.outcome is Outcome.TIMED_OUT:
+            outcome = Outcome.TIMED_OUT  # another run would have no time left
+        elif outcome in _RUN_AGAIN:
+            attempt.detail = attempt.stop_reason or attempt.detail
+        state.stopping.discard(run.job.id)
         occupied = entry.stage is Stage.RUNNING
         if occupied:
             self._vacate(run)
@@ -182,7 +248,10 @@ class Attempts:
             if seconds is not None:  # policies learn from `now - started`, which would include delays in reporting
                 run = structs.replace(run, started=state.now - seconds)
             if outcome is Outcome.SUCCEEDED:
-                state.note_runtime(state.now - run.started)
+                state.note_runtime(state.now - run.started + run.used)
+            elif run.job.resumable or entry.history:
+                history = entry.history = entry.history or JobHistory()
+                progress.close_run(history, attempt.reports, run, state.pace(run), state.now, outcome, attempt.killed)
             self._ledger.policy.ended(run, outcome, self._view)
         self._follow_up(entry, outcome, attempt)
 
@@ -200,15 +269,16 @@ class Attempts:
         job, now = entry.job, self._state.now
         if outcome is Outcome.RETURNED:
             entry.attempts -= 1
-        elif outcome is not Outcome.PREEMPTED:
+        elif outcome not in _RUN_AGAIN:
             if outcome in _FINAL_STATE or entry.failures >= job.retries:
                 self._ledger.end(entry, _FINAL_STATE.get(outcome, JobState.FAILED), attempt.exit_code, attempt.detail)
                 return
             doubled = job.retry_delay * 2.0 ** min(entry.failures, 60)
             entry.not_before = now + min(doubled, max(job.retry_delay, LONGEST_BACKOFF))
             entry.failures += 1
-        self._state.commands.append(Requeued(job.id, entry.failures, max(entry.not_before, now)))
-        self._ledger.review(entry)
+        history = entry.history and structs.replace(entry.history, lengths=dict(entry.history.lengths))
+        self._state.commands.append(Requeued(job.id, entry.failures, max(entry.not_before, now), history))
+        self._ledger.review(entry, stopped=outcome is Outcome.STOPPED)
 
     def on_node(self, name: str) -> list[Run]:
         """Attempts with an unfinished member on the node; those of a lane in the order sent."""

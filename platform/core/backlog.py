@@ -120,14 +120,14 @@ class ReadyJobs:
     """A queue for each priority and, where the rules tell users apart, each user."""
 
     def __init__(self, by_user: bool) -> None:
-        self._by_user = by_user
+        self.by_user = by_user
         self.levels: dict[int, dict[str, JobQueue]] = {}
         self._priorities: SortedList[int] = SortedList()  # of the levels, and `_emptied`
         self._emptied: int | None = None
         self.count = 0
 
     def user_key(self, job: Job) -> str:
-        return job.user if self._by_user else ""
+        return job.user if self.by_user else ""
 
     def add(self, job: Job, rank: float) -> None:
         level = self.levels.get(job.priority)
@@ -137,7 +137,7 @@ class ReadyJobs:
                 self._emptied = None
             else:
                 self._priorities.add(job.priority)
-        user = job.user if self._by_user else ""
+        user = job.user if self.by_user else ""
         queue = level.get(user)
         if queue is None:
             queue = level[user] = JobQueue()
@@ -146,7 +146,7 @@ class ReadyJobs:
 
     def remove(self, job: Job) -> None:
         level = self.levels[job.priority]
-        user = job.user if self._by_user else ""
+        user = job.user if self.by_user else ""
         queue = level[user]
         queue.remove(job)
         self.count -= 1

@@ -17,6 +17,7 @@ class Claim:
     leaving: set[int]  # the running jobs that must end first
     urgency: float  # it binds jobs up to this priority
     preempting: bool = False
+    proposed: bool = False  # by the policy, which chose these sites and no others
     postponed: bool = False  # its start was once missed, so estimates no longer admit a job; only limits do
 
     @property
@@ -64,8 +65,9 @@ class Claims:
 
     def imagine(self, machine: Machine, claims: list[Claim], leaving: set[int]) -> Room | None:
         room = machine.free.copy()
+        leaving = leaving.union(*[claim.leaving for claim in claims])
         for job in machine.holdings:
-            if job in leaving or any(job in claim.leaving for claim in claims):
+            if job in leaving:
                 room.release(self._state.running[job], machine)
         for claim in claims:
             pool = next(pool for pool in claim.pools if pool.machine is machine)
@@ -81,16 +83,17 @@ class Claims:
         if own := next((claim for claim in claims if claim.job.id == job.id), None):
             priority = math.nextafter(own.urgency, math.inf)  # it yields only to more urgent claims
             claims = [claim for claim in claims if claim.urgency > own.urgency]
-        if all(self._ends_in_time(job, pool, claim) for claim in claims):
+        if all(self.ends_in_time(job, pool, claim) for claim in claims):
             return True
         room = self.spare(pool.machine, priority)
         return room is not None and room.holds(as_whole(job.request), pool)
 
-    def _ends_in_time(self, job: Job, pool: Pool, claim: Claim) -> bool:
+    def ends_in_time(self, job: Job, pool: Pool, claim: Claim) -> bool:
         seconds = job.limit or math.inf
         # A gang goes at the speed of its slowest member, which need not be this one.
         if job.estimate and not claim.postponed and job.request.nodes == 1:
             seconds = min(seconds, job.estimate / (job.speed_on(pool.site.model, pool.site.speed) or 1e-9))
+        seconds += job.restart
         if job.request.bitstream is not None:
             seconds += max(pool.machine.reconfiguration, default=0.0)
         return self._state.now + seconds <= claim.start
@@ -99,7 +102,7 @@ class Claims:
         for site in run.sites:
             pool = self._state.cluster.pools[site]
             for claim in self.by_machine.get(pool.machine, ()):
-                if self._ends_in_time(run.job, pool, claim):
+                if self.ends_in_time(run.job, pool, claim):
                     claim.leaving.add(run.job.id)
                 else:
                     claim.leaving.discard(run.job.id)  # an earlier attempt may have been in it

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Real
 from typing import Any
+
+from msgspec import structs
 
 from duetto.platform.core import admission
 from duetto.platform.core.arrays import Array
@@ -17,6 +20,7 @@ from duetto.platform.core.events import (
     Held,
     NodeJoined,
     NodeLost,
+    Progressed,
     Released,
     Reprioritised,
     Restored,
@@ -29,11 +33,13 @@ from duetto.platform.core.jobs import Job, JobState, Outcome, Run
 from duetto.platform.core.lanes import LaneFiller
 from duetto.platform.core.ledger import Ledger
 from duetto.platform.core.nodes import Nodes, NodeStatus, status_of
-from duetto.platform.core.policy import Policy, Proposal, View
+from duetto.platform.core.policy import Policy, Proposal, StopProposal, View
 from duetto.platform.core.preemption import Preempter
+from duetto.platform.core.progress import JobHistory, JobProgress
 from duetto.platform.core.reasons import Explanation, Reason
 from duetto.platform.core.reserving import Reserver
 from duetto.platform.core.rules import NO_RULES, Rules
+from duetto.platform.core.speeds import LearntSpeed
 from duetto.platform.core.state import Entry, Stage, State
 from duetto.platform.core.turns import Turns
 from duetto.platform.core.view import CoreView
@@ -46,10 +52,14 @@ _MOST_SHAPES_PASSED = 100_000
 class Core:
     """Apply all that happened at one instant, then `decide`, then store and carry out `commands`."""
 
-    def __init__(self, policy: Policy, rules: Rules = NO_RULES) -> None:
+    def __init__(
+        self, policy: Policy, rules: Rules = NO_RULES, fetch_reports: Callable[[int], object] | None = None
+    ) -> None:
+        """`fetch_reports` is called with a job's id before a policy reads its progress, and may apply `Progressed`."""
         state = self._state = State(rules)
         claims = Claims(state)
         view = self._view = CoreView(state, claims)
+        view.fetch_reports = fetch_reports
         ledger = self._ledger = Ledger(state, claims, policy, view)
         attempts = self._attempts = Attempts(state, ledger, claims, view)
         nodes = self._nodes = Nodes(state, attempts)
@@ -62,6 +72,7 @@ class Core:
             Submitted: self._submit,
             Restored: self._restore,
             Finished: self._finish,
+            Progressed: attempts.report,
             Cancelled: self._cancel,
             Held: self._hold,
             Released: self._hold,
@@ -105,6 +116,8 @@ class Core:
 
     def decide(self) -> None:
         """Let the policy start what it will."""
+        for job, rank in self._ledger.policy.revised_ranks(self._view):
+            self._ledger.revise_rank(job, rank)
         if self._turns.open_only_turn():
             try:
                 self._ask()
@@ -129,7 +142,7 @@ class Core:
             ledger.end_backoffs()
         if ledger.hungry:
             ledger.feed_arrays()
-        if self._state.ready.count:
+        if self._state.ready.count or self._turns.may_stop():
             yield from self._turns.round()
         self._finish_decision()
 
@@ -151,14 +164,18 @@ class Core:
             wake_at.append(ledger.backoffs[0][0])
         if self._lanes:
             wake_at.append(self._lanes.wake_at)
-        self.wake_at = min((time for time in wake_at if time and self._state.now < time < math.inf), default=None)
+        times = (float(time) for time in wake_at if isinstance(time, Real))
+        self.wake_at = min((time for time in times if self._state.now < time < math.inf), default=None)
 
-    def start(self, proposal: Proposal) -> Reason | None:
+    def start(self, proposal: Proposal | StopProposal) -> Reason | None:
         """Start a job of the present rank, or say why not. A refused proposal changes nothing."""
         if reason := self._view.refusal(proposal):
             self.refused += 1
             return reason
         entry = self._state.entries[proposal.job.id]
+        if isinstance(proposal, StopProposal):
+            self._attempts.start_after_stops(entry, proposal.sites, proposal.stops)
+            return None
         self._attempts.start(entry, proposal.sites, proposal.part)
         if self._view.users is not None:
             self._turns.note_start(entry.job)
@@ -181,9 +198,7 @@ class Core:
             policy.started(run, self._view)
         for entry in state.entries.values():
             if entry.stage is Stage.READY:
-                rank = self._ledger.rank(entry.job)
-                state.ready.remove(entry.job)
-                state.ready.add(entry.job, rank)
+                self._ledger.revise_rank(entry.job.id, self._ledger.rank(entry.job))
 
     def __contains__(self, job: int) -> bool:
         """Whether the job, array or task has been submitted and has not ended."""
@@ -218,7 +233,38 @@ class Core:
         return [status_of(machine) for machine in self._state.cluster.machines.values()]
 
     def why(self, job: int) -> Explanation:
-        return self._explainer.why(job)
+        explanation, entry = self._explainer.why(job), self._state.entries.get(job)
+        if (
+            entry
+            and entry.stage in (Stage.READY, Stage.RUNNING)
+            and (more := self.policy.explain(entry.job, self._view))
+        ):
+            return structs.replace(explanation, detail=f"{explanation.detail}. {more}")
+        return explanation
+
+    def progress(self, job: int) -> JobProgress | None:
+        """None for a job that has ended, or a task that its array has not come to."""
+        entry, run = self._state.entries.get(job), self._state.running.get(job)
+        if entry is None:
+            return None
+        history = entry.history or JobHistory()
+        end = self._state.expected_end(run) if run and (entry.job.told or history.lengths) else None
+        not_stoppable = ""
+        if self._attempts.loses_its_work(entry):
+            cause = "did not exit within its grace period" if history.killed else "began again from much further back"
+            not_stoppable = f"it is no longer stopped, because it {cause} and lost its work {history.losses} times"
+        return JobProgress(history.done, end, history.stops, not_stoppable)
+
+    def learnt_speeds(self) -> list[LearntSpeed]:
+        return self._state.speeds.table()
+
+    def learnt(self) -> dict[str, Any]:
+        """What has been learnt of programs' speeds, as JSON data, for `restore_learnt`."""
+        return self._state.speeds.dump()
+
+    def restore_learnt(self, learnt: Mapping[str, Any]) -> None:
+        """Raises `ValueError`, and changes nothing, if the data cannot be used."""
+        self._state.speeds.load(learnt)
 
     def usage(self) -> dict[str, list[float]]:
         """What fair share remembers, as JSON data, for `restore_usage`."""
@@ -240,6 +286,7 @@ class Core:
         if job.id in self._state.entries or (job.array is not None and job.array not in self._ledger.arrays):
             return
         entry = Entry(job, attempts=event.attempts, failures=event.failures, not_before=event.not_before or -math.inf)
+        entry.history = event.history and structs.replace(event.history, lengths=dict(event.history.lengths))
         self._ledger.add(entry, Array(job, event.taken, event.worst) if job.tasks else None)
         if event.attempts or self._ledger.await_dependencies(entry, event.settled):
             if event.underway:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from msgspec import Struct
 
 from duetto.platform.core.jobs import Job, JobState, Outcome, Run, Share
+from duetto.platform.core.progress import JobHistory
 from duetto.platform.topology import Node
 
 AttemptKey = tuple[int, int]
@@ -35,6 +36,7 @@ class Underway(Struct, frozen=True):
     shares: tuple[Share, ...]
     stopping: Outcome | None = None  # from its latest `Stop`
     lane: AttemptKey | None = None  # from its `Start`
+    stop_reason: str = ""  # from its latest `Stop`
 
 
 class Restored(Event):
@@ -52,6 +54,7 @@ class Restored(Event):
     underway: Underway | None = None
     taken: Collection[int] = ()  # of an array: the ids of tasks that have ended, or are restored separately
     worst: JobState = JobState.SUCCEEDED  # of an array: `worst_state` of its ended tasks
+    history: JobHistory | None = None  # from its latest `Requeued`
 
 
 class Finished(Event):
@@ -65,6 +68,15 @@ class Finished(Event):
     detail: str = ""
     seconds: float | None = None  # how long it really ran, if the executor measured that
     node_fault: bool = False  # the node is to blame for a failure, not the job
+    killed: bool = False  # it was told to stop, and was still there when its grace period ended
+
+
+class Progressed(Event):
+    """The job wrote, at `time`, that it has done this share of its work. This alone calls for no decision."""
+
+    job: int
+    attempt: int
+    done: float
 
 
 class Cancelled(Event):
@@ -138,7 +150,8 @@ class Stop(Struct, gc=False):
     job: int
     attempt: int
     nodes: tuple[str, ...]
-    outcome: Outcome  # why: CANCELLED, PREEMPTED, LOST (a stale attempt), or how another member of its gang ended
+    outcome: Outcome  # CANCELLED, PREEMPTED, STOPPED, LOST (a stale attempt), or how another member of its gang ended
+    reason: str = ""  # for the user, if the job is to run again
 
 
 class Recall(Struct, gc=False):
@@ -165,6 +178,7 @@ class Requeued(Struct, gc=False):
     job: int
     failures: int  # attempts that have used up a retry
     not_before: float
+    history: JobHistory | None = None
 
 
 class Ended(Struct, gc=False):

@@ -44,6 +44,8 @@ class Explainer:
         if entry.attempt is not None:
             nodes = _some([share.node for share in entry.attempt.run.shares])
             doing = "running" if entry.stage is Stage.RUNNING else "next in line behind other short jobs"
+            if reason := entry.attempt.stop_reason:
+                return Explanation(Reason.NOT_WAITING, f"it is being stopped on {nodes}, {reason}")
             return Explanation(Reason.NOT_WAITING, f"it is {doing} on {nodes}")
         if entry.job.tasks:
             return self._why_array(entry, None, depth)

@@ -9,6 +9,8 @@ from msgspec import Struct, structs
 from duetto.platform.topology import DeviceKind
 from duetto.platform.units import MILLI
 
+_LEAST_LIMIT = 1e-3  # a limit of 0 could be taken for none
+
 
 class JobState(StrEnum):
     PENDING = "pending"
@@ -133,3 +135,16 @@ class Run(Struct, frozen=True, gc=False):
     sites: tuple[int, ...]  # one for each of its nodes
     shares: tuple[Share, ...]
     setup: float = 0.0  # seconds that loading its bitstream is expected to take, before its work begins
+    resumed: bool = False  # it goes on from an earlier run, so its length is not the job's
+    used: float = 0.0  # seconds of the job's time limit that earlier runs took
+
+    @property
+    def restart(self) -> float:
+        """Seconds that it is said to take before its work goes on. They do not count against the job's limit."""
+        return self.job.restart if self.resumed else 0.0
+
+    @property
+    def limit(self) -> float | None:
+        """The longest that this run may take."""
+        limit = self.job.limit
+        return limit if limit is None or not self.resumed else max(limit - self.used, _LEAST_LIMIT) + self.job.restart

@@ -25,6 +25,10 @@ def _unmeetable(dependency: Dependency, state: JobState) -> str | None:
     return f"it depends on the {dependency.on} of job {dependency.job}, which {ending}"
 
 
+def _sortable(rank: float) -> float:
+    return math.inf if math.isnan(rank) else float(rank)  # NaN would corrupt the sorted indexes
+
+
 class Ledger:
     def __init__(self, state: State, claims: Claims, policy: Policy, view: View) -> None:
         self._state = state
@@ -81,8 +85,8 @@ class Ledger:
         entry = self._state.entries[task] = Entry(parent.job.task(task))
         return entry
 
-    def review(self, entry: Entry, since: float | None = None) -> None:
-        """Make a blocked job ready, if nothing blocks it any more."""
+    def review(self, entry: Entry, since: float | None = None, stopped: bool = False) -> None:
+        """Make a blocked job ready, if nothing blocks it any more. A task that was `stopped` keeps its place."""
         job = entry.job
         if entry.stage is not Stage.BLOCKED:
             return
@@ -92,7 +96,7 @@ class Ledger:
             return
         elif entry.not_before > self._state.now:
             heappush(self.backoffs, (entry.not_before, job.id))
-        elif job.array is not None:
+        elif job.array is not None and not (stopped and not self._state.entries[job.array].job.held):
             self.arrays[job.array].parked.add(job.id)
             self.hungry[job.array] = None
         else:
@@ -122,8 +126,13 @@ class Ledger:
                 self._enqueue(self._state.entries.get(task) or self._make_task(parent.job.id, task))
 
     def rank(self, job: Job) -> float:
-        rank = float(self.policy.rank(job, self._view))
-        return math.inf if math.isnan(rank) else rank  # NaN would corrupt the sorted indexes
+        return _sortable(self.policy.rank(job, self._view))
+
+    def revise_rank(self, job: int, rank: float) -> None:
+        entry = self._state.entries.get(job)
+        if entry is not None and entry.stage is Stage.READY:
+            self._state.ready.remove(entry.job)
+            self._state.ready.add(entry.job, _sortable(rank))
 
     def _enqueue(self, entry: Entry, since: float | None = None) -> None:
         job = entry.job
@@ -208,6 +217,7 @@ class Ledger:
                 self._forget(task, JobState.CANCELLED, None, detail, doomed)
             del self.arrays[job.id]
         self.withdraw(entry)
+        self._claims.drop(job.id)  # it may have ended while it was being moved
         del self._state.entries[job.id]
         self._state.commands.append(Ended(job.id, self._state.now, state, exit_code, detail))
         if job.array is not None:

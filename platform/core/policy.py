@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from duetto.platform.core.jobs import Job, Outcome, Request, Run
+from duetto.platform.core.progress import Progress
 from duetto.platform.core.reasons import Reason
 from duetto.platform.topology import DeviceKind, Node
 
@@ -29,6 +30,26 @@ class Proposal(NamedTuple):
     job: Job
     sites: tuple[int, ...]
     part: int | None = None  # for a part of a GPU: which of the site's `free_parts` to take it from, if it fits there
+
+
+class StopProposal(NamedTuple):
+    """Stop these running jobs, and start this job on these sites as soon as the room is free.
+
+    The core keeps the room for it meanwhile. The room of jobs that are being stopped already counts too. To move a
+    running job, name it among the stops; one that an earlier proposal is stopping need not be named again.
+    """
+
+    job: Job
+    sites: tuple[int, ...]
+    stops: tuple[int, ...] = ()  # ids of the job itself, and of jobs on the nodes of these sites
+
+
+class Reservation(NamedTuple):
+    """Room that the core keeps for a job."""
+
+    job: Job
+    sites: tuple[int, ...]
+    start: float | None  # None if it starts as soon as some jobs have stopped
 
 
 class Shape(Protocol):
@@ -98,7 +119,7 @@ class View(Protocol):
     def fits(self, job: Job) -> NDArray[np.bool_]:
         """Where the core would start one of the job's members now: room, speed above 0, quotas and reservation."""
 
-    def refusal(self, proposal: Proposal) -> Reason | None:
+    def refusal(self, proposal: Proposal | StopProposal) -> Reason | None:
         """Why the core would turn the proposal down; None if it would start the job."""
 
     def place(self, job: Job, allowed: Callable[[int], bool] | None = None) -> tuple[int, ...] | None:
@@ -134,6 +155,24 @@ class View(Protocol):
     def stamps(self) -> NDArray[np.int64]:
         """Changes whenever anything is taken or freed on the site's node, so that features can be cached."""
 
+    def movable(self) -> Sequence[int]:
+        """The running jobs of the present rank that may be stopped or moved now. Empty unless `Policy.stops_jobs`."""
+
+    def displaceable(self) -> Sequence[int]:
+        """The running jobs of later ranks that may be stopped now, for a job of this one."""
+
+    def stoppable_from(self, job: int) -> float:
+        """When a running job may first be stopped; infinite if it never may."""
+
+    def progress(self, job: Job) -> Progress:
+        """How far a waiting or running job has come, by its latest report, and what is learnt of its speeds."""
+
+    def reservations(self) -> Sequence[Reservation]:
+        """Those that the core holds, for an overdue job or for jobs that wait for others to stop."""
+
+    def admits(self, job: Job, site: int) -> bool:
+        """Whether the reservations on the site's node would let the job start there."""
+
 
 class Policy(ABC):
     """Chooses which waiting jobs start, and where."""
@@ -141,13 +180,24 @@ class Policy(ABC):
     fallbacks: int = 0
     """Decisions that the policy did not take itself."""
 
+    stops_jobs: bool = False
+    """Set this to make `StopProposal`s. The policy is then also asked when jobs could be moved, though none waits."""
+
     @abstractmethod
-    def propose(self, view: View) -> Iterable[Proposal]:
+    def propose(self, view: View) -> Iterable[Proposal | StopProposal]:
         """Yield the jobs to start now. The core checks and applies each, so `view` is up to date when you resume."""
 
     def rank(self, job: Job, view: View) -> float:
         """The job's place in `Backlog.by_rank`. Asked once, each time the job becomes ready to run."""
         return 0.0
+
+    def revised_ranks(self, view: View) -> Iterable[tuple[int, float]]:
+        """The ids and new ranks of any waiting jobs whose rank is to change. Asked before each decision."""
+        return ()
+
+    def explain(self, job: Job, view: View) -> str:
+        """What the policy can add to `duetto why` for a waiting or running job."""
+        return ""
 
     def started(self, run: Run, view: View) -> None:  # noqa: B027
         """An attempt began, whoever chose it."""

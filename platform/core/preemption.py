@@ -134,7 +134,7 @@ class Preempter:
         pools = [state.cluster.pools[site] for _, _, site, _ in chosen]
         self._claims.add(Claim(job, pools, -math.inf, leaving, job.priority, preempting=True))
         for victim in sorted(leaving):
-            self._attempts.stop(state.entries[victim], Outcome.PREEMPTED)
+            self._attempts.stop(state.entries[victim], Outcome.PREEMPTED, f"to make room for job {job.id}")
         return True
 
     def _cost(self, victims: list[Run]) -> tuple[float, float, int]:

@@ -19,6 +19,7 @@ class Reason(StrEnum):
     FAIR_SHARE = "fair_share"
     POLICY = "policy"  # it fits, but the policy waits for a better place, or keeps this one for another job
     NOT_WAITING = "not_waiting"
+    NOT_STOPPABLE = "not_stoppable"  # of a proposal: it stops a job that may not be stopped, or is not in the way
     BAD_SITES = "bad_sites"  # of a proposal: not one usable site on each of as many nodes as the job needs
 
 

@@ -5,7 +5,7 @@ import math
 from duetto.platform.core.ageing import Ages
 from duetto.platform.core.attempts import Attempts
 from duetto.platform.core.claims import Claim, Claims
-from duetto.platform.core.state import Entry, State
+from duetto.platform.core.state import Entry, Stage, State
 from duetto.platform.core.vacancy import find_opening
 from duetto.platform.core.view import CoreView
 
@@ -49,7 +49,8 @@ class Reserver:
         """Drop the claims that can no longer be met, and make or renew the one for an overdue job."""
         state = self._state
         for claim in list(self._claims.by_job.values()):
-            if not state.affords(claim.job, False) or not all(pool.machine.open for pool in claim.pools):
+            affordable = claim.job.id in state.running or state.affords(claim.job, False)
+            if not affordable or not all(pool.machine.open for pool in claim.pools):
                 self._claims.drop(claim.job.id)
         if self._ages is None:
             return
@@ -91,16 +92,20 @@ class Reserver:
         return True
 
     def start_claimants(self, urgency: float) -> None:
+        state = self._state
         for claim in [claim for claim in self._claims.by_job.values() if claim.urgency == urgency]:
-            if not self._state.affords(claim.job, False):
+            entry = state.entries[claim.job.id]
+            if entry.attempt is not None:
+                continue  # it is being moved, and has not stopped yet
+            if entry.stage is not Stage.READY or not state.affords(claim.job, False):
                 self._claims.drop(claim.job.id)
             elif sites := self._sites_for(claim):
-                self._attempts.start(self._state.entries[claim.job.id], sites)
-            elif claim.preempting and not any(self._is_stopping(job) for job in claim.leaving):
+                self._attempts.start(entry, sites)
+                if not claim.preempting and claim.job.id in state.stoppable:
+                    # An overdue job would gain nothing from its reservation if the policy could stop it at once.
+                    state.stoppable[claim.job.id] = max(state.stoppable[claim.job.id], 2 * state.now - entry.ready_at)
+            elif claim.preempting and claim.leaving.isdisjoint(state.stopping):
                 self._claims.drop(claim.job.id)  # a more urgent job took the room
-
-    def _is_stopping(self, job: int) -> bool:
-        return job in self._state.running and self._state.attempt_of(job).stopping is not None
 
     def _sites_for(self, claim: Claim) -> tuple[int, ...] | None:
         """Its own sites if they are free, or others where it would end no later."""
@@ -109,7 +114,7 @@ class Reserver:
             pool.machine.free.holds(job.request, pool) and self._claims.admits(job, pool, False) for pool in claim.pools
         ):
             return claim.sites
-        if sites := self._view.place(job):
+        if not claim.proposed and (sites := self._view.place(job)):
             work, speeds = self._state.expected_work(job), self._view.speeds(job)
             there = max(claim.start, self._state.now) + work / speeds[list(claim.sites)].min()
             if claim.preempting or self._state.now + work / speeds[list(sites)].min() <= there:

@@ -55,11 +55,19 @@ class Lanes(Document, frozen=True):
     short: Seconds = Seconds(0.25)  # a program is short if its latest run took less
 
 
+class Resume(Document, frozen=True):
+    """When a policy may stop a resumable job."""
+
+    min_run: Seconds = Seconds(0)  # the least time for which each run goes on
+    most_losses: Annotated[int, Meta(ge=1)] = 2  # a job that loses its work at so many stops in a row is left alone
+
+
 class Rules(Document, frozen=True):
     ageing: Ageing | None = None
     fair_share: FairShare | None = None
     quotas: dict[Name, Quota] = field(default_factory=dict)  # `*` applies to each other user, separately
     preemption: bool = False  # of jobs submitted as preemptible
+    resume: Resume = Resume()
     set_aside_after: Annotated[int, Meta(ge=1)] | None = None  # failures in a row that are the node's fault
     lanes: Lanes | None = None  # for a live service only
     default_runtime: Seconds = Seconds(3600)  # of a job with no limit, estimate or history
@@ -73,5 +81,7 @@ class Rules(Document, frozen=True):
 
 
 NO_RULES = Rules()
-LIVE_RULES = Rules(ageing=Ageing(), fair_share=FairShare(), preemption=True, set_aside_after=5)
+LIVE_RULES = Rules(
+    ageing=Ageing(), fair_share=FairShare(), preemption=True, resume=Resume(Seconds(300)), set_aside_after=5
+)
 """What a service starts from."""

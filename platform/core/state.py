@@ -10,7 +10,9 @@ from duetto.platform.core.backlog import ReadyJobs
 from duetto.platform.core.cluster import Cluster
 from duetto.platform.core.events import AttemptKey, Command
 from duetto.platform.core.jobs import Job, Outcome, Run
+from duetto.platform.core.progress import JobHistory, Pace, Progress, Reports, progress_of, work_in
 from duetto.platform.core.rules import Rules
+from duetto.platform.core.speeds import ProgramSpeeds
 
 _RECENT_RUNS = 50
 
@@ -33,6 +35,9 @@ class Attempt(Struct, gc=False):
     detail: str = ""
     lane: AttemptKey | None = None
     recalled: bool = False
+    stop_reason: str = ""
+    killed: bool = False  # a member outlasted its grace period
+    reports: Reports | None = None
 
 
 class Entry(Struct, gc=False):
@@ -46,6 +51,7 @@ class Entry(Struct, gc=False):
     not_before: float = -math.inf
     ready_at: float = 0.0
     attempt: Attempt | None = None
+    history: JobHistory | None = None  # made at its first report or stop
 
 
 class State:
@@ -57,6 +63,9 @@ class State:
         self.ready = ReadyJobs(by_user=bool(rules.fair_share or rules.quotas))
         self.running: dict[int, Run] = {}
         self.preemptible: dict[int, dict[int, Run]] = {}  # by priority and job, if preemption is on
+        self.stoppable: dict[int, float] = {}  # running jobs that a policy may stop, and from when
+        self.stopping: set[int] = set()  # running jobs that have been told to end
+        self.speeds = ProgramSpeeds()
         self.quotas = Quotas(rules.quotas) if rules.quotas else None
         self.usage = Usage(rules.fair_share) if rules.fair_share else None
         self.commands: list[Command] = []
@@ -71,19 +80,45 @@ class State:
     def affords(self, job: Job, borrowing: bool) -> bool:
         return self.quotas is None or self.quotas.affords(job.user, job.request, borrowing)
 
+    def may_stop(self, job: int) -> bool:
+        return self.stoppable.get(job, math.inf) <= self.now
+
+    def pace(self, run: Run) -> Pace:
+        job, sites = run.job, self.cluster.sites
+        speed, model = math.inf, ""
+        for index in run.sites:
+            site = sites[index]
+            if (each := job.speed_on(site.model, site.speed)) < speed:
+                speed, model = each, site.model
+        return Pace(model, speed if 0 < speed < math.inf else 1.0)  # an adopted run may be where it was said not to run
+
+    def progress(self, job: Job) -> Progress:
+        entry, run = self.entries.get(job.id), self.running.get(job.id)
+        work_now = work_in(run, self.pace(run), self.now) if run else 0.0
+        return progress_of(job, entry.history if entry else None, work_now, self.speeds)
+
     def note_runtime(self, seconds: float) -> None:
         self._runs_seen += self._runs_seen < _RECENT_RUNS
         self.typical_runtime += (seconds - self.typical_runtime) / self._runs_seen
 
     def expected_work(self, job: Job) -> float:
-        """The core's own rough idea of the job's run time at speed 1. Policies keep better ones."""
-        return job.told or self.typical_runtime
+        """The core's own rough idea of the work that the job has left, at speed 1. Policies keep better ones."""
+        whole, entry = job.told or self.typical_runtime, self.entries.get(job.id)
+        if entry is None or entry.history is None:
+            return whole
+        if (left := self.progress(job).work_left) is not None:
+            return left
+        return whole - entry.history.work if whole > entry.history.work else entry.history.work
 
     def expected_end(self, run: Run) -> float:
         """A run that has outlived what was expected is given as long again, within its limit."""
-        job = run.job
-        speed = min(job.speed_on(site.model, site.speed) for site in map(self.cluster.sites.__getitem__, run.sites))
-        seconds = job.estimate / speed if job.estimate and speed else self.expected_work(job)
+        job, pace, entry = run.job, self.pace(run), self.entries[run.job.id]
+        if entry.history and entry.history.lengths:
+            progress, reports = self.progress(job), entry.attempt and entry.attempt.reports
+            since = reports.time - run.started if reports else run.setup + progress.restart
+            seconds = since + (progress.work_left or 0.0) / (pace.speed * progress.factors.get(pace.model, 1.0))
+        else:
+            seconds = self.expected_work(job) / (pace.speed if job.estimate else 1.0) + run.setup + run.restart
         elapsed = self.now - run.started
-        seconds = seconds + run.setup if seconds + run.setup > elapsed else 2 * elapsed
-        return max(run.started + min(seconds, job.limit or math.inf), self.now)
+        seconds = seconds if seconds > elapsed else 2 * elapsed
+        return max(run.started + min(seconds, run.limit or math.inf), self.now)

@@ -1,7 +1,7 @@
 """The order in which waiting jobs are shown to the policy: by quota, then priority, then fair share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from duetto.platform.core.backlog import JobQueue, as_one
 from duetto.platform.core.claims import Claims
@@ -10,6 +10,7 @@ from duetto.platform.core.ledger import Ledger
 from duetto.platform.core.preemption import Preempter
 from duetto.platform.core.reserving import Reserver
 from duetto.platform.core.state import State
+from duetto.platform.core.stops import stoppable_now
 from duetto.platform.core.view import NOBODY, CoreView
 
 _MOST_IDLE_TURNS = 64  # in one round: turns in which something had room and the policy started nothing
@@ -40,17 +41,31 @@ class Turns:
             self._reserver.start_claimants(math.inf)
         try:
             for view.borrowing in (False, True) if state.quotas and state.quotas.lends else (False,):
-                priority = state.ready.below(math.inf)
+                view.stoppable = stoppable_now(state) if self.may_stop() and not view.borrowing else {}
+                priority = self._below(math.inf)
                 while priority is not None and self._idle_turns < _MOST_IDLE_TURNS:
                     yield from self._level(priority)
-                    priority = state.ready.below(priority)
+                    priority = self._below(priority)
         finally:
             self.close()
+
+    def may_stop(self) -> bool:
+        return bool(self._state.stoppable) and self._ledger.policy.stops_jobs
+
+    def _below(self, priority: float) -> int | None:
+        """The next priority at which jobs wait or could be moved."""
+        best = self._state.ready.below(priority)
+        for other in self._view.stoppable:
+            if other < priority and (best is None or other > best):
+                best = other
+        return best
 
     def open_only_turn(self) -> bool:
         """A shortcut for long simulations: if no rule is in play, a round is a single turn, which this begins."""
         state, ledger = self._state, self._ledger
         if self._has_rules or len(state.ready.levels) != 1 or ledger.backoffs or ledger.arrays:
+            return False
+        if self._claims.by_job or self.may_stop():
             return False
         ((self._view.priority, level),) = state.ready.levels.items()
         self._view.waiting = level[""]
@@ -59,6 +74,7 @@ class Turns:
     def close(self) -> None:
         view = self._view
         view.waiting, view.priority, view.users, view.borrowing = NOBODY, None, None, False
+        view.served_users, view.stoppable = (), {}
 
     def _level(self, priority: int) -> Iterator[CoreView]:
         state, view = self._state, self._view
@@ -68,12 +84,13 @@ class Turns:
         while True:
             if self._ledger.hungry:
                 self._ledger.feed_arrays()
-            level = state.ready.levels.get(priority)
-            if level is None:
+            level, movable = state.ready.levels.get(priority, {}), view.stoppable.get(priority, {})
+            if not level and not movable:
                 return
             self.cut_short = False
-            for queues in self._bands(level) if self._by_user else ([level[""]],):
-                if (len(state.ready.levels) > 1 or len(level) > 1) and not self._might_start(queues):
+            for queues in self._bands(level, movable) if self._by_user else (list(level.values()),):
+                crowded = len(state.ready.levels) > 1 or len(level) > 1
+                if crowded and not view.stoppable and not self._might_start(queues):
                     continue
                 view.waiting, version = as_one(queues), state.cluster.version
                 yield view
@@ -93,7 +110,7 @@ class Turns:
                 return True
         return False
 
-    def standings(self, users: dict[str, JobQueue]) -> list[tuple[float, str]]:
+    def standings(self, users: Collection[str]) -> list[tuple[float, str]]:
         state = self._state
         if state.usage is None or len(users) == 1:
             return [(0.0, user) for user in users]
@@ -102,18 +119,21 @@ class Turns:
     def _ceiling(self, standing: float) -> float:
         return standing * self._state.usage.settings.tolerance if self._state.usage else math.inf
 
-    def _bands(self, level: dict[str, JobQueue]) -> Iterator[list[JobQueue]]:
+    def _bands(self, level: dict[str, JobQueue], movable: Collection[str]) -> Iterator[list[JobQueue]]:
         """The queues of users who rank as equals, the least served first."""
-        standings = self.standings(level)
+        standings = self.standings(dict.fromkeys([*level, *movable]) if movable else level)
         first = 0
+        served = self._view.served_users = set[str]()
         while first < len(standings):
             last, ceiling = first + 1, self._ceiling(standings[first][0])
             while last < len(standings) and standings[last][0] <= ceiling:
                 last += 1
             users = [user for _, user in standings[first:last]]
             self._view.users, self._rivals = set(users), standings[first : first + 2]
-            if queues := [queue for user in users for queue in self._affordable(user, level[user])]:
+            queues = [queue for user in users if user in level for queue in self._affordable(user, level[user])]
+            if queues or any(user in movable for user in users):
                 yield queues
+            served.update(users)
             first = last
 
     def _affordable(self, user: str, queue: JobQueue) -> list[JobQueue]:

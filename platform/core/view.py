@@ -1,5 +1,6 @@
 """The core as a policy sees it, and the one test of whether a job may start."""
 
+import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -11,9 +12,11 @@ from duetto.platform.core.jobs import Job, Request, Run
 from duetto.platform.core.layout import Mask
 from duetto.platform.core.machines import UNLIMITED, Pool
 from duetto.platform.core.placement import nearest, one_per_node
-from duetto.platform.core.policy import Backlog, Proposal, Site
+from duetto.platform.core.policy import Backlog, Proposal, Reservation, Site, StopProposal
+from duetto.platform.core.progress import Progress
 from duetto.platform.core.reasons import Reason
-from duetto.platform.core.state import Stage, State
+from duetto.platform.core.state import Entry, Stage, State
+from duetto.platform.core.stops import StoppableJobs, is_being_stopped, room_refusal, stops_refusal
 from duetto.platform.core.vacancy import Opening, find_opening
 
 NOBODY = JobQueue()
@@ -36,6 +39,10 @@ class CoreView:
         self.priority: int | None = None
         self.users: Container[str] | None = None  # None: everybody's
         self.borrowing = False
+        self.served_users: Container[str] = ()  # those whose turn at this priority came earlier
+        self.stoppable: StoppableJobs = {}  # as the decision began
+        self.fetch_reports: Callable[[int], object] | None = None
+        """Called with a job's id before its progress is read, for a driver that makes reports only on demand."""
 
     @property
     def layout_version(self) -> int:
@@ -104,34 +111,90 @@ class CoreView:
         room = machine.free if machine.free.holds(request, pool) else machine.capacity
         return machine.setup(request, room.choose(request, pool))
 
-    def refusal(self, proposal: Proposal) -> Reason | None:
+    def movable(self) -> Sequence[int]:
+        if self.priority not in self.stoppable:
+            return ()
+        level, users = self.stoppable[self.priority], self.users
+        return self._still_stoppable(jobs for user, jobs in level.items() if users is None or user in users)
+
+    def displaceable(self) -> Sequence[int]:
+        priority, users = self.priority, self.users
+        if priority is None or not self.stoppable:
+            return ()
+        return self._still_stoppable(
+            jobs
+            for other, level in self.stoppable.items()
+            if other <= priority
+            for user, jobs in level.items()
+            if other < priority or not (users is None or user in users or user in self.served_users)
+        )
+
+    def _still_stoppable(self, groups: Iterable[list[int]]) -> list[int]:
+        stoppable = self._state.stoppable
+        return [job for jobs in groups for job in jobs if job in stoppable]
+
+    def stoppable_from(self, job: int) -> float:
+        return self._state.stoppable.get(job, math.inf)
+
+    def progress(self, job: Job) -> Progress:
+        if self.fetch_reports is not None:
+            self.fetch_reports(job.id)
+        return self._state.progress(job)
+
+    def reservations(self) -> Sequence[Reservation]:
+        claims = self._claims.by_job.values()
+        return [Reservation(claim.job, claim.sites, None if claim.preempting else claim.start) for claim in claims]
+
+    def admits(self, job: Job, site: int) -> bool:
+        return self._claims.admits(job, self._cluster.pools[site], self.borrowing)
+
+    def refusal(self, proposal: Proposal | StopProposal) -> Reason | None:
         entry = self._state.entries.get(proposal.job.id)
-        if entry is None or entry.stage is not Stage.READY:
+        if entry is None:
+            return Reason.NOT_WAITING
+        if isinstance(proposal, StopProposal):
+            if reason := self._stops_refusal(proposal, entry):
+                return reason
+        elif entry.stage is not Stage.READY:
             return Reason.NOT_WAITING
         job = entry.job  # the core's own copy, whatever the policy has done to its own
         if job.priority != self.priority:
             return Reason.PRIORITY
-        if self._state.quotas and not self._state.affords(job, self.borrowing):
+        if self._state.quotas and entry.attempt is None and not self._state.affords(job, self.borrowing):
             return Reason.QUOTA
         if self.users is not None and job.user not in self.users:
             return Reason.FAIR_SHARE
-        return self._site_refusal(job, proposal.sites)
-
-    def _site_refusal(self, job: Job, sites: Sequence[int]) -> Reason | None:
-        pools, speeds, request = self._cluster.pools, self._cluster.job_sites(job).speeds, job.request
-        if not isinstance(sites, _SEQUENCES) or len(sites) != request.nodes:
+        pools = self._usable_pools(job, proposal.sites)
+        if pools is None:
             return Reason.BAD_SITES
-        for site in sites:
-            if not (isinstance(site, _INTEGERS) and 0 <= site < len(pools) and speeds.item(int(site)) > 0):
-                return Reason.BAD_SITES
-            pool = pools[site]
-            if not pool.machine.free.holds(request, pool):
+        if isinstance(proposal, StopProposal):
+            return room_refusal(self._state, self._claims, job, pools, proposal.stops)
+        for pool in pools:
+            if not pool.machine.free.holds(job.request, pool):
                 return Reason.RESOURCES
             if pool.machine in self._claims.by_machine and not self._claims.admits(job, pool, self.borrowing):
                 return Reason.RESERVATION
-        if request.nodes > 1 and len({pools[site].machine for site in sites}) < request.nodes:
-            return Reason.BAD_SITES
         return None
+
+    def _stops_refusal(self, proposal: StopProposal, entry: Entry) -> Reason | None:
+        if not isinstance(proposal.stops, _SEQUENCES) or self.borrowing:
+            return Reason.NOT_STOPPABLE
+        is_moved = proposal.job.id in proposal.stops or is_being_stopped(entry)
+        if not (entry.stage is Stage.READY or is_moved) or self._claims.is_preempting(entry.job.id):
+            return Reason.NOT_WAITING
+        return stops_refusal(self._state, proposal, entry.job, self.served_users)
+
+    def _usable_pools(self, job: Job, sites: Sequence[int]) -> list[Pool] | None:
+        """None unless the job could run on each of the sites, and they are on as many nodes as it needs."""
+        every, speeds, nodes = self._cluster.pools, self._cluster.job_sites(job).speeds, job.request.nodes
+        if not isinstance(sites, _SEQUENCES) or len(sites) != nodes:
+            return None
+        pools = []
+        for site in sites:
+            if not (isinstance(site, _INTEGERS) and 0 <= site < len(every) and speeds.item(int(site)) > 0):
+                return None
+            pools.append(every[site])
+        return None if nodes > 1 and len({pool.machine for pool in pools}) < nodes else pools
 
     def place(self, job: Job, allowed: Callable[[int], bool] | None = None) -> tuple[int, ...] | None:
         request = job.request

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 from statistics import fmean
@@ -16,6 +16,12 @@ SLOWDOWN_FLOOR = 10.0
 """Bounded slowdown counts a shorter run as this many seconds."""
 
 _FEE = attrgetter("fee")
+_INTERRUPTED = (Outcome.STOPPED, Outcome.PREEMPTED)
+
+
+def p99(values: Collection[float]) -> float:
+    """The 99th percentile. A hundred values or fewer have no top hundredth to leave out, so theirs is the largest."""
+    return sorted(values)[int(0.99 * (len(values) - 1))] if len(values) > 100 else max(values)
 
 
 class ScheduleRow(NamedTuple):
@@ -33,7 +39,7 @@ class RunRecord(Struct, gc=False):
 
 
 class JobRecord(Struct, gc=False):
-    """A job that ran. Its last run is the one that ended it; any before were preempted."""
+    """A job that ran. Its last run is the one that ended it; any before were stopped, preempted or failed."""
 
     id: str  # as the trace spells it
     job: Job
@@ -54,8 +60,14 @@ class JobRecord(Struct, gc=False):
 
     @property
     def runtime(self) -> float:
-        """Of its last run."""
+        """Of the runs whose work counted: all of a resumable job's, and the last of any other."""
+        if self.job.resumable:
+            return math.fsum(record.end - record.run.started for record in self.runs)
         return self.end - self.runs[-1].run.started
+
+    @property
+    def stops(self) -> int:
+        return sum(record.outcome in _INTERRUPTED for record in self.runs) if len(self.runs) > 1 else 0
 
     @property
     def wait(self) -> float:
@@ -65,8 +77,7 @@ class JobRecord(Struct, gc=False):
 
     @property
     def bounded_slowdown(self) -> float:
-        last = self.runs[-1]
-        return max(1.0, (last.end - self.job.submitted) / max(last.end - last.run.started, SLOWDOWN_FLOOR))
+        return max(1.0, self.jct / max(self.runtime, SLOWDOWN_FLOOR))
 
     @property
     def fee(self) -> float:
@@ -115,16 +126,17 @@ class Result:
     def metrics(self) -> dict[str, float]:
         """With no job run, every figure is 0."""
         # One pass, since in a long log each record is a cache miss.
-        rows = [(record.jct, record.wait, record.bounded_slowdown, record.fee) for record in self.records]
-        jcts, waits, slowdowns, fees = zip(*rows or [(0.0,) * 4], strict=True)
+        rows = [(each.jct, each.wait, each.bounded_slowdown, each.fee, each.stops) for each in self.records]
+        jcts, waits, slowdowns, fees, stops = zip(*rows or [(0.0,) * 5], strict=True)
         return {
             "jobs": len(rows),
             "skipped": len(self.skipped),
             "mean_jct": fmean(jcts),
-            "p99_jct": sorted(jcts)[int(0.99 * (len(jcts) - 1))],
+            "p99_jct": p99(jcts),
             "max_wait": max(waits),
             "mean_bounded_slowdown": fmean(slowdowns),
             "mean_fee": fmean(fees),
+            "stops_per_job": fmean(stops),
             "utilization": self.utilization(),
             "fallbacks": self.fallbacks,
         }

@@ -6,9 +6,19 @@ from heapq import heappop, heappush
 from operator import attrgetter
 
 from duetto.platform.core.core import Core
-from duetto.platform.core.events import AttemptEnded, Ended, Finished, NodeJoined, Start, Stop, Submitted, Tick
+from duetto.platform.core.events import (
+    AttemptEnded,
+    Ended,
+    Finished,
+    NodeJoined,
+    Progressed,
+    Start,
+    Stop,
+    Submitted,
+    Tick,
+)
 from duetto.platform.core.jobs import JobState
-from duetto.platform.core.policy import Policy, Proposal, View
+from duetto.platform.core.policy import Policy, Proposal, StopProposal, View
 from duetto.platform.core.reasons import Reason
 from duetto.platform.core.rules import NO_RULES, Rules
 from duetto.platform.errors import DuettoError, InputError
@@ -25,7 +35,7 @@ _ARRIVAL = attrgetter("job.submitted", "job.id")
 class Simulation:
     """Call `advance`, then either `decide` or go through `ranks`, until `advance` returns False.
 
-    A preempted job stops at once, and starts again from its beginning.
+    A job that is told to stop does so at once. A resumable one keeps its work, and any other starts again.
     """
 
     def __init__(
@@ -40,7 +50,8 @@ class Simulation:
             raise InputError("rules.lanes is for a live service only: a simulated worker has no round trip to save")
         self._to_come = sorted(trace, key=_ARRIVAL, reverse=True)
         self.now = self._to_come[-1].job.submitted if self._to_come else 0.0
-        self.core = Core(policy, rules)
+        any_reports = any(traced.reports for traced in self._to_come)
+        self.core = Core(policy, rules, self._send_reports if any_reports else None)
         for node in topology.machines:
             self.core.apply(NodeJoined(self.now, node))
         self.world = World(topology, self.core.view.sites)
@@ -53,6 +64,8 @@ class Simulation:
         self._settled: dict[int, JobState] = {}
         self._ends: list[tuple[float, int, Finished]] = []
         self._ends_made = 0
+        self._work_done: dict[int, float] = {}  # by job, in the runs that were stopped
+        self._reported: dict[int, int] = {}  # by running job, the number of its latest report that the core has had
         self._void = False  # whether any attempt has been stopped
         self._priced = any(site.price for site in self.core.view.sites)
         self._idle_ticks = 0
@@ -91,7 +104,7 @@ class Simulation:
         """The views that the policy would be given; `start` jobs in its place, and go on to the end."""
         return self.core.ranks()
 
-    def start(self, proposal: Proposal) -> Reason | None:
+    def start(self, proposal: Proposal | StopProposal) -> Reason | None:
         """Start a job of the present rank, or say why not."""
         return self.core.start(proposal)
 
@@ -143,18 +156,39 @@ class Simulation:
                 run, job = command.run, command.run.job
                 if job.array is not None and job.id not in self._live:
                     self._live[job.id] = (self._live[job.array][0], [])
-                seconds, outcome = self.world.play(self._live[job.id][0], run)
+                seconds, outcome = self.world.play(self._live[job.id][0], run, self._work_done.get(job.id, 0.0))
                 self._schedule(Finished(run.started + seconds, job.id, run.attempt, outcome))
             elif isinstance(command, AttemptEnded):
                 run = command.run
                 price = hourly_price(run, self.core.view.sites) if self._priced else 0.0
                 fee = price * (command.time - run.started) / 3600
-                self._live[run.job.id][1].append(RunRecord(run, command.time, command.outcome, fee))
+                traced, runs = self._live[run.job.id]
+                runs.append(RunRecord(run, command.time, command.outcome, fee))
+                self._reported.pop(run.job.id, None)
+                if run.job.resumable:
+                    seconds = max(command.time - self.world.work_begins(traced, run), 0.0)
+                    work = seconds * self.world.run_speed(traced, run)
+                    self._work_done[run.job.id] = self._work_done.get(run.job.id, 0.0) + work
             elif isinstance(command, Ended):
                 self._record(command)
             elif isinstance(command, Stop):
                 self._void = True
+                self._send_reports(command.job)
                 self._schedule(Finished(self.now, command.job, command.attempt, command.outcome))
+
+    def _send_reports(self, job: int) -> None:
+        """Tell the core of the run's first and latest report. Its speed is steady, so those between add nothing."""
+        run, traced = self.core.running.get(job), self._live[job][0] if job in self._live else None
+        if run is None or traced is None or not traced.reports or not traced.runtime:
+            return
+        begins, sent = self.world.work_begins(traced, run), self._reported.get(job, 0)
+        latest = int((self.now - begins) / traced.reports)
+        if latest > sent:
+            self._reported[job] = latest
+            speed, before = self.world.run_speed(traced, run), self._work_done.get(job, 0.0)
+            for number in (latest,) if sent or latest == 1 else (1, latest):
+                done = min((before + number * traced.reports * speed) / traced.runtime, 1.0)
+                self.core.apply(Progressed(min(begins + number * traced.reports, self.now), job, run.attempt, done))
 
     def _schedule(self, end: Finished) -> None:
         self._ends_made += 1
@@ -166,6 +200,7 @@ class Simulation:
         if ended.job not in self._live:  # a task that never started
             return
         traced, runs = self._live.pop(ended.job)
+        self._work_done.pop(ended.job, None)
         if runs:
             job = runs[-1].run.job
             name = traced.id if job.array is None else f"{traced.id}_{job.id - job.array - 1}"

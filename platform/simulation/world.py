@@ -24,13 +24,21 @@ class World:
                 speed = value
         return speed * self.hidden_speeds[site]
 
-    def play(self, traced: TraceJob, run: Run) -> tuple[float, Outcome]:
-        """The run's length and how it ends. A gang goes at the speed of its slowest member."""
+    def run_speed(self, traced: TraceJob, run: Run) -> float:
+        """A gang goes at the speed of its slowest member."""
         sites = run.sites
-        speed = self.speed(traced, sites[0]) if len(sites) == 1 else min(self.speed(traced, site) for site in sites)
+        return self.speed(traced, sites[0]) if len(sites) == 1 else min(self.speed(traced, site) for site in sites)
+
+    @staticmethod
+    def work_begins(traced: TraceJob, run: Run) -> float:
+        return run.started + run.setup + traced.startup + run.restart
+
+    def play(self, traced: TraceJob, run: Run, work_done: float = 0.0) -> tuple[float, Outcome]:
+        """The run's length and how it ends, if nothing stops it. Earlier runs have done `work_done`."""
+        speed = self.run_speed(traced, run)
         if speed <= 0:
             return run.setup + traced.startup, Outcome.FAILED
-        seconds, limit = traced.startup + traced.runtime / speed, run.job.limit
+        seconds, limit = traced.startup + run.restart + max(traced.runtime - work_done, 0.0) / speed, run.limit
         # The limit counts from when the bitstream is loaded, and rounding in the division must not time a job out.
         if limit is not None and seconds > limit:
             return run.setup + limit, Outcome.SUCCEEDED if math.isclose(seconds, limit) else Outcome.TIMED_OUT

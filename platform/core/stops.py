@@ -1,0 +1,57 @@
+"""Which running jobs a policy may stop, and whether a proposal to stop some would make the room that it needs."""
+
+from collections.abc import Container, Sequence
+
+from duetto.platform.core.claims import Claims
+from duetto.platform.core.jobs import Job, Outcome
+from duetto.platform.core.machines import Pool
+from duetto.platform.core.policy import StopProposal
+from duetto.platform.core.reasons import Reason
+from duetto.platform.core.state import Entry, State
+
+StoppableJobs = dict[int, dict[str, list[int]]]  # by priority, then as `ReadyJobs.user_key` tells users apart
+
+
+def stoppable_now(state: State) -> StoppableJobs:
+    jobs: StoppableJobs = {}
+    now, entries, by_user = state.now, state.entries, state.ready.by_user
+    for job_id, since in state.stoppable.items():
+        if since <= now and not (job := entries[job_id].job).held:
+            jobs.setdefault(job.priority, {}).setdefault(job.user if by_user else "", []).append(job_id)
+    return jobs
+
+
+def is_being_stopped(entry: Entry) -> bool:
+    return entry.attempt is not None and entry.attempt.stopping is Outcome.STOPPED
+
+
+def stops_refusal(state: State, proposal: StopProposal, job: Job, served_users: Container[str]) -> Reason | None:
+    """`served_users` have had their turn already, so fair share puts their jobs before this one."""
+    for job_id in proposal.stops:
+        entry = state.entries.get(job_id)
+        if entry is None or not (is_being_stopped(entry) or state.may_stop(job_id)):
+            return Reason.NOT_STOPPABLE
+        if entry.job.priority > job.priority:
+            return Reason.PRIORITY
+        if entry.job.priority == job.priority and entry.job.user in served_users:
+            return Reason.FAIR_SHARE
+    return None
+
+
+def room_refusal(state: State, claims: Claims, job: Job, pools: Sequence[Pool], stops: Sequence[int]) -> Reason | None:
+    """Whether the job fits once these jobs, and those that are being stopped already, have gone."""
+    in_the_way = {job.id}
+    for pool in pools:
+        machine = pool.machine
+        in_the_way.update(machine.holdings)
+        others = [claim for claim in claims.by_machine.get(machine, ()) if claim.job.id != job.id]
+        leaving = {each for each in machine.holdings if each in stops or each in state.stopping}
+        room = claims.imagine(machine, [claim for claim in others if claim.preempting], leaving)
+        if room is None or not room.holds(job.request, pool):
+            return Reason.RESOURCES
+        reserved = [claim for claim in others if not claim.preempting and claim.urgency >= job.priority]
+        if not all(claims.ends_in_time(job, pool, claim) for claim in reserved):
+            room = claims.imagine(machine, others, leaving)
+            if room is None or not room.holds(job.request, pool):
+                return Reason.RESERVATION
+    return None if in_the_way.issuperset(stops) else Reason.NOT_STOPPABLE
