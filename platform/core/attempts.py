@@ -18,7 +18,7 @@ from duetto.platform.core.events import (
     Stop,
     Underway,
 )
-from duetto.platform.core.jobs import JobState, Outcome, Run, Share
+from duetto.platform.core.jobs import Job, JobState, Outcome, Request, Run, Share
 from duetto.platform.core.ledger import Ledger
 from duetto.platform.core.policy import View
 from duetto.platform.core.progress import JobHistory
@@ -34,11 +34,13 @@ _FINAL_STATE = {
 }
 
 
-def _new_run(entry: Entry, started: float, sites: tuple[int, ...], shares: tuple[Share, ...], setup: float = 0) -> Run:
+def _new_run(
+    entry: Entry, job: Job, started: float, sites: tuple[int, ...], shares: tuple[Share, ...], setup: float = 0.0
+) -> Run:
     history = entry.history
-    if history is None or not entry.job.resumable:
-        return Run(entry.job, entry.attempts, started, sites, shares, setup)
-    return Run(entry.job, entry.attempts, started, sites, shares, setup, resumed=True, used=history.used)
+    if history is None or not job.resumable:
+        return Run(job, entry.attempts, started, sites, shares, setup)
+    return Run(job, entry.attempts, started, sites, shares, setup, resumed=True, used=history.used)
 
 
 class Attempts:
@@ -49,9 +51,9 @@ class Attempts:
         self._view = view
         self.lanes: dict[AttemptKey, list[int]] = {}  # the first job of a lane holds the share; the rest are ahead
 
-    def start(self, entry: Entry, sites: Sequence[int], part: int | None = None) -> None:
+    def start(self, entry: Entry, sites: Sequence[int], part: int | None = None, chosen: Request | None = None) -> None:
         """Start a ready job on sites that are known to hold it."""
-        state, job = self._state, entry.job
+        state, job = self._state, entry.job.taking(chosen)
         request, shares, setup = job.request, [], 0.0
         for site in sites:
             pool = state.cluster.pools[site]
@@ -61,7 +63,7 @@ class Attempts:
                 setup = max(setup, pool.machine.setup(request, shares[-1]))
         self._ledger.dequeue(entry)
         entry.attempts += 1
-        run = _new_run(entry, state.now, tuple(map(int, sites)), tuple(shares), setup)
+        run = _new_run(entry, job, state.now, tuple(map(int, sites)), tuple(shares), setup)
         self._open(entry, Attempt(run))
         state.commands.append(Start(run))
         if self._claims.by_job:
@@ -93,18 +95,18 @@ class Attempts:
             self.lanes[leader.lane] = [leader.run.job.id]
         self._ledger.withdraw(entry)
         entry.attempts += 1
-        run = _new_run(entry, self._state.now, leader.run.sites, leader.run.shares)
+        run = _new_run(entry, entry.job, self._state.now, leader.run.sites, leader.run.shares)
         self._open(entry, Attempt(run, lane=leader.lane))
         self.lanes[leader.lane].append(entry.job.id)
         self._state.commands.append(Start(run, leader.lane))
 
     def adopt(self, entry: Entry, underway: Underway) -> None:
         """Take over an attempt from before a restart."""
-        state, job = self._state, entry.job
+        state, job = self._state, entry.job.holding(underway.shares[0])
         machines = [state.cluster.machines.get(share.node) for share in underway.shares]
         pairs = zip(machines, underway.shares, strict=True)
         sites = tuple(machine.pool_of(job.request, share).index for machine, share in pairs if machine)
-        attempt = Attempt(_new_run(entry, underway.started, sites, underway.shares))
+        attempt = Attempt(_new_run(entry, job, underway.started, sites, underway.shares))
         self._open(entry, attempt)
         if None in machines:
             attempt.stopping = underway.stopping

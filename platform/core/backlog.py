@@ -1,6 +1,6 @@
 """Jobs that are ready to run, indexed so that the work per event does not grow with their number."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from heapq import merge
 from operator import attrgetter, itemgetter
 
@@ -28,6 +28,12 @@ class JobQueue:
 
     def __len__(self) -> int:
         return len(self._jobs)
+
+    def __contains__(self, job: Job) -> bool:
+        return job.id in self._jobs
+
+    def only(self, wanted: Callable[[Request], bool]) -> "Merged":
+        return Merged([self]).only(wanted)
 
     def add(self, item: Ranked) -> None:
         self._jobs[item[1]] = item
@@ -97,6 +103,12 @@ class Merged:
 
     def __len__(self) -> int:
         return sum(map(len, self._parts))
+
+    def __contains__(self, job: Job) -> bool:
+        return any(job in part for part in self._parts)
+
+    def only(self, wanted: Callable[[Request], bool]) -> "Merged":
+        return Merged([shape for part in self._parts for request, shape in part.shapes().items() if wanted(request)])
 
     def by_arrival(self) -> Iterator[Job]:
         return iter(merge(*(part.by_arrival() for part in self._parts), key=attrgetter("id")))

@@ -176,7 +176,7 @@ class Core:
         if isinstance(proposal, StopProposal):
             self._attempts.start_after_stops(entry, proposal.sites, proposal.stops)
             return None
-        self._attempts.start(entry, proposal.sites, proposal.part)
+        self._attempts.start(entry, proposal.sites, proposal.part, proposal.job.request)
         if self._view.users is not None:
             self._turns.note_start(entry.job)
         return None

@@ -56,6 +56,8 @@ class Request(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     labels: tuple[tuple[str, str], ...] = ()
     hosts: tuple[str, ...] = ()  # acceptable nodes; empty means any
     device: int | None = None  # the number of a main device to prefer, if it is free
+    # If there are any, each attempt holds one of these. The first is this request, which the core's rules go by.
+    alternatives: tuple["Request", ...] = ()
 
     @property
     def kind(self) -> DeviceKind:
@@ -72,6 +74,11 @@ class Request(Struct, frozen=True, cache_hash=True, omit_defaults=True):
         """Over all its nodes: thousandths of a CPU, bytes, thousandths of a GPU and thousandths of an FPGA."""
         nodes = self.nodes
         return nodes * self.millicpus, nodes * self.memory, nodes * self.milligpus, nodes * self.fpgas * MILLI
+
+    def is_met_by(self, share: "Share") -> bool:
+        """Whether the share has as many devices of each kind as are asked for."""
+        devices = (-(-self.milligpus // MILLI), self.fpgas, self.cpu_units)
+        return devices == (len(share.gpus), len(share.fpgas), len(share.cpu_units))
 
 
 class Dependency(Struct, frozen=True):
@@ -110,6 +117,16 @@ class Job(Struct, gc=False, omit_defaults=True):
 
     def speed_on(self, model: str, default: float) -> float:
         return next((speed for each, speed in self.speeds if each == model), default)
+
+    def taking(self, request: Request | None) -> "Job":
+        """The job as it runs with this one of its request's alternatives, or else with the first."""
+        if not (alternatives := self.request.alternatives):
+            return self
+        return structs.replace(self, request=request if request in alternatives else alternatives[0])
+
+    def holding(self, share: "Share") -> "Job":
+        """The job as it runs with the alternative for which it was given this share."""
+        return self.taking(next((each for each in self.request.alternatives if each.is_met_by(share)), None))
 
     def task(self, task_id: int) -> "Job":
         """One task of this array."""

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from duetto.platform.core.jobs import Request, Run, Share
-from duetto.platform.core.policy import Site
+from duetto.platform.hardware import CPU_MODEL, Site, reconfiguration_times, sites_of
 from duetto.platform.topology import DeviceKind, Node
 from duetto.platform.units import MILLI
 
 UNLIMITED = 2**62
-CPU_MODEL = "cpu"
 _NONE: tuple[int, ...] = ()
 
 
@@ -19,16 +18,14 @@ class Pool:
 
     __slots__ = ("index", "kind", "machine", "memory", "numbers", "position", "site")
 
-    def __init__(
-        self, machine: "Machine", index: int, site: Site, numbers: tuple[int, ...] = (), memory: int = UNLIMITED
-    ) -> None:
+    def __init__(self, machine: "Machine", index: int, site: Site) -> None:
         self.machine = machine
         self.index = index
         self.position = len(machine.pools)
         self.site = site
         self.kind = site.kind
-        self.numbers = numbers
-        self.memory = memory  # of each device
+        self.numbers = site.numbers
+        self.memory = site.memory or UNLIMITED  # of each device
 
     def need(self, request: Request) -> int:
         """Thousandths of a device that the request takes here. A part of a GPU grows to cover its GPU memory."""
@@ -152,22 +149,14 @@ class Machine:
         self.drained: str | None = None  # the reason
         self.stale: set[tuple[int, int]] = set()  # given-up attempts that may still use its devices
 
-        cpus = round(node.cpus * MILLI)
         self.pools: list[Pool] = []
-        self.pools.append(Pool(self, first_site, Site(node, "cpu", CPU_MODEL, cpus, node.speed, node.cpu_price)))
         devices: dict[DeviceKind, list[int]] = {}
-        alike: dict[tuple[DeviceKind, str, float, float, int], list[int]] = {}
-        self.reconfiguration: list[float] = []  # by FPGA
-        for group in node.devices:
-            free = devices.setdefault(group.kind, [])
-            key = (group.kind, group.model, group.speed, group.price, int(group.memory or UNLIMITED))
-            alike.setdefault(key, []).extend(range(len(free), len(free) + group.count))
-            free += [MILLI] * group.count
-            if group.kind == "fpga":
-                self.reconfiguration += [float(group.reconfiguration)] * group.count
-        for (kind, model, speed, price, memory), numbers in alike.items():
-            site = Site(node, kind, model, len(numbers) * MILLI, speed, price)
-            self.pools.append(Pool(self, first_site + len(self.pools), site, tuple(numbers), memory))
+        for index, site in enumerate(sites_of(node), first_site):
+            self.pools.append(Pool(self, index, site))
+            if site.numbers:
+                devices.setdefault(site.kind, []).extend([MILLI] * len(site.numbers))
+        cpus = self.pools[0].site.size
+        self.reconfiguration = reconfiguration_times(node)
         self.bitstreams: list[str | None] = [None] * len(self.reconfiguration)
         memory = UNLIMITED if node.memory is None else int(node.memory)
         self.capacity = Room(self.pools, cpus, memory, devices, [pool.site.size for pool in self.pools])

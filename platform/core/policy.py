@@ -10,18 +10,7 @@ from numpy.typing import NDArray
 from duetto.platform.core.jobs import Job, Outcome, Request, Run
 from duetto.platform.core.progress import Progress
 from duetto.platform.core.reasons import Reason
-from duetto.platform.topology import DeviceKind, Node
-
-
-class Site(NamedTuple):
-    """A place where a job can run: one node's devices of one model, or its CPUs (model `cpu`)."""
-
-    node: Node  # without its hidden speed
-    kind: DeviceKind
-    model: str
-    size: int  # thousandths of a device
-    speed: float
-    price: float  # per device-hour
+from duetto.platform.hardware import Site as Site
 
 
 class Proposal(NamedTuple):
@@ -67,6 +56,10 @@ class Backlog(Shape, Protocol):
     """The jobs that a policy may start now. Its iterators are lazy, and void once a job has started."""
 
     def shapes(self) -> Mapping[Request, Shape]: ...
+
+    def __contains__(self, job: Job) -> bool: ...
+
+    def only(self, wanted: Callable[[Request], bool]) -> "Backlog": ...
 
 
 class Vacancy(Protocol):
@@ -136,6 +129,12 @@ class View(Protocol):
 
     def setup(self, job: Job) -> NDArray[np.float64]:
         """Seconds that loading the job's bitstream would take now; 0 where it is loaded, or none is needed."""
+
+    def expected_end(self, run: Run) -> float:
+        """The core's own rough idea of when the run ends, which is never in the past."""
+
+    def only(self, wanted: Callable[[Request], bool]) -> "View":
+        """The same view for the present turn, in which only the jobs with wanted requests wait."""
 
     def vacancy(self, job: Job, expected_end: Callable[[Run], float]) -> Vacancy | None:
         """Where room first comes free if running jobs end as expected; None if too few nodes could hold the job."""

@@ -106,7 +106,8 @@ class Turns:
     def _might_start(self, queues: list[JobQueue]) -> bool:
         for queue in queues:
             shapes = queue.shapes()
-            if len(shapes) > _MOST_SHAPES or any(map(self._state.cluster.any_room, shapes)):
+            requests = (each for request in shapes for each in request.alternatives or (request,))
+            if len(shapes) > _MOST_SHAPES or any(map(self._state.cluster.any_room, requests)):
                 return True
         return False
 
@@ -145,7 +146,10 @@ class Turns:
         allowed = [
             shape
             for request, shape in shapes.items()
-            if quotas.affords(user, request, borrowing) and not (borrowing and quotas.affords(user, request, False))
+            if any(
+                quotas.affords(user, each, borrowing) and not (borrowing and quotas.affords(user, each, False))
+                for each in request.alternatives or (request,)
+            )
         ]
         return [queue] if len(allowed) == len(shapes) else allowed
 

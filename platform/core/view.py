@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -157,7 +158,8 @@ class CoreView:
                 return reason
         elif entry.stage is not Stage.READY:
             return Reason.NOT_WAITING
-        job = entry.job  # the core's own copy, whatever the policy has done to its own
+        # The core's own copy counts, whatever else the policy has changed in its own.
+        job = entry.job.taking(proposal.job.request)
         if job.priority != self.priority:
             return Reason.PRIORITY
         if self._state.quotas and entry.attempt is None and not self._state.affords(job, self.borrowing):
@@ -246,6 +248,14 @@ class CoreView:
             return (preferred[0],)
         slowest = by_site[preferred[count - 1]]  # sets the gang's pace, so no member need be faster
         return nearest(self.sites, [site for site in preferred if by_site[site] <= slowest], count)
+
+    def expected_end(self, run: Run) -> float:
+        return self._state.expected_end(run)
+
+    def only(self, wanted: Callable[[Request], bool]) -> "CoreView":
+        narrowed = copy(self)
+        narrowed.waiting = self.waiting.only(wanted)
+        return narrowed
 
     def vacancy(self, job: Job, expected_end: Callable[[Run], float]) -> Opening | None:
         return find_opening(self._cluster, self.running, job, self.now, expected_end)

@@ -8,8 +8,8 @@ import numpy as np
 from msgspec import Struct
 
 from duetto.platform.core.jobs import Job, Request
-from duetto.platform.core.machines import CPU_MODEL
 from duetto.platform.core.policy import Site, View
+from duetto.platform.hardware import CPU_MODEL
 from duetto.policies.estimators.forecasts import Forecast
 from duetto.policies.estimators.node_speeds import Floats
 

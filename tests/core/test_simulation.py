@@ -32,10 +32,11 @@ def test_figures_of_a_schedule_worked_by_hand():
             "jobs": 2,
             "skipped": 1,
             "mean_jct": 97,
-            "p99_jct": 94,
+            "p99_jct": 100,
             "max_wait": 90,
             "mean_bounded_slowdown": (1 + 9.4) / 2,
             "mean_fee": (2 + 0.04) / 2,
+            "stops_per_job": 0,
             "utilization": 204 / 208,
             "fallbacks": 0,
         }
