@@ -104,6 +104,10 @@ def _shortage(request: Request, layout: Layout) -> str:
         for pool in map(layout.pools.__getitem__, layout.of_kind(request).nonzero()[0])
         if pool.machine in allowed and (not request.models or pool.site.model in request.models)
     ]
+    if request.milligpus > MILLI and main and all(layout.is_mig[pool.index] for pool in main):
+        return "a job can use only one MIG instance on each node, because CUDA shows a process only one"
+    if request.milligpus > MILLI:
+        main = [pool for pool in main if not layout.is_mig[pool.index]]
     if request.milligpus or request.fpgas or request.cpu_units:
         devices = f"{_KIND_NAMES[request.kind]}{' unit' if request.kind == 'cpu' else ''}s"
         most = max((pool.site.size for pool in main), default=0)

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from duetto.platform.core.jobs import Job, Request
 from duetto.platform.core.machines import Machine, Pool, Room
+from duetto.platform.devices.models import is_mig_instance
 from duetto.platform.units import MILLI
 
 Mask = NDArray[np.bool_]
@@ -64,6 +65,7 @@ class Layout:
         self.of_model = {model: self.mask(sites) for model, sites in self.models.items()}
         self._of_kind: dict[str, Mask] = {kind: self.known & (self.kind == kind) for kind in ("", "cpu", "gpu", "fpga")}
         self.is_gpu = self._of_kind["gpu"]
+        self.is_mig = np.array([pool.kind == "gpu" and is_mig_instance(pool.site.model) for pool in pools], np.bool_)
 
     def mask(self, *site_lists: list[int]) -> Mask:
         mask = np.zeros(len(self.pools), np.bool_)
@@ -86,6 +88,8 @@ class Layout:
         mask = self.capacity.holds(request, self.need(request), self.of_kind(request))
         if request.milligpus and request.gpu_memory:
             mask &= self.device_memory >= request.gpu_memory
+        if request.milligpus > MILLI:  # CUDA shows a process only one MIG instance
+            mask &= ~self.is_mig
         if request.models:
             mask &= self.mask(*(self.models.get(model, []) for model in request.models))
         if request.hosts:
