@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from duetto.cli.output import print_table, printable
+from duetto.cli.output import print_table, printable, warn
 from duetto.platform.errors import InputError
 from duetto.platform.formats.packaged import packaged_files
 
@@ -46,6 +46,32 @@ WhereOption = Annotated[
 FieldsOption = Annotated[
     str | None, typer.Option("--fields", metavar="A,B,...", help="The columns of a log that has no header.")
 ]
+PoliciesOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--policy",
+        "-p",
+        help="As for simulate; repeat it. By default: fifo, sjf, easy, saf, planner and dual, and also srpt, las and "
+        "market where jobs can be stopped.",
+        autocompletion=lambda: list(packaged_files("policy")),
+    ),
+]
+ReplaysOption = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=1000, help="Runs of each policy; all but one are perturbed. By default 1, or 5 for a report."
+    ),
+]
+RestartCostsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--resumable",
+        metavar="DURATION",
+        help="Also ask what if every job could be stopped, and took this long to restart. May be repeated.",
+    ),
+]
+ReportOption = Annotated[Path | None, typer.Option(help="Write a self-contained HTML page.")]
+REPLAYS_FOR_REPORT = 5
 
 
 def gather_inputs(
@@ -73,14 +99,19 @@ def gather_inputs(
     return Inputs(trace, workload, format_name, selected, columns, overrides, config_dir)
 
 
-def check_output(path: Path | None, inputs: "Inputs") -> None:
-    """Refuses, before a long replay, a file that could not be written or that is the log itself."""
-    if path is None:
-        return
-    if path.is_dir() or not os.access(path if os.path.lexists(path) else path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
-    if inputs.trace and Path(inputs.trace).resolve() == path.resolve():
-        raise InputError(f"{path} is the log that is being read; write to another file")
+def check_output(path: Path | None, inputs: "Inputs", topologies: Sequence[str], policies: Sequence[str]) -> None:
+    """Refuses, before a long replay, a file that could not be written or that the replay reads."""
+    from duetto.platform.formats.outputs import check_outputs
+    from duetto.platform.formats.traces.reader import read_trace
+
+    check_outputs([path], inputs.files(topologies, policies))
+    if path is not None and path.is_file() and inputs.trace is None:
+        # In `compare --report jobs.csv` the option takes the log's name, and a workload is generated instead.
+        try:
+            read_trace(path)
+        except InputError:
+            return
+        raise InputError(f"{path} is a job log, and would be replaced; name the log first, and then the file to write")
 
 
 def print_notes(notes: Iterable[str]) -> None:
@@ -88,22 +119,29 @@ def print_notes(notes: Iterable[str]) -> None:
         print(f"duetto: note: {printable(note)}", file=sys.stderr)
 
 
+def print_failure(policy: str, failure: str) -> None:
+    warn(f"{policy} failed, and planner stood in for it, so the figures are not its own. Its first failure:")
+    for line in failure.rstrip().splitlines():
+        print(f"  {printable(line)}", file=sys.stderr)
+
+
+def figure_cells(rows: Sequence[Mapping[str, float]]) -> tuple[list[str], list[list[str]]]:
+    """The titles of the figures worth showing, and each row's cells under them."""
+    from duetto.replay.describing import FIGURES, shown_figures
+
+    keys = shown_figures(rows)
+    cells = [[FIGURES[key].format(row[key]) if key in row else "-" for key in keys] for row in rows]
+    return [FIGURES[key].title for key in keys], cells
+
+
 def print_figures(
     rows: Mapping[str, Mapping[str, float]], extra: Mapping[str, Mapping[str, str]] | None = None
 ) -> None:
     """A row of metrics for each policy. `extra` has further columns, by title and then by policy."""
-    from duetto.replay.describing import FIGURES
-
-    extra = dict(extra or {})
-    if any(figures.get("fallbacks") for figures in rows.values()):
-        extra["fallbacks"] = {name: f"{figures.get('fallbacks', 0):,}" for name, figures in rows.items()}
-    titles = [*(title for title, _ in FIGURES.values()), *extra]
+    extra = extra or {}
+    titles, cells = figure_cells(list(rows.values()))
     lines = (
-        [
-            name,
-            *(spell(figures[key]) if key in figures else "-" for key, (_, spell) in FIGURES.items()),
-            *(column.get(name, "") for column in extra.values()),
-        ]
-        for name, figures in rows.items()
+        [name, *own, *(column.get(name, "") for column in extra.values())]
+        for name, own in zip(rows, cells, strict=True)
     )
-    print_table(["policy", *titles], lines, right=titles)
+    print_table(["policy", *titles, *extra], lines, right=[*titles, *extra])

@@ -1,79 +1,48 @@
-"""The same jobs under several policies, on one topology or several, over perturbed replays."""
+"""The same jobs under several policies, in one scenario or several, over perturbed replays."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from duetto.config import Config
 from duetto.platform.errors import InputError
-from duetto.platform.formats.traces.log import Skipped
+from duetto.platform.formats.packaged import packaged_files
+from duetto.platform.topology import Topology
 from duetto.policies.loading import build_policy
-from duetto.replay.inputs import Inputs, as_inputs
-from duetto.replay.ratios import Ratio, paired_ratio, typical
-from duetto.replay.scenario import Progress, Scenario, load_scenarios
-from duetto.replay.single import figures
+from duetto.replay.groups import JobGroups
+from duetto.replay.inputs import Inputs, Jobs, PolicyChoice, TopologyChoice, as_inputs
+from duetto.replay.ratios import mean_over_replays
+from duetto.replay.scenario import PolicyFactory, Progress, Scenario, load_scenarios, policy_factory, restart_cost
+from duetto.replay.summary import DEFAULT_POLICY, Summary, summarise
 from duetto.replay.timings import Timings
+from duetto.replay.trials import COMPARED as COMPARED
+from duetto.replay.trials import Trial, Trials
 
-DEFAULT_POLICIES = ("fifo", "sjf", "easy", "saf", "planner", "dual")
-COMPARED = ("mean_jct", "p99_jct", "max_wait", "mean_bounded_slowdown", "mean_fee")
+DEFAULT_POLICIES = ("fifo", "sjf", "easy", "saf", "planner", DEFAULT_POLICY)
+STOPPING_POLICIES = ("srpt", "las", "market")  # compared as well by default, where jobs can be stopped
 _USUAL_BASELINE = "easy"  # the nearest to Slurm's backfill
 
 
-@dataclass
-class Trial:
-    """One policy on one topology. The lists have an entry for each replay; the first is the log as it is."""
-
-    scenario: Scenario
-    policy: str
-    figures: list[dict[str, float]] = field(default_factory=list)
-    timings: list[Timings] = field(default_factory=list)
-    skipped: dict[str, Skipped] = field(default_factory=dict)
-
-    def series(self, figure: str) -> list[float]:
-        return [replay[figure] for replay in self.figures]
-
-    @property
-    def typical(self) -> dict[str, float]:
-        """Each figure's mean over the replays."""
-        return {figure: typical(self.series(figure)) for figure in self.figures[0]}
-
-    def over(self, other: "Trial", figure: str = "mean_jct") -> Ratio | None:
-        return paired_ratio(self.series(figure), other.series(figure))
-
-    def over_on_common_jobs(self, other: "Trial") -> Ratio | None:
-        """Of mean JCT. Two topologies may not hold the same jobs, and skipping the large ones must not pay."""
-        common = np.intersect1d(self.timings[0].jobs, other.timings[0].jobs)
-        if not len(common):
-            return None
-        means = ([float(t.jct[np.isin(t.jobs, common)].mean()) for t in trial.timings] for trial in (self, other))
-        return paired_ratio(*means)
-
-
 @dataclass(frozen=True)
-class Comparison:
-    scenarios: list[Scenario]
-    trials: list[Trial]  # by topology, then by policy
-    baseline: str
-    replays: int
+class Comparison(Trials):
+    """What came of `compare`."""
 
-    def on(self, scenario: Scenario) -> dict[str, Trial]:
-        """One topology's trials, by policy."""
-        return {trial.policy: trial for trial in self.trials if trial.scenario is scenario}
-
-    def recorded(self) -> Timings | None:
-        return Timings.recorded(self.scenarios[0].log, self.trials[0].timings[0])
+    @cached_property
+    def summary(self) -> Summary:
+        return summarise(self)
 
     def as_dict(self) -> dict[str, Any]:
         """What `duetto compare --json` prints."""
-        recorded = self.recorded()
+        recorded, summary = self.recorded(), self.summary
         return {
             "baseline": self.baseline,
             "replays": self.replays,
-            "results": [self._result(trial) for trial in self.trials],
+            "summary": [summary.headline, *summary.details],
+            "ranking": [trial.policy for trial in self.ranked(self.scenarios[0])],
+            "results": [result for scenario in self.scenarios for result in self._results(scenario)],
             "recorded": recorded and recorded.figures(),
         }
 
@@ -81,62 +50,128 @@ class Comparison:
         """One self-contained HTML page."""
         from duetto.replay.report.page import render  # loads matplotlib
 
-        return render(self)
+        return render(self, self.summary)
 
-    def _result(self, trial: Trial) -> dict[str, Any]:
-        ratios = {figure: trial.over(self.on(trial.scenario)[self.baseline], figure) for figure in COMPARED}
-        across = trial.over_on_common_jobs(self.on(self.scenarios[0])[trial.policy])
-        return {
-            "policy": trial.policy,
-            "topology": trial.scenario.name,
-            **trial.figures[0],
-            "skipped_reasons": {reason: jobs for reason, (jobs, _) in trial.skipped.items()},
-            "over_replays": {figure: trial.typical[figure] for figure in COMPARED},
-            "over_baseline": {figure: ratio and ratio._asdict() for figure, ratio in ratios.items()},
-            "over_first_topology": across and across._asdict(),
-        }
+    def _results(self, scenario: Scenario) -> list[dict[str, Any]]:
+        baseline = self.on(scenario)[self.baseline]
+        job_groups = JobGroups(baseline)
+        results = []
+        for trial in self.on(scenario).values():
+            ratios = {figure: trial.over(baseline, figure) for figure in COMPARED}
+            across = self.across(trial)
+            groups = {} if trial is baseline or trial.failure or baseline.failure else job_groups.under(trial)
+            results.append(
+                {
+                    "policy": trial.policy,
+                    "topology": scenario.name,
+                    "resumable": scenario.restart,
+                    **trial.figures[0],
+                    "skipped_reasons": {reason: jobs for reason, (jobs, _) in trial.skipped.items()},
+                    "failure": trial.failure,
+                    "over_replays": {figure: mean_over_replays(trial.series(figure)) for figure in trial.figures[0]},
+                    "over_baseline": {figure: ratio and ratio._asdict() for figure, ratio in ratios.items()},
+                    "common_jobs": len(self.common_jobs),
+                    "common_mean_jct": next(iter(self.common_jct(trial)), None),
+                    "over_first_topology": across and across._asdict(),
+                    "groups": {way: [group.as_dict() for group in each] for way, each in groups.items()},
+                }
+            )
+        return results
 
 
 def compare(
-    source: Inputs | str | Path,
-    topologies: Sequence[str | Path] = (),
-    policies: Sequence[str | Path] = (),
+    source: Inputs | Jobs,
+    topologies: Sequence[TopologyChoice] | Mapping[str, TopologyChoice] = (),
+    policies: Sequence[PolicyChoice] | Mapping[str, PolicyChoice] = (),
     *,
-    baseline: str | None = None,
+    baseline: str | tuple[str, PolicyChoice] | None = None,
     replays: int = 1,
+    resumable: Sequence[float | str] = (),
     progress: Progress | None = None,
 ) -> Comparison:
-    """Replays a log under each policy on each topology, `replays` times. The arguments are as on the command line."""
+    """Replays jobs under each policy on each topology, `replays` times. A mapping gives each choice a name.
+
+    For each cost of a restart in `resumable`, the jobs are also replayed as if every one of them could be stopped.
+    `baseline` is the name of a policy, or a name and a policy.
+    """
     if replays < 1:
         raise InputError("there must be at least one replay")
     inputs = as_inputs(source)
-    places: list[str | None] = list(dict.fromkeys([*map(str, topologies), *inputs.chosen("topology")])) or [None]
+    places = _named_topologies(topologies) | {name: name for name in inputs.chosen("topology")}
+    chosen = _named_policies(policies) | {name: name for name in inputs.chosen("policy")}
     own = [word.partition("=")[2] for word in inputs.overrides if word.lstrip("+").startswith("policy._target_=")]
-    names = [*map(str, policies), *inputs.chosen("policy")] or DEFAULT_POLICIES
-    names = list(dict.fromkeys([*names, *own, *filter(None, [baseline])]))
-    configs = _policy_configs(inputs, names, places[0])
+    named = {name: name for name in [*(chosen or DEFAULT_POLICIES), *own]} | chosen
+    if isinstance(baseline, tuple):
+        named[baseline[0]], baseline = baseline[1], baseline[0]
+    elif baseline:
+        named.setdefault(baseline, baseline)
     common = replace(inputs, overrides=[word for word in inputs.overrides if not _is_choice(word)])
-    scenarios = load_scenarios(inputs, [common.config(place, names[0]) for place in places])
+    configs = [common.config(place, None) for place in places.values() or [None]]
+    factories, unused = _factories(inputs, named)
+    costs = [*([resumable] if isinstance(resumable, str | int | float) else resumable), configs[0]["resumable"]]
+    restarts = dict.fromkeys([None, *map(restart_cost, costs)])
+    if unused and chosen:  # before a long log is read, if no further policy can join
+        raise InputError(f"none of the policies has the setting {unused[0]!r}")
 
-    trials = [Trial(scenario, name) for scenario, name in product(scenarios, names)]
+    scenarios = load_scenarios(inputs, configs)
+    scenarios = [replace(each, name=name) for each, name in zip(scenarios, places, strict=False)] or scenarios
+    scenarios = [scenario.made_resumable(restart) for scenario in scenarios for restart in restarts]
+    if not chosen and any(entry.job.resumable for entry in scenarios[-1].jobs):
+        stopping = {name: name for name in STOPPING_POLICIES if name in packaged_files("policy")}
+        factories, unused = _factories(inputs, named | stopping)
+    if unused:
+        raise InputError(f"none of the policies has the setting {unused[0]!r}")
+
+    trials = _run(scenarios, factories, replays, progress)
+    # A policy that failed is no measure for the others.
+    failed = {trial.policy for trial in trials if trial.failure}
+    candidates = [name for name in (baseline, _USUAL_BASELINE, *factories) if name in factories]
+    first_sound = next((trial.policy for trial in trials if trial.scenario is scenarios[0] and not trial.failure), None)
+    reference = next((name for name in candidates if name not in failed), first_sound or candidates[0])
+    return Comparison(scenarios, trials, str(reference), replays)
+
+
+def _run(
+    scenarios: Sequence[Scenario], factories: Mapping[str, PolicyFactory], replays: int, progress: Progress | None
+) -> list[Trial]:
+    trials = [Trial(scenario, name) for scenario, name in product(scenarios, factories)]
     done = 0
     for scenario, number in product(scenarios, range(replays)):
         perturbed = scenario.perturbed(number)
         for trial in (trial for trial in trials if trial.scenario is scenario):
-            result = perturbed.run(configs[trial.policy], _share(progress, done, len(trials) * replays))
-            trial.figures.append(figures(scenario, result))
-            trial.timings.append(Timings.simulated(result))
-            trial.skipped = scenario.skipped(result)
+            report = _part_of(progress, done, len(trials) * replays)
+            result, failure = perturbed.run_guarded(factories[trial.policy], report)
             if not result.records:
                 raise InputError(f"no job can run on the topology {scenario.name}; {': '.join(result.skipped[0])}")
+            trial.figures.append(scenario.figures(result))
+            trial.timings.append(Timings.simulated(result))
+            trial.skipped = scenario.skipped(result)
+            trial.failure = trial.failure or failure
             done += 1
-    return Comparison(
-        scenarios, trials, baseline or (_USUAL_BASELINE if _USUAL_BASELINE in names else names[0]), replays
-    )
+    return trials
 
 
-def _share(progress: Progress | None, done: int, total: int) -> Progress | None:
+def _part_of(progress: Progress | None, done: int, total: int) -> Progress | None:
     return progress and (lambda part: progress((done + part) / total))
+
+
+def _named_topologies(given: Sequence[TopologyChoice] | Mapping[str, TopologyChoice]) -> dict[str, TopologyChoice]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    listed = [given] if isinstance(given, str | Path | Topology) else given
+    return {f"topology {n}" if isinstance(each, Topology) else str(each): each for n, each in enumerate(listed, 1)}
+
+
+def _named_policies(given: Sequence[PolicyChoice] | Mapping[str, PolicyChoice]) -> dict[str, PolicyChoice]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    named: dict[str, PolicyChoice] = {}
+    for policy in [given] if isinstance(given, str) else given:
+        name = str(policy) if isinstance(policy, str | Path) else policy_factory(policy)[0]
+        if name in named and not isinstance(policy, str | Path):
+            raise InputError(f"two policies would be called {name}; name them in a dict")
+        named[name] = policy
+    return named
 
 
 def _is_choice(word: str) -> bool:
@@ -144,22 +179,29 @@ def _is_choice(word: str) -> bool:
     return word.lstrip("+~").startswith(("topology=", "policy=", "policy."))
 
 
-def _policy_configs(inputs: Inputs, names: Sequence[str], topology: str | None) -> dict[str, Config]:
-    """An override such as `policy.depth=64` goes to each policy that has that setting."""
-    common = [word for word in inputs.overrides if not _is_choice(word)]
+def _factories(inputs: Inputs, policies: Mapping[str, PolicyChoice]) -> tuple[dict[str, PolicyFactory], list[str]]:
+    """An override such as `policy.depth=64` goes to each policy that has that setting. Also gives the unused ones."""
+    common = [word for word in inputs.overrides if not (_is_choice(word) or word.lstrip("+~").startswith("topology."))]
     settings = {
         word: word.lstrip("+~").partition("=")[0].split(".")[1]
         for word in inputs.overrides
         if word.lstrip("+~").startswith("policy.") and "policy._target_=" not in word
     }
-    configs, unused = {}, dict(settings)
-    for name in names:
-        config = replace(inputs, overrides=common).config(topology, name)["policy"]
+
+    def config_of(policy: str | Path, words: Sequence[str]) -> Config:
+        config: Config = replace(inputs, overrides=[*common, *words]).config(None, policy)["policy"]
+        return config
+
+    factories: dict[str, PolicyFactory] = {}
+    unused = dict(settings)
+    for name, policy in policies.items():
+        if not isinstance(policy, str | Path):
+            factories[name] = policy_factory(policy)[1]
+            continue
+        config = config_of(policy, [])
         if own := [word for word, key in settings.items() if key in config or word.startswith("+")]:
-            config = replace(inputs, overrides=common + own).config(topology, name)["policy"]
+            config = config_of(policy, own)
             unused = {word: key for word, key in unused.items() if word not in own}
-        build_policy(config)  # so that a mistake shows before anything has run
-        configs[name] = config
-    for key in unused.values():
-        raise InputError(f"none of the policies has the setting {key!r}")
-    return configs
+        factories[name] = partial(build_policy, config)
+        factories[name]()  # so that a mistake shows before anything has run
+    return factories, list(unused.values())

@@ -1,7 +1,8 @@
 """Words and figures that the terminal and the report have in common."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 import polars as pl
 
@@ -10,15 +11,28 @@ from duetto.platform.topology import Topology
 from duetto.platform.units import format_duration
 from duetto.replay.scenario import Scenario
 
-FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "mean_jct": ("mean JCT", format_duration),
-    "p99_jct": ("p99 JCT", format_duration),
-    "max_wait": ("longest wait", format_duration),
-    "mean_bounded_slowdown": ("slowdown", "{:,.2f}".format),
-    "mean_fee": ("mean fee", lambda fee: f"{fee:,.2f}" if fee >= 1 else f"{fee:.3g}"),
-    "utilization": ("utilisation", "{:.1%}".format),
+
+class Figure(NamedTuple):
+    title: str
+    format: Callable[[float], str]
+
+
+FIGURES = {
+    "mean_jct": Figure("mean JCT", format_duration),
+    "p99_jct": Figure("p99 JCT", format_duration),
+    "max_wait": Figure("longest wait", format_duration),
+    "mean_bounded_slowdown": Figure("slowdown", "{:,.2f}".format),
+    "mean_fee": Figure("mean fee", lambda fee: f"{fee:,.2f}" if fee >= 1 else f"{fee:.3g}"),
+    "utilization": Figure("utilisation", "{:.1%}".format),
+    "stops_per_job": Figure("stops per job", "{:,.2f}".format),
+    "fallbacks": Figure("fallbacks", "{:,.0f}".format),
 }
-"""Each metric's title, and how to write it."""
+_ONLY_IF_ANY = ("stops_per_job", "fallbacks")
+
+
+def shown_figures(rows: Collection[Mapping[str, float]]) -> list[str]:
+    """The columns for a table of these rows."""
+    return [key for key in FIGURES if key not in _ONLY_IF_ANY or any(row.get(key) for row in rows)]
 
 
 def counted(number: float, noun: str) -> str:
@@ -53,3 +67,8 @@ def log_notes(scenario: Scenario) -> list[str]:
     if "limit" in log.table.columns and (late := log.table.filter(pl.col("runtime") > pl.col("limit")).height):
         notes.append(f"Runs are cut at their time limits, which {counted(late, 'job')} would outlast at speed 1.")
     return notes
+
+
+def replay_notes(*scenarios: Scenario) -> list[str]:
+    """All that these replays of one log assume."""
+    return list(dict.fromkeys([*log_notes(scenarios[0]), *(note for each in scenarios for note in each.notes)]))

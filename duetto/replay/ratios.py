@@ -6,33 +6,58 @@ from typing import NamedTuple
 
 import numpy as np
 
+NEGLIGIBLE = 0.005
+"""A change of less than this part is neither better nor worse."""
+
 
 class Ratio(NamedTuple):
-    """A geometric mean over replays, with its 95% interval if there was more than one."""
+    """Of two policies' or topologies' figures.
 
-    value: float
-    low: float | None = None
-    high: float | None = None
+    People are shown `unperturbed`, so that it agrees with the figures beside it however many replays there were.
+    The replays say only whether to trust it.
+    """
+
+    value: float  # the geometric mean over the replays
+    low: float | None  # its 95% interval, if there was more than one replay
+    high: float | None
+    unperturbed: float  # on the jobs as they are
 
     @property
     def is_clear(self) -> bool:
-        """Whether the interval leaves out 1."""
-        return self.low is not None and self.high is not None and not self.low <= 1 <= self.high
+        """Whether the whole interval is on the same side of 1 as the unperturbed ratio."""
+        if self.low is None or self.high is None:
+            return False
+        return max(self.high, self.unperturbed) < 1 or min(self.low, self.unperturbed) > 1
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether there were perturbed replays, and they do not bear the change out."""
+        return self.low is not None and not self.is_clear
+
+    @property
+    def direction(self) -> str:
+        """`better` or `worse`, for a figure that should be low; empty if the change is negligible or doubtful."""
+        if abs(self.unperturbed - 1) < NEGLIGIBLE or self.is_doubtful:
+            return ""
+        return "better" if self.unperturbed < 1 else "worse"
 
     def change(self) -> str:
-        return _as_change(self.value)
+        return _as_change(self.unperturbed)
 
     def interval(self) -> str:
         return "" if self.low is None or self.high is None else f"{_as_change(self.low)} to {_as_change(self.high)}"
 
 
-def spelt(ratio: Ratio | None) -> str:
+def format_ratio(ratio: Ratio | None) -> str:
     if ratio is None:
         return "-"
-    return f"{ratio.change()} ({ratio.interval()})" if ratio.interval() else ratio.change()
+    return f"{ratio.change()} ({ratio.interval()})" if ratio.low != ratio.high else ratio.change()
 
 
-def typical(values: Sequence[float]) -> float:
+spelt = format_ratio
+
+
+def mean_over_replays(values: Sequence[float]) -> float:
     """The geometric mean, so that two of them have the ratio that `paired_ratio` gives; the plain mean if one is 0."""
     if len(set(values)) == 1:
         return values[0]
@@ -40,18 +65,24 @@ def typical(values: Sequence[float]) -> float:
 
 
 def paired_ratio(values: Sequence[float], references: Sequence[float]) -> Ratio | None:
-    """Of each replay's value to the reference's in the same replay; None where a zero leaves it undefined."""
+    """Of each replay's value to the reference's in the same replay; None where a zero leaves it undefined.
+
+    The first replay is the unperturbed one.
+    """
     if list(values) == list(references):
-        return Ratio(1.0, *[1.0, 1.0] if len(values) > 1 else [])
+        bound = 1.0 if len(values) > 1 else None
+        return Ratio(1.0, bound, bound, 1.0)
     if not all(value > 0 for value in (*values, *references)):
         return None
-    logs = np.log(values) - np.log(references)
-    if len(logs) == 1:
-        return Ratio(float(np.exp(logs[0])))
+    first = values[0] / references[0]
+    if len(values) == 1:
+        return Ratio(first, None, None, first)
     from scipy.special import stdtrit  # Student's t
 
+    logs = np.log(values) - np.log(references)
     margin = stdtrit(len(logs) - 1, 0.975) * logs.std(ddof=1) / np.sqrt(len(logs))
-    return Ratio(*np.exp(logs.mean() + np.array([0, -margin, margin])).tolist())
+    mean, low, high = np.exp(logs.mean() + np.array([0, -margin, margin])).tolist()
+    return Ratio(mean, low, high, first)
 
 
 def _as_change(ratio: float) -> str:

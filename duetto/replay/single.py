@@ -2,23 +2,26 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from duetto.platform.formats.traces.log import Skipped
 from duetto.platform.simulation.results import Result, ScheduleRow
 from duetto.policies.loading import build_policy
-from duetto.replay.inputs import Inputs, as_inputs
-from duetto.replay.scenario import Progress, Scenario, load_scenarios
+from duetto.replay.inputs import Inputs, Jobs, PolicyChoice, TopologyChoice, as_inputs
+from duetto.replay.scenario import Progress, Scenario, load_scenarios, policy_factory, restart_cost
 from duetto.replay.timings import Timings
 
 
 @dataclass(frozen=True)
 class Replay:
+    """What came of one simulation."""
+
     scenario: Scenario
     policy: str
     result: Result
+    failure: str | None = None  # the traceback of the policy's first failure, after which `planner` stood in for it
 
     @cached_property
     def skipped(self) -> dict[str, Skipped]:
@@ -28,8 +31,9 @@ class Replay:
         """What `duetto simulate --json` prints."""
         recorded = Timings.recorded(self.scenario.log, Timings.simulated(self.result))
         return {
-            **figures(self.scenario, self.result),
+            **self.scenario.figures(self.result),
             "skipped_reasons": {reason: jobs for reason, (jobs, _) in self.skipped.items()},
+            "failure": self.failure,
             "recorded": recorded and recorded.figures(),
         }
 
@@ -38,21 +42,24 @@ class Replay:
         return self.result.schedule()
 
 
-def figures(scenario: Scenario, result: Result) -> dict[str, float]:
-    """The simulation's metrics, with the rows that could not be read counted among the skipped."""
-    return result.metrics() | {"skipped": sum(jobs for jobs, _ in scenario.skipped(result).values())}
-
-
 def simulate(
-    source: Inputs | str | Path,
-    topology: str | Path | None = None,
-    policy: str | Path | None = None,
+    source: Inputs | Jobs,
+    topology: TopologyChoice | None = None,
+    policy: PolicyChoice | None = None,
     *,
+    resumable: float | str | None = None,
     progress: Progress | None = None,
 ) -> Replay:
-    """Replays a log, given as a path or as `Inputs`. `topology` and `policy` are as on the command line."""
+    """Replays jobs under one policy. With `resumable`, every job can be stopped, and takes that long to restart."""
     inputs = as_inputs(source)
-    config = inputs.config(topology, policy)
-    build_policy(config["policy"])  # so that a mistake shows before a long log is read
-    (scenario,) = load_scenarios(inputs, [config])
-    return Replay(scenario, config["choices"]["policy"], scenario.run(config["policy"], progress))
+    if policy is None or isinstance(policy, str | Path):
+        config = inputs.config(topology, policy)
+        name, factory = config["choices"]["policy"], partial(build_policy, config["policy"])
+        factory()  # so that a mistake shows before a long log is read
+    else:
+        config = inputs.config(topology, None)
+        name, made = policy_factory(policy)
+        factory = partial(made)
+    restart = restart_cost(config["resumable"] if resumable is None else resumable)
+    scenario = load_scenarios(inputs, [config])[0].made_resumable(restart)
+    return Replay(scenario, name, *scenario.run_guarded(factory, progress))

@@ -31,9 +31,10 @@ def test_simulate_prints_one_json_document_and_writes_the_schedule(cli, trace, s
     schedule = tmp_path / "schedule.csv"
     printed = cli("simulate", trace, "--topology", small, "--policy", "fifo", "--schedule", schedule, "--json")
     assert json.loads(printed.out) == {
-        **{"jobs": 2, "skipped": 1, "mean_jct": 105, "p99_jct": 100, "max_wait": 100, "mean_bounded_slowdown": 6},
+        **{"jobs": 2, "skipped": 1, "mean_jct": 105, "p99_jct": 110, "max_wait": 100, "mean_bounded_slowdown": 6},
         **{"mean_fee": pytest.approx(0.55), "utilization": 1, "fallbacks": 0, "skipped_reasons": {"fits no node": 1}},
-        "recorded": {"jobs": 2, "mean_jct": 155, "p99_jct": 100, "max_wait": 200, "mean_bounded_slowdown": 11},
+        **{"stops_per_job": 0, "failure": None},
+        "recorded": {"jobs": 2, "mean_jct": 155, "p99_jct": 210, "max_wait": 200, "mean_bounded_slowdown": 11},
     }
     assert "1 skipped: fits no node (first: job huge:" in printed.err
     assert schedule.read_text() == "id,node,start,end\nlong,n,0,100\n'=short,n,100,110\n"
@@ -116,15 +117,19 @@ def test_compare_agrees_with_simulate_and_gives_each_policy_its_own_settings(tra
     assert ratio["value"] == pytest.approx(planner["over_replays"]["mean_jct"] / fifo["over_replays"]["mean_jct"])
 
 
-def test_two_topologies_are_compared_on_the_jobs_that_fit_both(trace, small, write):
+def test_two_topologies_are_compared_on_the_jobs_that_fit_both(cli, trace, small, write):
     large = write(ONE_GPU.replace("price", "count: 2, price"), "large.yaml")
     before, after = compare(trace, [small, large], ["fifo"]).as_dict()["results"]
     assert (before["jobs"], after["jobs"]) == (2, 3)
     assert after["over_first_topology"]["value"] == pytest.approx(55 / 105)
+    assert [(each["common_jobs"], each["common_mean_jct"]) for each in (before, after)] == [(2, 105), (2, 55)]
+    lines = cli("compare", trace, "-t", small, "-t", large, "-p", "fifo").out.splitlines()
+    assert ["fifo", "105", "s", "55", "s,", "-48%"] in map(str.split, lines)
+    assert any("goes from 105 s to 55 s: -48%, counting only the 2 jobs that fit" in line for line in lines)
 
 
 def test_the_interval_is_students():
-    assert paired_ratio([1, 2, 4], [1, 1, 1]) == pytest.approx((2, 0.35746, 11.19), rel=1e-3)
+    assert paired_ratio([1, 2, 4], [1, 1, 1]) == pytest.approx((2, 0.35746, 11.19, 1), rel=1e-3)
     assert paired_ratio([1, 2], [0, 1]) is None
 
 
@@ -139,7 +144,9 @@ def test_the_interval_is_students():
         ("simulate trace.csv -p fifo --where team=a", "no column 'team'"),
         ("simulate trace.csv -p fifo rules.aging=true", "did you mean `ageing`?"),
         ("simulate trace.csv --workload gpu", "a log or a workload, not both"),
-        ("simulate trace.csv --schedule trace.csv", "is the log that is being read"),
+        ("simulate trace.csv -p fifo seed=1,2", "add -m to sweep"),
+        ("simulate trace.csv -p fifo --resumable 5", "give it a unit"),
+        ("simulate trace.csv -m --schedule a/b.csv", "a file in each run's folder"),
         ("compare trace.csv --report no/such.html", "cannot write"),
         ("compare trace.csv -p fifo policy.colour=red", "none of the policies has the setting 'colour'"),
         ("compare -p fifo -t log", "drafted only from a log"),

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from duetto.replay import compare
-from duetto.replay.report.charts import mean_in_bins
+from duetto.replay.report.charts import mean_in_bins, waiting_jobs
+from duetto.replay.timings import Runs, Timings
 from tests.support.browser import browser, page  # noqa: F401
 
 HOSTILE = [
@@ -56,6 +57,7 @@ def test_the_report_in_a_browser(opened):
     for width in (1200, 390):
         opened.set_viewport_size({"width": width, "height": 800})
         assert opened.evaluate("document.documentElement.scrollWidth") <= width
+        assert opened.evaluate("[...document.querySelectorAll('.scroll')].every(t => t.scrollWidth <= t.clientWidth)")
 
 
 def test_a_report_of_one_job_of_no_length_claims_nothing(write):
@@ -63,6 +65,13 @@ def test_a_report_of_one_job_of_no_length_claims_nothing(write):
     report = comparison.report()
     assert "No policy beats fifo" in report
     assert "Jobs hardly wait" in report
+
+
+def test_a_stopped_job_waits_between_its_runs():
+    jobs = np.array([1])
+    runs = Runs(np.array([1, 1]), np.array([0.0, 20]), np.array([10.0, 30]))
+    timings = Timings(jobs, np.array([0.0]), np.array([10.0]), np.array([30.0]), runs)
+    assert waiting_jobs(timings, np.array([0.0, 10, 20, 30])).tolist() == [0, 1, 0]
 
 
 def test_use_over_time_is_a_mean_over_each_bin():

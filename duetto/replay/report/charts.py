@@ -60,18 +60,18 @@ def distribution(lines: Sequence[Line], of: str) -> str:
         return _image(axes)
 
 
-def over_time(lines: Sequence[Line], amounts: Floats, capacity: float, origin: float | None) -> str:
+def over_time(lines: Sequence[Line], amounts: Floats, capacity: float, origin: float | None, *, narrow: bool) -> str:
     """Two panels: the part of the cluster in use, and the jobs waiting. `amounts` are by job number."""
     first = min(line.timings.submit.min() for line in lines)
     last = max((line.timings.submit + line.timings.jct).max() for line in lines)
     edges = np.linspace(first, max(last, first + 1), _BINS + 1)
     middles = (edges[1:] + edges[:-1]) / 2
     with mpl.rc_context(_STYLE):
-        figure = Figure(figsize=(10.2, 4), layout="constrained")
+        figure = Figure(figsize=(4.4 if narrow else 10.2, 4), layout="constrained")
         used, waiting = figure.subplots(2, sharex=True, height_ratios=(3, 2))
         if origin is not None and 0 <= origin + last < _LAST_DATE:
             across = np.array([datetime.fromtimestamp(origin + time, UTC) for time in middles])
-            waiting.xaxis.set_major_locator(locator := AutoDateLocator())  # type: ignore[no-untyped-call]
+            waiting.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=6 if narrow else 12))  # type: ignore[no-untyped-call]
             waiting.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
         else:
             units = (("days", 86400), ("hours", 3600), ("minutes", 60))
@@ -80,15 +80,21 @@ def over_time(lines: Sequence[Line], amounts: Floats, capacity: float, origin: f
             waiting.set_xlabel(f"{unit} since the first submission")
         for line in lines:
             timings = line.timings
-            end = timings.submit + timings.jct
-            _draw(used, line, across, mean_in_bins(end - timings.runtime, end, amounts[timings.jobs], edges) / capacity)
-            queued = mean_in_bins(timings.submit, timings.submit + timings.wait, np.ones(len(end)), edges)
-            _draw(waiting, line, across, queued)
+            runs = timings.runs
+            _draw(used, line, across, mean_in_bins(runs.start, runs.end, amounts[runs.jobs], edges) / capacity)
+            _draw(waiting, line, across, waiting_jobs(timings, edges))
         used.set(ylabel="in use", ylim=(0, max(1.04, used.get_ylim()[1])))
         used.yaxis.set_major_formatter(PercentFormatter(1))
         waiting.set(ylabel="jobs waiting", xlim=(across[0], across[-1]), ylim=(0, max(1, waiting.get_ylim()[1])))
         waiting.yaxis.set_major_formatter(FuncFormatter(lambda jobs, _: f"{jobs:,.10g}"))
         return _image(used)
+
+
+def waiting_jobs(timings: Timings, edges: Floats) -> Floats:
+    """The mean number, in each bin, of jobs that are waiting for their first run or between two."""
+    unfinished = mean_in_bins(timings.submit, timings.submit + timings.jct, np.ones(len(timings.jobs)), edges)
+    running = mean_in_bins(timings.runs.start, timings.runs.end, np.ones(len(timings.runs.jobs)), edges)
+    return np.maximum(unfinished - running, 0).round(6)
 
 
 def mean_in_bins(starts: Floats, ends: Floats, amounts: Floats, edges: Floats) -> Floats:

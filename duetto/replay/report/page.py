@@ -11,23 +11,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from duetto.platform.core.rules import Rules
 from duetto.platform.formats.documents import as_plain_data
 from duetto.platform.units import MILLI, format_duration
-from duetto.replay.comparison import COMPARED, Comparison
-from duetto.replay.describing import FIGURES, counted, describe_skipped, describe_topology, log_notes
+from duetto.replay.describing import FIGURES, counted, describe_skipped, describe_topology, log_notes, shown_figures
+from duetto.replay.groups import Group, losers
 from duetto.replay.report import charts
-from duetto.replay.report.groups import breakdowns
-from duetto.replay.scenario import NUDGE, Scenario
-from duetto.replay.verdict import verdict
+from duetto.replay.scenario import PERTURBATION, Scenario
+from duetto.replay.summary import Summary
+from duetto.replay.trials import COMPARED, Trials
 
-RECORDED = "(recorded)"
-_COLOURS = (
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-    "#7b5cd6",
-    "#8c6d31",
-)  # told apart by the colour-blind
+_MOST_USERS = 12  # the busiest
+_MOST_LOSERS = 4  # shown as well, however few their jobs
+# People who are colour-blind can tell these apart.
+_COLOURS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b5cd6", "#8c6d31")
 _BASELINE_COLOUR, _CHALLENGER_COLOUR, _RECORDED_COLOUR = "#3b4350", "#0a66d6", "#98a0ad"
 _WIDEST_BAR = 4  # as a ratio, either way
 
@@ -37,15 +31,22 @@ class Charts(NamedTuple):
     jct: str
     wait: str
     over_time: str
-    unit: str  # of what `over_time` shows in use
+    over_time_narrow: str  # for a phone
+    devices: str  # what `over_time` shows in use
 
 
-def render(comparison: Comparison) -> str:
-    first, found = comparison.scenarios[0], verdict(comparison)
+class GroupTable(NamedTuple):
+    title: str
+    groups: list[Group]
+    remark: str = ""
+
+
+def render(comparison: Trials, summary: Summary) -> str:
+    first = comparison.scenarios[0]
     baseline = comparison.on(first)[comparison.baseline]
-    colours = {baseline.policy: _BASELINE_COLOUR, RECORDED: _RECORDED_COLOUR}
-    if found.challenger:
-        colours[found.challenger.policy] = _CHALLENGER_COLOUR
+    colours = {baseline.policy: _BASELINE_COLOUR, comparison.recorded_label: _RECORDED_COLOUR}
+    if summary.challenger:
+        colours[summary.challenger.policy] = _CHALLENGER_COLOUR
     colours |= zip([name for name in comparison.on(first) if name not in colours], cycle(_COLOURS), strict=False)
     environment = Environment(
         loader=PackageLoader(__package__, "."),
@@ -56,49 +57,70 @@ def render(comparison: Comparison) -> str:
     )
     environment.filters.update(duration=format_duration, counted=counted, described=describe_topology, bar=_bar)
     recorded = comparison.recorded()
+    rows = [trial.figures[0] for trial in comparison.trials] + ([recorded.figures()] if recorded else [])
+    priced = any(row.get("mean_fee") for row in rows)
     return environment.get_template("page.html").render(
         comparison=comparison,
         first=first,
         baseline=baseline,
-        verdict=found,
+        summary=summary,
         recorded=recorded and recorded.figures(),
-        recorded_label=RECORDED,
         colours=colours,
         figures=FIGURES,
+        columns=[figure for figure in shown_figures(rows) if priced or figure != "mean_fee"],
         compared=COMPARED,
-        priced=any(trial.figures[0]["mean_fee"] for trial in comparison.trials),
         charts=[_charts(comparison, scenario, colours) for scenario in comparison.scenarios],
-        breakdowns=breakdowns(baseline, found.challenger) if found.challenger else [],
+        group_tables=_group_tables(summary.groups) if summary.groups else [],
+        failures={trial.policy: trial.failure for trial in comparison.trials if trial.failure},
         skipped=describe_skipped,
         notes=[*log_notes(first), _rules(first.rules)],
-        nudge=NUDGE,
+        perturbation=PERTURBATION,
         version=version("duetto"),
     )
 
 
-def _charts(comparison: Comparison, scenario: Scenario, colours: dict[str, str]) -> Charts:
-    timings = {name: trial.timings[0] for name, trial in comparison.on(scenario).items()}
+def _group_tables(groups: dict[str, list[Group]]) -> list[GroupTable]:
+    users = sorted(groups["user"], key=lambda user: -user.jobs)
+    worse = losers(users)
+    shown = list(dict.fromkeys([*users[:_MOST_USERS], *worse[:_MOST_LOSERS]]))
+    remark = (
+        f"Of {len(users):,} users, {sum(user.direction == 'better' for user in users):,} gain and {len(worse):,} lose."
+    )
+    if len(shown) < len(users):
+        remark += " Shown are the busiest, and those who lose most; --json has all."
+    tables = [GroupTable("Job size", groups["size"]), GroupTable("Run time", groups["runtime"])]
+    return [GroupTable("User", shown, remark), *tables] if len(users) > 1 else tables
+
+
+def _charts(comparison: Trials, scenario: Scenario, colours: dict[str, str]) -> Charts:
+    timings = {name: trial.timings[0] for name, trial in comparison.on(scenario).items() if not trial.failure}
     if scenario is comparison.scenarios[0] and (recorded := comparison.recorded()):
-        timings[RECORDED] = recorded
+        timings[comparison.recorded_label] = recorded
+    timings = timings or {comparison.baseline: comparison.on(scenario)[comparison.baseline].timings[0]}
+    bold = (_BASELINE_COLOUR, _CHALLENGER_COLOUR)
     lines = {
-        name: charts.Line(
-            colours[name], name == RECORDED, colours[name] in (_BASELINE_COLOUR, _CHALLENGER_COLOUR), each
-        )
+        name: charts.Line(colours[name], name == comparison.recorded_label, colours[name] in bold, each)
         for name, each in timings.items()
     }
+    # As in the figure `utilization`: the kinds of accelerator that the jobs used or, if they used none, the CPUs.
     numbers = [entry.job.id for entry in scenario.jobs]
     totals = np.zeros((max(numbers) + 1, 4))
     totals[numbers] = [entry.job.request.totals for entry in scenario.jobs]
-    ran = totals[timings[comparison.baseline].jobs].sum(axis=0)
-    kind, column = ("gpu", 2) if ran[2] else ("fpga", 3) if ran[3] else ("cpu", 0)
+    ran = totals[next(iter(timings.values())).jobs].sum(axis=0)
+    kinds = {kind: column for kind, column in (("gpu", 2), ("fpga", 3)) if ran[column]} or {"cpu": 0}
     machines = scenario.topology.machines
-    devices = (group.count for node in machines for group in node.devices if group.kind == kind)
-    capacity = sum(node.cpus for node in machines) if kind == "cpu" else sum(devices)
-    drawn = list(lines.values())
-    over_time = charts.over_time(
-        drawn, totals[:, column] / MILLI, capacity, scenario.log.origin if scenario.log else None
+    devices = (group.count for node in machines for group in node.devices if group.kind in kinds)
+    capacity = sum(node.cpus for node in machines) if "cpu" in kinds else sum(devices)
+    amounts = totals[:, list(kinds.values())].sum(axis=1) / MILLI
+    drawn, origin = list(lines.values()), scenario.log.origin if scenario.log else None
+    return Charts(
+        lines,
+        charts.distribution(drawn, "jct"),
+        charts.distribution(drawn, "wait"),
+        charts.over_time(drawn, amounts, capacity, origin, narrow=False),
+        charts.over_time(drawn, amounts, capacity, origin, narrow=True),
+        " and ".join(f"{kind.upper()}s" for kind in kinds),
     )
-    return Charts(lines, charts.distribution(drawn, "jct"), charts.distribution(drawn, "wait"), over_time, kind.upper())
 
 
 def _bar(ratio: float) -> float:
