@@ -15,10 +15,16 @@ MOVED_MODULES = {
     "duetto.client_history": "duetto.client.history",
     "duetto.client_specs": "duetto.client.job_options",
     "duetto.client_types": "duetto.client.results",
+    "duetto.policies.dual.spaces": "duetto.policies.priced.spaces",
+    "duetto.policies.dual.task": "duetto.policies.priced.task",
+    "duetto.policies.heuristics.priced": "duetto.policies.priced.policy",
 }
 """The present name of each module, by its old name."""
 
-MOVED_NAMES: dict[str, str] = {}
+MOVED_NAMES = {
+    "duetto.policies.dual.task.DualTask": "duetto.policies.priced.task.PricesTask",
+    "duetto.policies.heuristics.priced.PricedPlanner": "duetto.policies.priced.policy.Priced",
+}
 """The present `module.name` of each class, function or constant, by its old one."""
 
 

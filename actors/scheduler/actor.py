@@ -63,8 +63,6 @@ class SchedulerActor:
                 break
         return SchedulerReport(self._lines.fetch(), stopping.is_set(), self._failed)
 
-    news = report  # TEMPORARY
-
     async def close(self) -> list[str]:
         await self._runtime.close()
         return self._lines.fetch()

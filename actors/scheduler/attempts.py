@@ -8,7 +8,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.api.specs import DEFAULT_GRACE, shown_name
+from duetto.platform.api.specs import DEFAULT_GRACE, as_run, shown_name
 from duetto.platform.core.events import AttemptKey
 from duetto.platform.core.jobs import Outcome, Run, Share
 from duetto.platform.errors import DuettoError
@@ -44,11 +44,11 @@ def launch_of(row: JobRow, run: Run, environment: dict[bytes, bytes], prefetch_q
         attempt=run.attempt,
         request=run.job.request,
         shares=run.shares,
-        command=tuple(spec.command),
+        command=tuple(as_run(spec, run.shares[0]).command),
         directory=spec.directory,
         environment=environment,
         variables=tuple(variables),
-        limit=spec.time_limit or None,
+        limit=run.limit,
         grace=_grace(spec),
         umask=row.umask,
         prefetch_queue=prefetch_queue,

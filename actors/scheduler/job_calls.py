@@ -167,6 +167,8 @@ class JobCalls:
         return self._changed("deleted", caller, request.ids)
 
     def _submit(self, caller: Caller, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str) -> Accepted:
+        if any(job.alternatives for job in jobs):
+            raise InputError("only the tasks of a workflow have alternatives")
         accepted = self.scheduler.submit(caller.user, jobs, context, key)
         self.loop.wake()
         log.info("submitted", extra={"user": caller.user, "job": accepted.ids[0], "count": len(accepted.ids)})

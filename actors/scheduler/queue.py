@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 from collections import defaultdict
 
 from duetto.actors.scheduler.attempts import charges
@@ -16,6 +17,7 @@ from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.specs import STATES, check_names
 from duetto.platform.errors import InputError
 from duetto.platform.store.store import DAY
+from duetto.platform.units import MILLI
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,7 @@ class Queue(JobCalls):
         info = pb.ServiceInfo(policy=self._policies.info(), jobs=counts, user=caller.user, admin=caller.admin)
         info.MergeFrom(self.fixed_info)
         info.totals.update(self.scheduler.totals)
+        info.warnings.extend(self._policies.warnings())
         recently = self.scheduler.clock() - _REPAIRS_SHOWN_FOR
         info.warnings.extend(note for time, note in self._store.setting("repairs", []) if time > recently)
         if self.scheduler.blocked:
@@ -69,6 +72,25 @@ class Queue(JobCalls):
                 row.device_hours += device_seconds / 3600
                 row.fee += fee
         return pb.UsageReply(rows=rows.values())
+
+    async def speeds(self, caller: Caller, request: pb.Empty) -> pb.SpeedList:
+        """A program is shown by its command, so a user gets only their own."""
+        return pb.SpeedList(
+            speeds=[
+                pb.LearntSpeed(
+                    user=row.user,
+                    program=os.fsencode(row.program),
+                    command=os.fsencode(self.scheduler.program_names.get(f"{row.user}/{row.program}", "")),
+                    devices=row.amount / MILLI,
+                    model=row.model,
+                    speed=row.speed,
+                    uncertainty=row.deviation,
+                    jobs=row.jobs,
+                )
+                for row in self.scheduler.core.learnt_speeds()
+                if caller.owns(row.user)
+            ]
+        )
 
     async def drain(self, caller: Caller, request: pb.NodeRequest) -> pb.Empty:
         caller.require_admin()
@@ -116,7 +138,7 @@ class Queue(JobCalls):
         caller.require_admin()
         if not request.policy and not request.roll_back:
             raise InputError("name a policy, or ask for a roll-back")
-        self.scheduler.core.set_policy(await self._policies.switch(request.policy or None))
+        self.scheduler.set_policy(await self._policies.switch(request.policy or None))
         log.info("policy switched", extra={"user": caller.user, "policy": self._policies.info().name})
         self.loop.settle()
         return self._policies.info()

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import msgspec
 
 from duetto.actors.scheduler import attempts
 from duetto.platform.api.generated import duetto_pb2 as pb
@@ -28,6 +30,14 @@ class AttemptRunner(Protocol):
     def acknowledge(self, job: int, attempt: int) -> None: ...
 
 
+class AttemptProgress(NamedTuple):
+    """What is stored of an attempt's reports when it ends."""
+
+    done: float
+    reports: int
+    restart: float | None
+
+
 class Recorder:
     def __init__(
         self, store: Store, writer: JobWriter, queries: Queries, nodes: Mapping[str, Node], runner: AttemptRunner
@@ -35,7 +45,7 @@ class Recorder:
         self.arrays: dict[int, int] = {}  # how many tasks each unfinished array has
         self.queue_of: dict[int, AttemptKey] = {}  # the prefetch queue of every open attempt, by job
         self.began: dict[int, float] = {}  # by job, for open attempts that no longer wait in a prefetch queue
-        self.progress: dict[int, float] = {}  # by job, for open attempts that have reported any
+        self.progress: dict[int, AttemptProgress] = {}  # by job, for open attempts that have reported any
         self.totals: dict[str, float] = defaultdict(float)
         self._store = store
         self._writer = writer
@@ -64,10 +74,10 @@ class Recorder:
                     really_ended[run.job.id] = self._end_attempt(command, result)
                 case events.Ended(job):
                     self._end(command, really_ended.get(job, command.time))
-                case events.Requeued(job, failures, not_before):
-                    self._writer.requeued(job, failures, not_before, None)
-                case events.Stop(job, attempt, _, outcome):
-                    self._writer.stopping(job, attempt, outcome, "")
+                case events.Requeued(job, failures, not_before, history):
+                    self._writer.requeued(job, failures, not_before, history and msgspec.json.encode(history).decode())
+                case events.Stop(job, attempt, _, outcome, reason):
+                    self._writer.stopping(job, attempt, outcome, reason)
                     self._stops.append((job, attempt, outcome))
                 case events.Recall(job, attempt):
                     self._stops.append((job, attempt, Outcome.RETURNED))
@@ -81,6 +91,10 @@ class Recorder:
             self.began[stored.job] = stored.started
         if stored.stopping:
             self._stops.append((stored.job, stored.number, Outcome(stored.stopping)))
+
+    def open_run(self, job: int) -> Run | None:
+        queue = self._queues[self.queue_of[job]] if job in self.queue_of else ()
+        return next((run for run in queue if run.job.id == job), None)
 
     def drop_waiting_tasks(self, array: int, time: float, reason: str) -> None:
         if tasks := self.arrays.get(array):
@@ -134,7 +148,7 @@ class Recorder:
             for model, (used, fee) in attempts.charges(run, end - start, self._nodes).items():
                 self._store.add_usage(end, job.user, model, 1, used, fee)
             if job.id in self.progress:
-                self._writer.last_progress(job.id, run.attempt, self.progress[job.id])
+                self._writer.last_progress(job.id, run.attempt, *self.progress[job.id])
             if job.resumable and ended.outcome in INTERRUPTIONS:
                 self._writer.count_stop(job.id)
         else:

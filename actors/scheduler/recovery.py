@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 
+import msgspec
 from msgspec import structs
 
 from duetto.actors.scheduler.attempts import decode_shares, parse_spec
@@ -10,6 +11,7 @@ from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.specs import STATES, core_job
 from duetto.platform.core.events import Cancelled, Restored, Underway
 from duetto.platform.core.jobs import Job, JobState, Outcome, worst_state
+from duetto.platform.core.progress import JobHistory
 from duetto.platform.store.queries import AttemptRow, JobRow, Queries
 
 
@@ -50,12 +52,21 @@ def _restored(
     job: Job, row: JobRow, settled: Mapping[int, JobState] | None, attempt: AttemptRow | None, now: float
 ) -> Restored:
     if attempt is None:
-        return Restored(now, job, settled, row.attempts, row.failures, row.not_before or 0.0)
+        return Restored(now, job, settled, row.attempts, row.failures, row.not_before or 0.0, history=_history(row))
     underway = Underway(
         started=attempt.started or now,
         shares=decode_shares(attempt.allocation),
         # An attempt that is only to be taken back, should it not have begun, is not being stopped.
         stopping=Outcome(attempt.stopping) if attempt.stopping not in (None, Outcome.RETURNED) else None,
         lane=attempt.prefetch_queue,
+        stop_reason=attempt.reason,
     )
-    return Restored(now, job, settled, attempt.number, row.failures, underway=underway)
+    return Restored(now, job, settled, attempt.number, row.failures, underway=underway, history=_history(row))
+
+
+def _history(row: JobRow) -> JobHistory | None:
+    """A job whose history cannot be read still runs, and its progress is learnt afresh."""
+    try:
+        return msgspec.json.decode(row.history, type=JobHistory) if row.history else None
+    except msgspec.DecodeError:
+        return None

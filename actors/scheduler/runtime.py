@@ -64,12 +64,14 @@ class Runtime:
         if config.overrule_switches:
             wanted["policy_switches"] = []
         for name, value in wanted.items():
-            if store.setting(name) != value:  # so that a restart needs no room on the disk
+            if store.setting(name) != value:  # A restart must need no room on the disk.
                 store.save(name, value)
         store.commit()
 
         configured = Choice(config.policy_name, config.policy)
-        self._policies = PolicySwitch(store, home.policies, configured, settings.decision_deadline, config.config_dir)
+        self._policies = PolicySwitch(
+            store, home.policies, configured, settings.decision_deadline, config.config_dir, config.policy_call_file
+        )
         self._workers = WorkerManager(home.root, cluster, config.topology, settings.node, self._loop, job_environment)
         scheduler = Scheduler(store, Core(self._policies.policy, settings.rules), self._workers, steady_clock())
         self._loop.attach(scheduler)
@@ -80,7 +82,7 @@ class Runtime:
         self.queue = Queue(self._loop, self._workers, authenticator, self._policies)
         scheduler.recover(same_topology=same_topology)
         self._workflows = WorkflowCalls(self._loop, self._workers, config.topology)
-        gc.freeze()  # a full collection would otherwise walk every module, and every job restored
+        gc.freeze()  # A full collection would otherwise walk every module, and every job restored.
 
         server = GrpcServer(
             authenticator, {pb.DESCRIPTOR.services_by_name["Queue"]: self.queue, WORKFLOWS: self._workflows}
@@ -166,12 +168,13 @@ class Runtime:
                 log.warning("retention is put off", extra={"reason": str(error)})
 
     def _save(self) -> None:
-        """What the policy and fair share have learnt. A crash loses the last half minute of it, and no more."""
+        """Save what has been learnt. A crash loses the last half minute of it, and no more."""
         scheduler = self._loop.scheduler
-        if self._saved_at != scheduler.totals["rounds"] and not scheduler.blocked:
-            self._saved_at = scheduler.totals["rounds"]
+        activity = scheduler.totals["rounds"] + scheduler.reports_taken
+        if self._saved_at != activity and not scheduler.blocked:
+            self._saved_at = activity
             self._policies.save_memory()
-            scheduler.store.save("fair_share", scheduler.core.usage())
+            scheduler.save_learnt()
             with suppress(DuettoError):
                 scheduler.store.commit()
 
@@ -189,5 +192,5 @@ class Runtime:
 def _unix_user() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
+    except (KeyError, OSError):  # A container's user may have no name.
         return f"uid-{os.getuid()}"

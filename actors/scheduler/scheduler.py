@@ -7,14 +7,19 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from duetto.actors.scheduler.recorder import AttemptRunner, Recorder
+import msgspec
+
+from duetto.actors.scheduler.attempts import parse_spec
+from duetto.actors.scheduler.recorder import AttemptProgress, AttemptRunner, Recorder
 from duetto.actors.scheduler.recovery import restored_jobs
 from duetto.actors.scheduler.submissions import Accepted, SubmissionHandler
 from duetto.platform.api.errors import ExhaustedError, NotFoundError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core import events
 from duetto.platform.core.core import Core
-from duetto.platform.core.jobs import Run
+from duetto.platform.core.jobs import Job, Run
+from duetto.platform.core.policy import Policy
+from duetto.platform.core.routing import Router
 from duetto.platform.launch.messages import AttemptResult, ProgressReport
 from duetto.platform.store.queries import JobSummary, Queries
 from duetto.platform.store.store import DAY, Store
@@ -24,6 +29,8 @@ from duetto.platform.topology import Node
 log = logging.getLogger(__name__)
 
 _FORGET_NODES_AFTER = 7 * DAY
+_MOST_PROGRAM_NAMES = 10_000
+_PROGRAM_NAME_LENGTH = 60
 
 
 class Scheduler:
@@ -32,15 +39,20 @@ class Scheduler:
     def __init__(self, store: Store, core: Core, runner: AttemptRunner, clock: Callable[[], float]) -> None:
         self.store = store
         self.core = core
+        self.router = Router(core.policy)
+        core.set_policy(self.router)
         self.clock = clock
         self.writer = JobWriter(store)
         self.queries = Queries(store)
         self.nodes: dict[str, Node] = {}
         self.away: dict[str, str] = {}  # why each node is out of reach
         self.closed: dict[str, tuple[str, str]] = {}  # `drained` or `set_aside`, and why
+        self.program_names: dict[str, str] = {}  # the start of each unnamed program's command, by `USER/PROGRAM`
+        self.reports_taken = 0
         self.paused = False
         self.blocked = ""  # why the last commit failed
         self.on_ended: list[Callable[[list[int]], None]] = []  # after a commit: every job that may have ended
+        self.before_decision: list[Callable[[], None]] = []  # may submit jobs, which the decision then sees
         self.on_flushed: list[Callable[[], None]] = []
         self._submissions = SubmissionHandler(store, self.writer, self.queries, core)
         self._recorder = Recorder(store, self.writer, self.queries, self.nodes, runner)
@@ -60,6 +72,10 @@ class Scheduler:
                 self.closed[node.name] = (closed, reason)
                 self.core.apply(events.Drained(now, node.name, reason))
         self._restore_learnt("fair_share", self.core.restore_usage)
+        self._restore_learnt("learnt", self.core.restore_learnt)
+        self._restore_learnt(
+            "program_names", lambda saved: self.program_names.update(msgspec.convert(saved, dict[str, str]))
+        )
         open_attempts = {attempt.job: attempt for attempt in self.queries.open_attempts()}
         runs = {}
         for event in restored_jobs(self.queries, open_attempts, now):
@@ -69,7 +85,9 @@ class Scheduler:
             if event.job.tasks:
                 self._recorder.arrays[event.job.id] = event.job.tasks
             if event.underway:
-                runs[event.job.id] = Run(event.job, event.attempts, event.underway.started, (), event.underway.shares)
+                shares = event.underway.shares
+                stored = Run(event.job.holding(shares[0]), event.attempts, event.underway.started, (), shares)
+                runs[event.job.id] = self.core.running.get(event.job.id, stored)
         for job, attempt in open_attempts.items():
             self._recorder.adopt(runs[job], attempt)
         self._recorder.act()
@@ -97,6 +115,10 @@ class Scheduler:
     def set_priority(self, job: int, priority: int) -> None:
         self.writer.set_priority(job, priority)
         self._apply(events.Reprioritised(self.clock(), job, priority))
+
+    def set_policy(self, policy: Policy) -> None:
+        self.router.job_policy = policy
+        self.core.set_policy(self.router)
 
     def drain(self, name: str, reason: str) -> None:
         self._close(name, "drained", reason)
@@ -130,9 +152,20 @@ class Scheduler:
 
     def progressed(self, reports: Sequence[ProgressReport]) -> None:
         """Nothing is stored: a node keeps an attempt's latest report, and sends it again after a restart."""
+        now = self.clock()
         for report in reports:
-            if report.job in self._recorder.queue_of:
-                self._recorder.progress[report.job] = report.done
+            run = self._recorder.open_run(report.job)
+            if run is None or run.attempt != report.attempt:
+                continue
+            written = max(now - report.age, self.began_at(report.job) or now)
+            self.core.apply(events.Progressed(written, report.job, report.attempt, report.done))
+            known, earlier = self.core.progress(report.job), self._recorder.progress.get(report.job)
+            done = report.done if known is None or known.done is None else known.done
+            restart = getattr(known, "restart", None) if run.resumed else None  # TEMPORARY
+            self._recorder.progress[report.job] = AttemptProgress(done, earlier.reports + 1 if earlier else 1, restart)
+            self.reports_taken += 1
+            if not earlier and run.job.name == run.job.program:
+                self._note_program_name(run.job)
 
     def ended(self, results: Sequence[AttemptResult]) -> None:
         """Results may be stale or repeated; the core ignores those."""
@@ -147,6 +180,7 @@ class Scheduler:
                 detail=result.reason,
                 seconds=result.seconds or None,
                 node_fault=result.node_fault,
+                killed=result.killed,
             )
             self.core.apply(finished)
             self._record(result)
@@ -159,6 +193,8 @@ class Scheduler:
         began = self.clock()
         self.core.apply(events.Tick(began))
         if not self.paused:
+            for prepare in self.before_decision:
+                prepare()
             self.core.decide()
         self.totals["rounds"] += 1
         self.totals["round_seconds"] += self.clock() - began
@@ -193,12 +229,24 @@ class Scheduler:
         """The jobs that a worker has been given in advance, and that still wait there behind another."""
         return self._recorder.queue_of.keys() - self._recorder.began.keys()
 
-    def reported_progress(self, job: int) -> float | None:
-        """The latest report of the job's open attempt."""
-        return self._recorder.progress.get(job)
+    def save_learnt(self) -> None:
+        """It is durable after the next commit."""
+        self.store.save("fair_share", self.core.usage())
+        self.store.save("learnt", self.core.learnt())
+        self.store.save("program_names", self.program_names)
 
     def began_at(self, job: int) -> float | None:
         return self._recorder.began.get(job)
+
+    def _note_program_name(self, job: Job) -> None:
+        """The core knows a program without a name only by a key, which would tell its user nothing."""
+        key = f"{job.user}/{job.program}"
+        if key not in self.program_names:
+            first, *rest = parse_spec(self.queries.job(job.id).spec).command
+            command = b" ".join([first.rpartition(b"/")[2], *rest])[:_PROGRAM_NAME_LENGTH]
+            self.program_names[key] = command.decode(errors="replace")
+            if len(self.program_names) > _MOST_PROGRAM_NAMES:
+                del self.program_names[next(iter(self.program_names))]
 
     def _restore_learnt(self, name: str, restore: Callable[[Any], None]) -> None:
         try:

@@ -82,6 +82,7 @@ class ServiceConfig(Struct, frozen=True):
     overrule_switches: bool  # the policy was named on the command line
     config_dir: Path | None
     import_path: list[str]  # for a user's own policy
+    policy_call_file: str = ""  # shared memory in which the service sees a policy that hangs
 
 
 def load_config(
@@ -164,6 +165,3 @@ def _resolve(host: str) -> str:
         return socket.gethostbyname(host)
     except (OSError, UnicodeError) as error:
         raise InputError(f"{host!r} is not an IPv4 address or a host's name; give ports with --port") from error
-
-
-Plan, make_plan = ServiceConfig, load_config  # TEMPORARY

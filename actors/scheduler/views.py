@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 
-from duetto.actors.scheduler.attempts import parse_spec
+from duetto.actors.scheduler.attempts import decode_shares, parse_spec
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.platform.api.access import Caller
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.api.specs import STATES, program_of
+from duetto.platform.api.specs import STATES, as_run, program_of
 from duetto.platform.core.jobs import Outcome
 from duetto.platform.core.nodes import NodeStatus
 from duetto.platform.formats.documents import as_plain_data
@@ -44,9 +44,13 @@ def job_view(
     )
     job.MergeFrom(_from_spec(row.spec, is_owner, with_command))
     if row.allocation and row.state != pb.PENDING:
+        if (spec := parse_spec(row.spec)).alternatives:
+            chosen = as_run(spec, decode_shares(row.allocation)[0])
+            job.resources.CopyFrom(chosen.resources)
+            job.command[:] = chosen.command if job.command else ()
         job.allocation.extend(_shares(row.allocation))
-    if row.state == pb.RUNNING:
-        job.MergeFrom(pb.Job(progress=scheduler.reported_progress(row.id)))
+    if row.attempts and row.state <= pb.RUNNING and (now := scheduler.core.progress(row.id)):
+        job.MergeFrom(pb.Job(progress=now.done, expected_end=now.expected_end, not_stoppable=now.not_stoppable))
     if row.tasks:
         counts, started, exit_code = queries.task_summary(row)
         job.tasks.update({STATES[state].value: count for state, count in counts.items()})
@@ -73,6 +77,8 @@ def _attempt_view(row: AttemptRow, is_owner: bool) -> pb.Attempt:
         reason=row.reason if is_owner or row.outcome not in (Outcome.FAILED, Outcome.LOST) else "",
         allocation=_shares(row.allocation),
         progress=row.progress,
+        reports=row.reports,
+        restart=row.restart,
     )
 
 
@@ -132,7 +138,7 @@ def _from_spec(serialised: bytes, is_owner: bool, with_command: bool) -> pb.Job:
         speeds=spec.speeds,
         resumable=spec.resumable,
         preemptible=spec.preemptible,
-        program=program_of(spec),
+        program=spec.name or program_of(spec).encode(),
     )
     job.resources.MergeFrom(spec.resources)
     if is_owner:

@@ -7,6 +7,7 @@ expects there. The worker stops the rest, and names those that never started. On
 import asyncio
 import json
 import logging
+import signal
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -24,7 +25,15 @@ from duetto.actors.worker.worker import WorkerReply
 from duetto.platform.core.jobs import Outcome
 from duetto.platform.errors import DuettoError
 from duetto.platform.home import write_private
-from duetto.platform.launch.messages import AttemptResult, Launch, Member, NodeSettings, ProgressReport, StopRequest
+from duetto.platform.launch.messages import (
+    INTERRUPTIONS,
+    AttemptResult,
+    Launch,
+    Member,
+    NodeSettings,
+    ProgressReport,
+    StopRequest,
+)
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.topology import Node, Topology
 from duetto.platform.workflows.sampling import Sample
@@ -208,7 +217,9 @@ class WorkerManager:
             if attempt.has_ended:
                 ended.append(attempt.result())
             elif result.outcome is not Outcome.SUCCEEDED and not attempt.stop:
-                self.stop(StopRequest(job, number, result.outcome, attempt.launch.grace))
+                launch = attempt.launch
+                sent = launch.stop_signal if result.outcome in INTERRUPTIONS else signal.SIGTERM.value
+                self.stop(StopRequest(job, number, result.outcome, launch.grace, sent))
         if ended:
             self._listener.ended(ended)
 

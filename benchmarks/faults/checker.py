@@ -1,10 +1,11 @@
-"""Holds what users were told and what machines did against what is on the disk, through a connection of its own."""
+"""Compares what users were told and what machines did with what is on the disk, through a connection of its own."""
 
 import sqlite3
 from pathlib import Path
 
 from benchmarks.faults.machines import SimulatedMachine
 from duetto.platform.api.generated import duetto_pb2 as pb
+from duetto.platform.core.core import Core
 from duetto.platform.core.jobs import Outcome
 from duetto.platform.launch.messages import AttemptResult, Member
 from duetto.platform.launch.protocol import MemberKey
@@ -31,6 +32,7 @@ class Checker:
         self.ids: dict[str, int] = {}  # by idempotency key, as acknowledged
         self.excused: set[tuple[int, int]] = set()  # attempts that may be recorded as lost
         self.barred: dict[tuple[int, str], int] = {}  # the last attempt allowed, after a hold or a cancel
+        self.machines: list[SimulatedMachine] = []
         self._started: set[MemberKey] = set()
         self._outcomes: dict[tuple[int, int], set[Outcome]] = {}
         self._final: dict[int, int] = {}
@@ -62,8 +64,12 @@ class Checker:
         )
         spec = pb.JobSpec.FromString(stored)
         earlier = [outcomes.get(number) for number in range(1, attempt)]
-        require(set(earlier) <= {"failed", "lost", "preempted"}, f"job {job} ran again after {earlier}")
-        require(len(earlier) - earlier.count("preempted") <= spec.retries, f"job {job} had more than its retries")
+        allowed = {"failed", "lost", "preempted", *["stopped"] * spec.resumable}
+        require(set(earlier) <= allowed, f"job {job} ran again after {earlier}")
+        require(earlier.count("failed") + earlier.count("lost") <= spec.retries, f"job {job} had more than its retries")
+        for other in (other.key for each in self.machines for other in each.running()):
+            if other[0] == job and other[1] != attempt:
+                require(other[:2] in self.excused, f"attempts {other[1]} and {attempt} of job {job} ran at once")
         for why in ("cancel", f"hold of {job}", f"hold of {array}"):
             require(attempt <= self.barred.get((job, why), attempt), f"job {job} started after a {why}")
         for dependency in spec.after:
@@ -92,6 +98,15 @@ class Checker:
             if state > pb.RUNNING:
                 self._final[job] = state
 
+    def check_stops_are_remembered(self, core: Core) -> None:
+        """Call it after a restart."""
+        for job, stops in self._read("SELECT id, stops FROM jobs WHERE ended IS NULL AND stops"):
+            known = core.progress(job)
+            require(known is None or known.stops, f"the {stops} stop(s) of job {job} were forgotten")
+
+    def stops(self) -> int:
+        return self._read("SELECT count(*) FROM attempts WHERE outcome = 'stopped'")[0][0]
+
     def unfinished(self) -> list[int]:
         return [job for (job,) in self._read("SELECT id FROM jobs WHERE ended IS NULL")]
 
@@ -109,6 +124,13 @@ class Checker:
                 "lost": (job, attempt) in self.excused,
             }
             require(truthful.get(outcome, outcome), f"attempt {attempt} of job {job} was {real}, not {outcome!r}")
+        for job, stored in self._read(
+            "SELECT j.id, p.spec FROM jobs j JOIN jobs p ON p.id = coalesce(j.parent, j.id)"
+            " WHERE j.state = ? AND j.tasks = 0",
+            pb.FAILED,
+        ):
+            failures = sum(key[0] == job and outcome in ("failed", "lost") for key, outcome in recorded.items())
+            require(failures > pb.JobSpec.FromString(stored).retries, f"job {job} failed with retries left")
         for job, why in self.barred:
             require(why != "cancel" or self._final[job] == pb.CANCELLED, f"job {job} outlived its cancellation")
         counts = self._read("SELECT state, count(*) FROM jobs WHERE tasks = 0 GROUP BY state")

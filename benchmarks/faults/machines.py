@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from duetto.actors.worker.worker import WorkerBatch
 from duetto.platform.core.jobs import Outcome
-from duetto.platform.launch.messages import AttemptResult, Member, StopRequest
+from duetto.platform.launch.messages import AttemptResult, Member, ProgressReport, StopRequest
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.topology import Node
 
@@ -37,11 +37,11 @@ class SimulatedMachine:
             for key in expected:
                 self.entries.setdefault(key, MemberState(None, result=AttemptResult(*key[:2], Outcome.LOST)))
             self.has_records = True
-        self.fence(expected)
+        self.drop_unexpected(expected)
         self.unreported = {key: entry.result for key, entry in self.entries.items() if entry.result}
         return [key for key in expected if key not in self.entries]
 
-    def fence(self, expected: list[MemberKey]) -> None:
+    def drop_unexpected(self, expected: list[MemberKey]) -> None:
         self.entries = {key: entry for key, entry in self.entries.items() if key in expected}
 
     def apply(self, session: int, batch: WorkerBatch) -> None:
@@ -75,7 +75,13 @@ class SimulatedMachine:
         outcome, exit_code = (Outcome.FAILED, 1) if chance.random() < 0.2 else (Outcome.SUCCEEDED, 0)
         if (stop := self.entries[key].stop) and chance.random() < 0.8:
             outcome, exit_code = stop.outcome, 143
-        return self._finish(key, AttemptResult(*key[:2], outcome, exit_code, seconds=0.01))
+        return self._finish(
+            key, AttemptResult(*key[:2], outcome, exit_code, seconds=0.01, killed=chance.random() < 0.1)
+        )
+
+    def progress(self, chance: Random) -> dict[MemberKey, ProgressReport]:
+        """The reports rise and fall at random."""
+        return {member.key: ProgressReport(*member.key[:2], chance.random()) for member in self.running()}
 
     def kill_worker(self) -> None:
         """Its processes and their records live on; what waited in its memory does not."""

@@ -7,10 +7,14 @@ from unittest.mock import patch
 
 from benchmarks.faults.machines import SimulatedMachine
 from duetto.actors.scheduler.scheduler import Scheduler
+from duetto.actors.worker.manager import WorkerManager
+from duetto.platform.core.jobs import Outcome
+from duetto.platform.launch.messages import AttemptResult, StopRequest
 from duetto.platform.store.queries import Queries
 from duetto.platform.store.writer import JobWriter
 
 _add, _flush, _ended = JobWriter.add, Scheduler.flush, Scheduler.ended
+_stop, _requeued = WorkerManager.stop, JobWriter.requeued
 
 
 def _add_without_commit(writer: JobWriter, submission: Any) -> None:
@@ -30,6 +34,16 @@ def _acknowledge_at_once(scheduler: Scheduler, results: Any) -> None:
         scheduler._recorder._executor.acknowledge(result.job, result.attempt)
 
 
+def _report_a_stop_at_once(workers: WorkerManager, stop: StopRequest) -> None:
+    _stop(workers, stop)
+    if stop.outcome is Outcome.STOPPED:
+        workers._listener.ended([AttemptResult(stop.job, stop.attempt, Outcome.STOPPED)])
+
+
+def _requeue_without_history(writer: JobWriter, job: int, failures: int, not_before: float, _: str | None) -> None:
+    _requeued(writer, job, failures, not_before, None)
+
+
 PLANTED: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "a job is acknowledged before it is durable": lambda: patch.object(JobWriter, "add", _add_without_commit),
     "an attempt is launched before it is durable": lambda: patch.object(Scheduler, "flush", _act_before_commit),
@@ -41,5 +55,9 @@ PLANTED: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "the cancelling of a running job is not stored": lambda: patch.object(JobWriter, "stopping"),
     "a hold is not stored": lambda: patch.object(JobWriter, "set_held"),
     "retries used are not stored": lambda: patch.object(JobWriter, "requeued"),
-    "stale attempts are not fenced": lambda: patch.object(SimulatedMachine, "fence"),
+    "a stopped job runs again before its processes are gone": lambda: patch.object(
+        WorkerManager, "stop", _report_a_stop_at_once
+    ),
+    "a job's earlier runs are not stored": lambda: patch.object(JobWriter, "requeued", _requeue_without_history),
+    "stale attempts are not stopped": lambda: patch.object(SimulatedMachine, "drop_unexpected"),
 }

@@ -4,6 +4,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -11,13 +12,14 @@ from msgspec import structs
 
 from benchmarks.faults.checker import BrokenPromiseError, Checker, require
 from benchmarks.faults.machines import SimulatedConnection, SimulatedMachine
+from benchmarks.faults.stopping import RandomStops
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.actors.worker.manager import WorkerManager
 from duetto.actors.worker.worker import WorkerBatch, WorkerReply
 from duetto.platform.api.errors import ExhaustedError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core.core import Core
-from duetto.platform.core.rules import LIVE_RULES, Lanes
+from duetto.platform.core.rules import LIVE_RULES, Lanes, Resume
 from duetto.platform.errors import InputError
 from duetto.platform.launch.messages import AttemptResult, NodeSettings
 from duetto.platform.store.database import Statement
@@ -27,7 +29,7 @@ from duetto.policies.heuristics.greedy import Fifo, Sjf
 from duetto.policies.heuristics.planner import Planner
 
 _STEPS = 500
-_MOST_CALM_ROUNDS = 2000
+_MOST_FINAL_ROUNDS = 2000
 
 
 class Crash(BaseException):
@@ -50,7 +52,7 @@ class FaultSimulation:
     def __init__(self, seed: int, folder: Path) -> None:
         self.chance = chance = Random(seed)
         self.faults: Counter[str] = Counter()
-        self.disk_is_full = self._calm = False
+        self.disk_is_full = self._faults_are_over = False
         self._now = 1e9
         self._path = folder / "queue.db"
         Store(self._path).close()
@@ -58,8 +60,9 @@ class FaultSimulation:
         gpus = (DeviceGroup("gpu", "g", 2),)
         names = "abc"[: chance.randint(1, 3)]
         self._machines = [SimulatedMachine(Node(name, cpus=2, devices=gpus), self.checker.started) for name in names]
-        self._policy = chance.choice([Fifo, Sjf, Planner])
-        self._alike = chance.random() < 0.4  # a burst of like, short jobs, which are handed to workers ahead of time
+        self.checker.machines = self._machines
+        self._policy = chance.choice([Fifo, Sjf, Planner, *[partial(RandomStops, chance)] * 3])
+        self._alike = chance.random() < 0.4  # Identical short jobs, which go to workers' prefetch queues.
         self._requests: dict[str, pb.JobSpec] = {}
         self._delayed: list[tuple[SimulatedMachine, int, WorkerBatch]] = []
         self._scheduler: Scheduler | None = None
@@ -74,7 +77,7 @@ class FaultSimulation:
             self._send: 20,
             self._run_processes: 20,
             self._collect: 20,
-            self._strike: 1.5,
+            self._inject_fault: 1.5,
         }
         for action in self.chance.choices(list(actions), list(actions.values()), k=_STEPS):
             self._now += self.chance.choice([0.001, 0.01, 0.01, 0.3])
@@ -85,14 +88,14 @@ class FaultSimulation:
                 self._scheduler = None
                 self._store.close()
                 self.checker.check_nothing_is_lost()
-        self._calm_down()
+        self._run_without_faults()
 
     def close(self) -> None:
         self.checker.close()
         self._store.close()
 
     def maybe_crash(self, when: str) -> None:
-        if not self._calm and self.chance.random() < 0.01:
+        if not self._faults_are_over and self.chance.random() < 0.01:
             self.faults[f"scheduler killed {when}"] += 1
             raise Crash
 
@@ -102,10 +105,12 @@ class FaultSimulation:
         self._connections: dict[str, SimulatedConnection] = {}
         self._results: list[AttemptResult] = []
         self._workers = WorkerManager(self._path.parent, "", None, NodeSettings(), self, {})
-        core = Core(self._policy(), structs.replace(LIVE_RULES, lanes=Lanes(depth=3)))
+        core = Core(self._policy(), structs.replace(LIVE_RULES, lanes=Lanes(depth=3), resume=Resume()))
         scheduler = Scheduler(self._store, core, self._workers, lambda: self._now)
+        self.progressed = scheduler.progressed
         self.node_up, self.node_down = scheduler.node_up, scheduler.node_down
         scheduler.recover()
+        self.checker.check_stops_are_remembered(scheduler.core)
         return scheduler
 
     def ended(self, results: list[AttemptResult]) -> None:
@@ -129,6 +134,7 @@ class FaultSimulation:
         chance = self.chance
         spec = pb.JobSpec(command=[b"work"], name=key.encode(), retries=chance.choice([0, 0, 2]), retry_delay=0.1)
         spec.resources.gpus = 1 if self._alike else chance.choice([0, 1, 2])
+        spec.resumable = chance.random() < 0.6
         if chance.random() < 0.2:
             spec.array.MergeFrom(pb.Array(ranges=[pb.IndexRange(last=5)], throttle=chance.choice([0, 2])))
         if self.checker.ids and chance.random() < 0.15:
@@ -215,7 +221,7 @@ class FaultSimulation:
 
     def _run_processes(self, _: Scheduler, machine: SimulatedMachine) -> None:
         machine.start_what_can()
-        if (self._calm or self.chance.random() < 0.6) and (result := machine.end_one(self.chance)):
+        if (self._faults_are_over or self.chance.random() < 0.6) and (result := machine.end_one(self.chance)):
             self.checker.ended(result)
 
     def _collect(self, scheduler: Scheduler, machine: SimulatedMachine) -> None:
@@ -230,11 +236,11 @@ class FaultSimulation:
             if fault == "results reordered":
                 self.chance.shuffle(arrived)
                 arrived, connection.replies = arrived[1:], arrived[:1]
-            self._workers.reported(WorkerReply({}, dict(arrived)))
+            self._workers.reported(WorkerReply(machine.progress(self.chance), dict(arrived)))
             if fault == "results repeated" and self._results:
                 scheduler.ended([self.chance.choice(self._results)])
 
-    def _strike(self, scheduler: Scheduler, machine: SimulatedMachine) -> None:
+    def _inject_fault(self, scheduler: Scheduler, machine: SimulatedMachine) -> None:
         kinds = "scheduler killed", "worker killed", "node rebooted", "node cut off and given up", "disk filled"
         fault = "" if self.disk_is_full else self._fault(1, *kinds)
         self.disk_is_full = fault == "disk filled"
@@ -250,21 +256,21 @@ class FaultSimulation:
             self._workers._give_up(machine.node.name, "out of reach")
 
     def _fault(self, probability: float, *kinds: str) -> str:
-        if self._calm or self.chance.random() >= probability:
+        if self._faults_are_over or self.chance.random() >= probability:
             return ""
         fault = self.chance.choice(kinds)
         self.faults[fault] += 1
         return fault
 
-    def _calm_down(self) -> None:
+    def _run_without_faults(self) -> None:
         """With the faults over, every job must end, and nothing may be left anywhere."""
-        self._calm, self.disk_is_full = True, False
+        self._faults_are_over, self.disk_is_full = True, False
         scheduler = self._scheduler = self._scheduler or self._start()
         scheduler.flush()
         for job in self.checker.unfinished():
             self._release(scheduler, job)
         idle_rounds = 0
-        for _ in range(_MOST_CALM_ROUNDS):
+        for _ in range(_MOST_FINAL_ROUNDS):
             self._now += 0.1
             for machine in self._machines:
                 if scheduler.closed.get(machine.node.name, ("",))[0]:
@@ -278,6 +284,7 @@ class FaultSimulation:
         require(not any(machine.entries for machine in self._machines), "a machine still holds an attempt")
         require(not scheduler.underway() and not scheduler.core.pending, "the scheduler still remembers a job")
         self.checker.check_the_end()
+        self.faults["job stopped by the policy"] += self.checker.stops()
 
 
 def run_seed(seed: int) -> Counter[str]:

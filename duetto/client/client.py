@@ -221,6 +221,10 @@ class Client:
         reply = self._call("Usage", _request(pb.UsageRequest, since=since, user=user), pb.UsageReply)
         return [as_dict(row) for row in reply.rows]
 
+    def speeds(self) -> list[dict[str, Any]]:
+        """Each program's relative speed on each device model, as learnt from its jobs' progress."""
+        return [as_dict(row) for row in self._call("Speeds", pb.Empty(), pb.SpeedList).speeds]
+
     def drain(self, node: str, reason: str = "") -> None:
         self._call("Drain", _request(pb.NodeRequest, name=node, reason=reason), pb.Empty)
 

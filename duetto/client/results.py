@@ -32,6 +32,8 @@ class Attempt(NamedTuple):
     reason: str
     allocation: tuple[Share, ...]
     progress: float | None = None
+    reports: int = 0
+    restart: float | None = None
 
 
 class JobStatus:

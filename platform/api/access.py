@@ -73,6 +73,3 @@ class Authenticator:
             raise ExhaustedError(f"{caller.user} is over the limit of {self._rate:,g} calls a second")
         self._buckets[caller.user] = (left - 1, now)
         return caller
-
-
-Gate = Authenticator  # TEMPORARY

@@ -8,9 +8,11 @@ from collections.abc import Collection, Iterable, Sized
 from functools import lru_cache
 from itertools import chain
 
+from msgspec import structs
+
 from duetto.platform.api import limits
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.core.jobs import Dependency, Job, JobState, Request
+from duetto.platform.core.jobs import Dependency, Job, JobState, Request, Share
 from duetto.platform.errors import InputError
 from duetto.platform.units import MILLI, format_size
 
@@ -107,7 +109,7 @@ def core_job(spec: pb.JobSpec, job_id: int, user: str, submitted: float, tasks: 
     program = program_of(spec)
     return Job(
         id=job_id,
-        request=_request(spec.resources.SerializeToString(deterministic=True)),
+        request=_with_alternatives(spec) if spec.alternatives else _request_of(spec.resources),
         submitted=submitted,
         user=user,
         name=os.fsdecode(spec.name) or program,
@@ -130,6 +132,20 @@ def core_job(spec: pb.JobSpec, job_id: int, user: str, submitted: float, tasks: 
 def program_of(spec: pb.JobSpec) -> str:
     """Commands that differ only in their numbers, such as seeds, count as one program."""
     return f"{zlib.crc32(b' '.join(spec.command).translate(None, b'0123456789')):08x}"
+
+
+def as_run(spec: pb.JobSpec, share: Share) -> pb.JobSpec | pb.Alternative:
+    """The command and resources of the attempt that was given this share."""
+    return next((each for each in spec.alternatives if _request_of(each.resources).is_met_by(share)), spec)
+
+
+def _with_alternatives(spec: pb.JobSpec) -> Request:
+    alternatives = tuple(_request_of(each.resources) for each in spec.alternatives)
+    return structs.replace(alternatives[0], alternatives=alternatives)
+
+
+def _request_of(resources: pb.Resources) -> Request:
+    return _request(resources.SerializeToString(deterministic=True))
 
 
 def _dependency(one: pb.Dependency) -> Dependency:

@@ -57,6 +57,8 @@ class AttemptRow(NamedTuple):
     exit_code: int | None
     reason: str
     progress: float | None
+    reports: int
+    restart: float | None
 
     @property
     def prefetch_queue(self) -> tuple[int, int] | None:
@@ -102,8 +104,6 @@ class Queries:
         """Those that exist."""
         rows = self._read(f"SELECT id, user, state, tasks, parent FROM jobs WHERE id IN {_LISTED}", (json.dumps(ids),))
         return {row[0]: JobSummary(*row) for row in rows}
-
-    briefs = summaries  # TEMPORARY
 
     def missing(self, job_id: int) -> NotFoundError:
         if 0 < job_id < self._store.setting("next_id", 1):

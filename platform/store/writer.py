@@ -102,9 +102,12 @@ class JobWriter:
             (outcome, storable(reason), job, attempt),
         )
 
-    def last_progress(self, job: int, attempt: int, done: float) -> None:
+    def last_progress(self, job: int, attempt: int, done: float, reports: int, restart: float | None) -> None:
         """Only an attempt's last report is stored. Until it ends, its node keeps the latest."""
-        self._write("UPDATE attempts SET progress = ? WHERE job = ? AND number = ?", (done, job, attempt))
+        self._write(
+            "UPDATE attempts SET progress = ?, reports = ?, restart = ? WHERE job = ? AND number = ?",
+            (done, reports, restart, job, attempt),
+        )
         self._write("UPDATE jobs SET progress = ? WHERE id = ?", (done, job))
 
     def count_stop(self, job: int) -> None:

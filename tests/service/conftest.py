@@ -27,15 +27,16 @@ class Bench:
     def __init__(self, root):
         self.home = Home(root)
         self.home.create()
-        self.rules = LIVE_RULES
+        self.policy, self.rules, self.nodes = Fifo, LIVE_RULES, [NODE]
         self.now = 1_700_000_000.0
 
     def start(self):
         self.launches, self.stops, self.acknowledged = {}, [], []
         self.store = Store(self.home.store)
-        self.scheduler = Scheduler(self.store, Core(Fifo(), self.rules), self, lambda: self.now)
+        self.scheduler = Scheduler(self.store, Core(self.policy(), self.rules), self, lambda: self.now)
         self.scheduler.recover()
-        self.scheduler.node_up(NODE)
+        for node in self.nodes:
+            self.scheduler.node_up(node)
         self.scheduler.flush()
         return self
 

@@ -295,6 +295,29 @@ class Array(google.protobuf.message.Message):
 global___Array = Array
 
 @typing.final
+class Alternative(google.protobuf.message.Message):
+    """One way to run a job, in place of its own command and resources. The first is the same as those."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COMMAND_FIELD_NUMBER: builtins.int
+    RESOURCES_FIELD_NUMBER: builtins.int
+    @property
+    def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+    @property
+    def resources(self) -> global___Resources: ...
+    def __init__(
+        self,
+        *,
+        command: collections.abc.Iterable[builtins.bytes] | None = ...,
+        resources: global___Resources | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["resources", b"resources"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "resources", b"resources"]) -> None: ...
+
+global___Alternative = Alternative
+
+@typing.final
 class JobSpec(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -348,6 +371,7 @@ class JobSpec(google.protobuf.message.Message):
     ARRAY_FIELD_NUMBER: builtins.int
     TAG_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    ALTERNATIVES_FIELD_NUMBER: builtins.int
     RESUMABLE_FIELD_NUMBER: builtins.int
     STOP_SIGNAL_FIELD_NUMBER: builtins.int
     name: builtins.bytes
@@ -396,6 +420,10 @@ class JobSpec(google.protobuf.message.Message):
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """kept for the submitter, never interpreted"""
 
+    @property
+    def alternatives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Alternative]:
+        """of a workflow's task; callers cannot set them"""
+
     def __init__(
         self,
         *,
@@ -417,11 +445,12 @@ class JobSpec(google.protobuf.message.Message):
         array: global___Array | None = ...,
         tag: builtins.str = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        alternatives: collections.abc.Iterable[global___Alternative] | None = ...,
         resumable: builtins.bool = ...,
         stop_signal: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_estimate", b"_estimate", "_grace", b"_grace", "_retry_delay", b"_retry_delay", "_time_limit", b"_time_limit", "array", b"array", "estimate", b"estimate", "grace", b"grace", "resources", b"resources", "retry_delay", b"retry_delay", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_estimate", b"_estimate", "_grace", b"_grace", "_retry_delay", b"_retry_delay", "_time_limit", b"_time_limit", "after", b"after", "array", b"array", "command", b"command", "directory", b"directory", "environment", b"environment", "estimate", b"estimate", "grace", b"grace", "held", b"held", "metadata", b"metadata", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "resources", b"resources", "resumable", b"resumable", "retries", b"retries", "retry_delay", b"retry_delay", "speeds", b"speeds", "stop_signal", b"stop_signal", "tag", b"tag", "time_limit", b"time_limit"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_estimate", b"_estimate", "_grace", b"_grace", "_retry_delay", b"_retry_delay", "_time_limit", b"_time_limit", "after", b"after", "alternatives", b"alternatives", "array", b"array", "command", b"command", "directory", b"directory", "environment", b"environment", "estimate", b"estimate", "grace", b"grace", "held", b"held", "metadata", b"metadata", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "resources", b"resources", "resumable", b"resumable", "retries", b"retries", "retry_delay", b"retry_delay", "speeds", b"speeds", "stop_signal", b"stop_signal", "tag", b"tag", "time_limit", b"time_limit"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_estimate", b"_estimate"]) -> typing.Literal["estimate"] | None: ...
     @typing.overload
@@ -609,6 +638,8 @@ class Attempt(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     ALLOCATION_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    REPORTS_FIELD_NUMBER: builtins.int
+    RESTART_FIELD_NUMBER: builtins.int
     number: builtins.int
     """from 1"""
     started: builtins.float
@@ -620,6 +651,10 @@ class Attempt(google.protobuf.message.Message):
     """why it ended, or why it is being stopped"""
     progress: builtins.float
     """the last that it reported, from 0 to 1; set once it has ended"""
+    reports: builtins.int
+    """how many of its reports were read; set once it has ended"""
+    restart: builtins.float
+    """how long it was seen to take before its work went on, if it was resumed"""
     @property
     def allocation(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Share]: ...
     def __init__(
@@ -633,15 +668,19 @@ class Attempt(google.protobuf.message.Message):
         reason: builtins.str = ...,
         allocation: collections.abc.Iterable[global___Share] | None = ...,
         progress: builtins.float | None = ...,
+        reports: builtins.int = ...,
+        restart: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_exit_code", b"_exit_code", "_progress", b"_progress", "ended", b"ended", "exit_code", b"exit_code", "progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_exit_code", b"_exit_code", "_progress", b"_progress", "allocation", b"allocation", "ended", b"ended", "exit_code", b"exit_code", "number", b"number", "outcome", b"outcome", "progress", b"progress", "reason", b"reason", "started", b"started"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_exit_code", b"_exit_code", "_progress", b"_progress", "_restart", b"_restart", "ended", b"ended", "exit_code", b"exit_code", "progress", b"progress", "restart", b"restart"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_exit_code", b"_exit_code", "_progress", b"_progress", "_restart", b"_restart", "allocation", b"allocation", "ended", b"ended", "exit_code", b"exit_code", "number", b"number", "outcome", b"outcome", "progress", b"progress", "reason", b"reason", "reports", b"reports", "restart", b"restart", "started", b"started"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_restart", b"_restart"]) -> typing.Literal["restart"] | None: ...
 
 global___Attempt = Attempt
 
@@ -764,8 +803,8 @@ class Job(google.protobuf.message.Message):
     preemptible: builtins.bool
     eligible: builtins.float
     """with `history`: when its dependencies had ended and it was no longer held"""
-    program: builtins.str
-    """the key under which its speeds are learnt"""
+    program: builtins.bytes
+    """what its speeds are learnt under: its name if it was given one, or else a key for its command"""
     directory: builtins.bytes
     @property
     def resources(self) -> global___Resources: ...
@@ -821,7 +860,7 @@ class Job(google.protobuf.message.Message):
         not_stoppable: builtins.str = ...,
         preemptible: builtins.bool = ...,
         eligible: builtins.float | None = ...,
-        program: builtins.str = ...,
+        program: builtins.bytes = ...,
         command: collections.abc.Iterable[builtins.bytes] | None = ...,
         directory: builtins.bytes = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
@@ -1387,40 +1426,45 @@ global___UsageReply = UsageReply
 
 @typing.final
 class LearntSpeed(google.protobuf.message.Message):
-    """A program is one user's command, whatever numbers are in it."""
+    """One program's speed on one device model. It is learnt from jobs that reported their progress on several models."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     USER_FIELD_NUMBER: builtins.int
     PROGRAM_FIELD_NUMBER: builtins.int
-    NAME_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     SPEED_FIELD_NUMBER: builtins.int
     UNCERTAINTY_FIELD_NUMBER: builtins.int
-    SECONDS_FIELD_NUMBER: builtins.int
+    JOBS_FIELD_NUMBER: builtins.int
     user: builtins.str
-    program: builtins.str
+    program: builtins.bytes
     """as in Job"""
-    name: builtins.bytes
-    """of its latest job"""
+    command: builtins.bytes
+    """the start of the command, if the program's jobs have no name"""
+    devices: builtins.float
+    """how many its jobs hold; each size is learnt apart"""
     model: builtins.str
     speed: builtins.float
+    """relative to its speed on the fastest model that it was measured on"""
     uncertainty: builtins.float
-    """the standard deviation of the speed's logarithm: 0.1 is about 10%"""
-    seconds: builtins.float
-    """for which it has been watched on this model"""
+    """the standard deviation of the speed's logarithm, so 0.1 is about 10%"""
+    jobs: builtins.int
+    """that it is learnt from"""
     def __init__(
         self,
         *,
         user: builtins.str = ...,
-        program: builtins.str = ...,
-        name: builtins.bytes = ...,
+        program: builtins.bytes = ...,
+        command: builtins.bytes = ...,
+        devices: builtins.float = ...,
         model: builtins.str = ...,
         speed: builtins.float = ...,
         uncertainty: builtins.float = ...,
-        seconds: builtins.float = ...,
+        jobs: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "name", b"name", "program", b"program", "seconds", b"seconds", "speed", b"speed", "uncertainty", b"uncertainty", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "devices", b"devices", "jobs", b"jobs", "model", b"model", "program", b"program", "speed", b"speed", "uncertainty", b"uncertainty", "user", b"user"]) -> None: ...
 
 global___LearntSpeed = LearntSpeed
 

@@ -1,5 +1,0 @@
-"""TEMPORARY: goes once its importers use the new name."""
-
-from duetto.platform.api.specs import STATES
-
-__all__ = ["STATES"]
