@@ -1,7 +1,7 @@
 """A simulated Rock Pi, and random mixes for it. It lies outside the package, so no planner can look into it.
 
 The planner is told the layer and transfer times, and one mean contention figure for each unit. The board adds:
-- the overrun and the cost of a hand-over that the measured Rock Pi mappings show beyond those tables;
+- the overrun and the cost of a change of unit that the measured Rock Pi mappings show beyond those tables;
 - each block's own slow-down beside busy units, between BetterTogether's measurements for dense convolutions and for
   its other stages, by the block's share of memory traffic, with a fixed scatter as wide as theirs. Cores are the Pixel
   7a's. The GPU is the Jetson's, since the Pixel's gets faster under load;
@@ -18,55 +18,62 @@ import polars as pl
 from msgspec import structs
 
 from benchmarks.data import PROFILES
-from duetto.platform.chains.devices import Pool
+from duetto.platform.chains.colocation_cost import AnalyticModel, Mappings
+from duetto.platform.chains.devices import DevicePool
 from duetto.platform.chains.kernels import Network
-from duetto.platform.chains.layer_tables import ROCK_PI_UNITS, RockPi
 from duetto.platform.chains.layers import memory_share
-from duetto.platform.chains.pacing import Floats, Pacing, pace
-from duetto.platform.chains.sharing import Mappings, SharingModel
+from duetto.platform.chains.rates import Floats, RateSolution, best_rates
+from duetto.platform.chains.rock_pi_tables import ROCK_PI_UNITS, RockPiTables
 from duetto.platform.topology import DeviceGroup
 
-STAND_INS = {"big": ("3A021JEHN02756", "big"), "little": ("3A021JEHN02756", "little"), "gpu": ("jetson", "cuda")}
-CONVOLUTIONS = [0, 2, 4, 5, 6]  # among the stages of the dense CNN
+SUBSTITUTE_UNITS = {"big": ("3A021JEHN02756", "big"), "little": ("3A021JEHN02756", "little"), "gpu": ("jetson", "cuda")}
+CONVOLUTIONS = [0, 2, 4, 5, 6]  # These stages of the dense CNN are convolutions.
 
 
-class Board:
+class SimulatedBoard:
     def __init__(self, profiles: Path = PROFILES) -> None:
-        from duetto.policies.colocation.describing import with_zoo_layers
+        from duetto.policies.inference.layer_tracing import with_builtin_layers
 
-        tables = RockPi(profiles / "rockpi-layers/Layers.csv")
-        self.networks = {network.name: with_zoo_layers(network) for network in tables.networks()}
+        tables = RockPiTables(profiles / "rockpi-layers/Layers.csv")
+        self.networks = {network.name: with_builtin_layers(network) for network in tables.networks()}
         self.evaluations = pl.DataFrame(_evaluations(tables, profiles / "rockpi-layers"))
-        layers, transfers, handovers, total = self.evaluations.select("layers", "transfers", "handovers", "measured")
-        relative = np.stack([layers / total, handovers / total], axis=1)
-        self.overrun, self.handover = np.linalg.lstsq(relative, ((total - transfers) / total).to_numpy())[0]
-        self.slowdowns = {unit: _slowdowns(profiles / "better-together", *source) for unit, source in STAND_INS.items()}
+        layers, transfers, unit_changes, total = self.evaluations.select(
+            "layers", "transfers", "unit_changes", "measured"
+        )
+        relative = np.stack([layers / total, unit_changes / total], axis=1)
+        self.overrun, self.change_seconds = np.linalg.lstsq(relative, ((total - transfers) / total).to_numpy())[0]
+        self.slowdowns = {
+            unit: _slowdowns(profiles / "better-together", *source) for unit, source in SUBSTITUTE_UNITS.items()
+        }
         groups = [DeviceGroup("cpu", "big", cores=2), DeviceGroup("cpu", "little", cores=4), DeviceGroup("gpu", "gpu")]
-        self.base_pool = Pool({group.model: group for group in groups}, {})
+        self.base_pool = DevicePool({group.model: group for group in groups}, {})
         told = [structs.replace(group, contention=round(self.slowdowns[group.model]["mean"], 2)) for group in groups]
-        self.pool = Pool({group.model: group for group in told}, {})
+        self.pool = DevicePool({group.model: group for group in told}, {})
 
-    def loads(self, model: SharingModel, mappings: Mappings) -> Floats:
-        """The true loads, once pacing and contention have settled on each other."""
-        working = model.working(mappings) * self.overrun
-        alone = model.summed(mappings, working + model.receiving(mappings) + model.handovers(mappings) * self.handover)
+    def loads(self, model: AnalyticModel, mappings: Mappings) -> Floats:
+        """Return the true loads, by iterating between rates and contention until they agree."""
+        compute = model.compute_seconds(mappings) * self.overrun
+        moving = model.transfer_seconds(mappings), model.unit_changes(mappings) * self.change_seconds
+        alone = model.sum_by_unit(mappings, sum(moving, compute))
         shares = np.array([memory_share(block.layers) for block in model.blocks])
         excess = np.take_along_axis(self._sensitivity(model, shares).T, mappings, axis=0)
-        exposed = model.summed(mappings, working * excess)
-        traffic = model.summed(mappings, working * (0.5 + shares)) / np.maximum(model.summed(mappings, working), 1e-12)
+        exposed = model.sum_by_unit(mappings, compute * excess)
+        traffic = model.sum_by_unit(mappings, compute * (0.5 + shares)) / np.maximum(
+            model.sum_by_unit(mappings, compute), 1e-12
+        )
         pressure = np.ones(alone.shape[:2])
         for step in range(8):
             loads = alone + exposed * pressure[..., None]
-            pushing = (loads * traffic * pace(loads, model.demand).rates[:, None]).sum(axis=2)
+            pushing = (loads * traffic * best_rates(loads, model.targets).rates[:, None]).sum(axis=2)
             felt = (pushing.sum(axis=1, keepdims=True) - pushing) / (len(model.units) - 1)
             pressure += (felt - pressure) / (1 + step / 2)
         return alone + exposed * pressure[..., None]
 
-    def paced(self, model: SharingModel, mappings: Mappings) -> Pacing:
-        return pace(self.loads(model, mappings), model.demand)
+    def paced(self, model: AnalyticModel, mappings: Mappings) -> RateSolution:
+        return best_rates(self.loads(model, mappings), model.targets)
 
-    def _sensitivity(self, model: SharingModel, shares: Floats) -> Floats:
-        """`[block, unit]`: how much longer the block takes beside busy units."""
+    def _sensitivity(self, model: AnalyticModel, shares: Floats) -> Floats:
+        """Entry `[block, unit]` is how much longer the block takes beside busy units."""
         names = [
             f"{model.networks[owner].name.partition('#')[0]} {block.name}"
             for owner, block in zip(model.owner, model.blocks, strict=True)
@@ -79,7 +86,7 @@ class Board:
 
 
 def random_mix(networks: Sequence[Network], rng: np.random.Generator) -> list[Network]:
-    """Three to five networks, repeats allowed."""
+    """Draw three to five networks, with repeats allowed."""
     chosen = sorted(rng.integers(len(networks), size=rng.integers(3, 6)))
     return _with_demands([networks[index] for index in chosen], rng)
 
@@ -101,7 +108,7 @@ def members(mix: Sequence[Network]) -> tuple[str, ...]:
     return tuple(network.name.partition("#")[0] for network in mix)
 
 
-def unseen_mixes(board: Board, count: int = 60) -> list[list[Network]]:
+def unseen_mixes(board: SimulatedBoard, count: int = 60) -> list[list[Network]]:
     """Training sees no mix of the same members as any of the first 60.
 
     Their priorities and floors are drawn a second time, since the first draw was used in designing the search.
@@ -111,28 +118,28 @@ def unseen_mixes(board: Board, count: int = 60) -> list[list[Network]]:
     return [_with_demands([board.networks[name] for name in names], second) for names in drawn]
 
 
-def _evaluations(tables: RockPi, folder: Path) -> Iterator[dict[str, object]]:
-    """Each measured mapping, beside what the product's cost model makes of it. Its layers ran one after another."""
-    pool = Pool({unit: DeviceGroup("cpu", unit) for unit in ROCK_PI_UNITS.values()}, {})
+def _evaluations(tables: RockPiTables, folder: Path) -> Iterator[dict[str, object]]:
+    """Yield each measured mapping with the cost model's prediction. Its layers ran one after another."""
+    pool = DevicePool({unit: DeviceGroup("cpu", unit) for unit in ROCK_PI_UNITS.values()}, {})
     for path in sorted(folder.glob("Evaluations_*.csv")):
         for graph, order, levels, total in (
             pl.read_csv(path).select("graph", "order", "freq", "total_time").drop_nulls().rows()
         ):
             network = tables.network(graph, [(*level, -1)[:2] for level in ast.literal_eval(levels)])
-            model = SharingModel([network], pool)
+            model = AnalyticModel([network], pool)
             mapping = np.array([[list(model.pool.groups).index(ROCK_PI_UNITS[letter]) for letter in order]])
             yield {
                 "network": network.name,
                 "predicted": model.loads(mapping).sum(),
-                "layers": model.working(mapping).sum(),
-                "transfers": model.receiving(mapping).sum(),
-                "handovers": int(model.handovers(mapping).sum()),
+                "layers": model.compute_seconds(mapping).sum(),
+                "transfers": model.transfer_seconds(mapping).sum(),
+                "unit_changes": int(model.unit_changes(mapping).sum()),
                 "measured": total / 1000,
             }
 
 
 def _slowdowns(folder: Path, device: str, column: str) -> dict[str, float]:
-    """The share longer that work takes with all units busy: on average, for dense convolutions, and for the rest."""
+    """Return how much longer work takes with all units busy: on average, for dense convolutions, and for the rest."""
     alone, busy = (
         [
             pl.read_csv(folder / device / app / f"{mode}.csv")

@@ -15,22 +15,22 @@ import numpy as np
 import polars as pl
 from msgspec import structs
 
-from benchmarks.colocation_board import Board, members, unseen_mixes
+from benchmarks.colocation_board import SimulatedBoard, members, unseen_mixes
 from duetto.cli.output import print_table
 from duetto.platform.chains.kernels import Network
-from duetto.platform.chains.pacing import FULL, pace
+from duetto.platform.chains.rates import MAX_LOAD, best_rates
 from duetto.policies.colocation.baselines import greedy_split
 from duetto.policies.colocation.estimator import Estimator
-from duetto.policies.colocation.exact import best_mapping
-from duetto.policies.colocation.moves import Budget
-from duetto.policies.colocation.planner import REMAPPING, MixPlan, plan_mix
+from duetto.policies.colocation.exact_solver import best_mapping
+from duetto.policies.colocation.planner import REMAP_BUDGET, MixPlan, plan_mix
+from duetto.policies.colocation.scoring import Budget
 
 BUDGET = Budget(evaluations=30_000)
-BASE_BUDGET = Budget(evaluations=90_000)  # without the estimator, evaluations are cheaper
-GAP = 0.005  # to which the exact optimum is solved
+BASE_BUDGET = Budget(evaluations=90_000)  # Evaluations are cheaper without the estimator.
+GAP = 0.005  # The exact optimum is solved to within this gap.
 
 
-def cost(board: Board) -> None:
+def cost(board: SimulatedBoard) -> None:
     error = pl.col("predicted") / pl.col("measured") - 1
     table = pl.concat([board.evaluations, board.evaluations.with_columns(network=pl.lit("all"))])
     summary = table.group_by("network", maintain_order=True).agg(
@@ -45,7 +45,7 @@ def without_transfers(mix: Sequence[Network]) -> list[Network]:
     return [each.changed(kernels=tuple(structs.replace(block, transfers={}) for block in each.kernels)) for each in mix]
 
 
-def mixes(board: Board) -> None:
+def mixes(board: SimulatedBoard) -> None:
     estimator, plans, shortfalls = Estimator.read(), [], []
     values, broken = defaultdict(list), defaultdict(list)
     for mix in unseen_mixes(board):
@@ -63,11 +63,11 @@ def mixes(board: Board) -> None:
             "greedy split": greedy_split(model),
             "all on the GPU": model.on_gpu(),
         }
-        pacing = board.paced(model, np.array(list(mappings.values())))
-        for name, value, strain in zip(mappings, pacing.value, pacing.strain, strict=True):
+        solution = board.paced(model, np.array(list(mappings.values())))
+        for name, value, floor_load in zip(mappings, solution.value, solution.floor_load, strict=True):
             values[name].append(value)
-            broken[name].append(strain > FULL)
-        print(len(plans), f"{shortfalls[-1]:.1%}", pacing.value.round(1), file=sys.stderr)
+            broken[name].append(floor_load > MAX_LOAD)
+        print(len(plans), f"{shortfalls[-1]:.1%}", solution.value.round(1), file=sys.stderr)
     print(
         f"Base model: below the solver's bound by {np.mean(shortfalls):.1%} on average, {max(shortfalls):.1%} at most"
     )
@@ -81,7 +81,7 @@ def mixes(board: Board) -> None:
     print_errors(board, plans)
 
 
-def print_errors(board: Board, plans: Iterable[tuple[MixPlan, MixPlan, str | None]]) -> None:
+def print_errors(board: SimulatedBoard, plans: Iterable[tuple[MixPlan, MixPlan, str | None]]) -> None:
     """Each plan comes with one made without the estimator, and with the network to look at, or None for all.
 
     A search favours the mappings that its own model overrates, so the analytic model is judged on both plans.
@@ -91,26 +91,27 @@ def print_errors(board: Board, plans: Iterable[tuple[MixPlan, MixPlan, str | Non
     for plan, plain, only in plans:
         model = plan.objective.model
         counted = np.array([only in (None, name) for name in members(model.networks)])
-        rivals = {
+        predictors = {
             "estimator": (plan.mapping[None], plan.objective.loads),
             "analytic, on the same mappings": (plan.mapping[None], model.loads),
             "analytic, on its own": (plain.mapping[None], model.loads),
         }
-        for name, (mapping, predict) in rivals.items():
+        for name, (mapping, predict) in predictors.items():
             loads, predicted = board.loads(model, mapping), predict(mapping)
-            true, pacing, used = pace(loads, model.demand), pace(predicted, model.demand), (loads > 0) & counted
-            free = (np.maximum(pacing.rates, true.rates) > model.demand.floors * FULL) & counted
-            errors["weighted throughput"][name].append(abs(pacing.value[0] / true.value[0] - 1))
-            errors["throughput of a network above its floor"][name].extend(abs(pacing.rates / true.rates - 1)[free])
+            true, solution = best_rates(loads, model.targets), best_rates(predicted, model.targets)
+            used = (loads > 0) & counted
+            free = (np.maximum(solution.rates, true.rates) > model.targets.floors * MAX_LOAD) & counted
+            errors["weighted throughput"][name].append(abs(solution.value[0] / true.value[0] - 1))
+            errors["throughput of a network above its floor"][name].extend(abs(solution.rates / true.rates - 1)[free])
             errors["load of a network on a unit"][name].extend(abs(predicted[used] / loads[used] - 1))
     rows = [
         [what, *(f"{np.mean(each):.1%} ({np.median(each):.1%})" for each in by_model.values())]
         for what, by_model in errors.items()
     ]
-    print_table(["mean (median) error", *rivals], rows)
+    print_table(["mean (median) error", *predictors], rows)
 
 
-def unseen(board: Board) -> None:
+def unseen(board: SimulatedBoard) -> None:
     from benchmarks.colocation_estimator import train
 
     plans = []
@@ -126,7 +127,7 @@ def unseen(board: Board) -> None:
     print_errors(board, plans)
 
 
-def priority(board: Board) -> None:
+def priority(board: SimulatedBoard) -> None:
     estimator, changes = Estimator.read(), []
     for number, mix in enumerate(unseen_mixes(board, 10)):
         raised, rates = number % len(mix), []
@@ -140,13 +141,13 @@ def priority(board: Board) -> None:
     print(f" and lower it {falls} times, by {max(0, -min(changes)):.1%} at most")
 
 
-def speed(board: Board) -> None:
+def speed(board: SimulatedBoard) -> None:
     estimator = Estimator.read()
     mix = next(mix for mix in unseen_mixes(board) if len(mix) == 5)
     start = time.perf_counter()
     plan = plan_mix(mix, board.pool, estimator)
     middle = time.perf_counter()
-    again = plan_mix([mix[0].changed(priority=50), *mix[1:]], board.pool, estimator, budget=REMAPPING, previous=plan)
+    again = plan_mix([mix[0].changed(priority=50), *mix[1:]], board.pool, estimator, budget=REMAP_BUDGET, previous=plan)
     print(f"Five networks: search {middle - start:.2f} s ({plan.evaluations:,} mappings), ", end="")
     print(f"re-mapping {time.perf_counter() - middle:.2f} s ({again.evaluations:,})")
 
@@ -154,7 +155,7 @@ def speed(board: Board) -> None:
 PARTS = {part.__name__: part for part in (cost, mixes, priority, unseen, speed)}
 
 if __name__ == "__main__":
-    simulated = Board()
+    simulated = SimulatedBoard()
     for name in sys.argv[1:] or PARTS:
         PARTS[name](simulated)
         print(flush=True)

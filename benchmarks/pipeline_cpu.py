@@ -22,13 +22,13 @@ from benchmarks.data import DATA
 from benchmarks.pipeline_plans import regret, regret_row
 from duetto import Client, pipeline
 from duetto.cli.output import print_table
-from duetto.platform.chains.devices import Pool
+from duetto.platform.chains.devices import DevicePool
 from duetto.platform.chains.fitting import fit_chain
 from duetto.platform.chains.kernels import Kernel
 from duetto.platform.formats.documents import as_plain_data
 from duetto.platform.topology import DeviceGroup, Node, Topology
-from duetto.policies.pipelines.profiling import Stopwatch, time_program
-from duetto.policies.pipelines.units import units_at_hand
+from duetto.policies.inference.local_devices import local_devices
+from duetto.policies.inference.profiling import MedianTimer, time_program
 from tests.support.service import Service
 
 MATRICES = DATA / "matrices"
@@ -64,7 +64,7 @@ def cora() -> None:
 
 
 def _cora_round(width: int, topology: Topology, client: Client) -> tuple[float, float]:
-    """Items a second, predicted and measured."""
+    """Return the predicted and the measured items a second."""
     gcn = pipeline.load_program("gcn")
     sizes = itertools.product((1500, 4000), (3, 12), (width * 3 // 4, width * 5 // 4))
     others = (gcn.make(None, {"rows": rows, "nonzeros": rows * each, "width": wide}) for rows, each, wide in sizes)
@@ -73,7 +73,7 @@ def _cora_round(width: int, topology: Topology, client: Client) -> tuple[float, 
     for step in gcn.steps:
         expected = step.function(expected)
     with pipeline.Pipeline(gcn, chain, client=client) as running:
-        for result in running.map([item] * WARM_UP):  # checking would take time from the stages, so it is not timed
+        for result in running.map([item] * WARM_UP):  # Checking takes the stages' time, so it is not timed.
             torch.testing.assert_close(result.value, expected)
         arrivals = [time.perf_counter() for result in running.map([item] * ITEMS) if result.error is None]
     plan = running.switches[-1].plan
@@ -83,25 +83,27 @@ def _cora_round(width: int, topology: Topology, client: Client) -> tuple[float, 
 
 
 def fits() -> None:
-    """The cores are alike, so one is timed for both. Times are of the CPU, which other work disturbs less."""
-    topology, stopwatch = two_cores(), Stopwatch(2, time.process_time)
-    unit, other = units_at_hand(topology)
+    """The cores are alike, so one is timed for both. CPU time is used, because other work disturbs it less."""
+    topology, timer = two_cores(), MedianTimer(2, time.process_time)
+    device, other = local_devices(topology)
     graphs = [(path, {"width": width}) for path in sorted(MATRICES.iterdir()) for width in (48, 96, 192)]
     sequences = itertools.product((384, 1024), (32, 64, 192), (96, 192))
     tokens = [(None, dict(zip(("sequence", "window", "width"), sizes, strict=True))) for sizes in sequences]
     rows = []
     for name, unseen in (("gcn", graphs), ("gin", graphs), ("transformer", tokens)):
         program = pipeline.load_program(name)
-        timings = time_program(program, program.samples(), [unit], stopwatch)
-        chain = fit_chain([*timings.samples, *(structs.replace(each, model=other.model) for each in timings.samples)])
-        pool = Pool.of(topology, None, [structs.replace(timings.links[0], between=(unit.model, other.model))])
+        samples, links = time_program(program, program.samples(), [device], timer)
+        chain = fit_chain([*samples, *(structs.replace(each, model=other.model) for each in samples)])
+        pool = DevicePool.of(topology, None, [structs.replace(links[0], between=(device.model, other.model))])
         regrets, errors = [], []
         for source in unseen:
-            timed = time_program(program, [program.make(*source)], [unit], stopwatch).samples
+            timed, _ = time_program(program, [program.make(*source)], [device], timer)
             true = [Kernel(each.kernel, dict.fromkeys(pool.groups, each.seconds), each.output_bytes) for each in timed]
             fitted = chain.at(timed[0].features)
             regrets.append(regret(fitted, true, pool, "throughput"))
-            errors += [abs(fit.seconds[unit.model] / each.seconds - 1) for fit, each in zip(fitted, timed, strict=True)]
+            errors += [
+                abs(fit.seconds[device.model] / each.seconds - 1) for fit, each in zip(fitted, timed, strict=True)
+            ]
         rows.append([*regret_row(name, regrets), f"{statistics.fmean(errors):.0%}"])
     print("Plans from fitted times, scored on the measured times of inputs that were kept out of the fit")
     print_table(["chain", "best plan", "mean loss", "worst loss", "kernel error"], rows)

@@ -17,18 +17,18 @@ from msgspec import structs
 
 from benchmarks.data import PROFILES
 from duetto.cli.output import print_table
-from duetto.platform.chains.devices import Pool
+from duetto.platform.chains.devices import DevicePool
 from duetto.platform.chains.fitting import Sample, fit_chain, fit_formula
 from duetto.platform.chains.kernels import CONSTANT, Chain, Features, FittedKernel, Formula, Kernel, factors
-from duetto.platform.chains.stages import Plan, cost_of
+from duetto.platform.chains.pipeline_cost import Plan, plan_cost
 from duetto.platform.topology import DeviceGroup, Link, Node, Topology
 from duetto.policies.pipelines.planner import DEFAULT_BALANCE, Objective, best_plan
 
-LINKS = (10.5e9, 26.3e9, 64e9)  # PCIe 3 and PCIe 4 as measured; PCIe 5 at its nominal speed
+LINKS = (10.5e9, 26.3e9, 64e9)  # PCIe 3 and PCIe 4 were measured, and PCIe 5 is at its nominal speed.
 WIDTH, COLUMNS_PER_PASS = 128, 8
-V100_OVER_K40M = 14.0 / 4.29  # peak single precision
-U280_FLOPS = 9024 / 5 * 2 * 208.3e6  # DSP slices, at five for a multiply-add, at HiSpMV's clock
-# SuiteSparse's row counts. The tables give only rows + nonzeros.
+V100_OVER_K40M = 14.0 / 4.29  # These are their peak single-precision TFLOPS.
+U280_FLOPS = 9024 / 5 * 2 * 208.3e6  # A multiply-add takes five DSP slices, at HiSpMV's clock.
+# These row counts are SuiteSparse's. The tables give only the sum of rows and nonzeros.
 ROWS = {
     "soc-Pokec": 1632803, "lowThrust_7": 17378, "crankseg_2": 63838, "mouse_gene": 45101, "Si41Ge41H72": 185639,
     "thread": 29736, "analytics": 303813, "boyd2": 466316, "ford2": 100196, "language": 399130, "nxp1": 414604,
@@ -37,7 +37,7 @@ ROWS = {
 }  # fmt: skip
 
 
-class Measurements:
+class SpmvMeasurements:
     def __init__(self, profiles: Path = PROFILES) -> None:
         fpga = pl.read_csv(profiles / "hispmv/U280_metrics.csv")
         gpu = pl.read_csv(profiles / "hispmv/v100_metrics.csv")
@@ -62,9 +62,9 @@ class Measurements:
         ]
         self.gemm = fit_formula([{"flops": float(row[0])} for row in timed], [float(row[1]) / 1e6 for row in timed], 1)
 
-    def pool(self, bandwidth: float) -> Pool:
+    def pool(self, bandwidth: float) -> DevicePool:
         links = (Link(pair, bandwidth) for pair in itertools.combinations_with_replacement(("v100", "u280"), 2))
-        return Pool.of(Topology((Node("host", devices=self._groups),), links=tuple(links)))
+        return DevicePool.of(Topology((Node("host", devices=self._groups),), links=tuple(links)))
 
     def fitted_spmv(self, left_out: int | None = None) -> FittedKernel:
         samples = [
@@ -76,14 +76,14 @@ class Measurements:
         return fit_chain(samples).kernels[0]
 
 
-def chains(data: Measurements) -> Iterator[tuple[str, Chain, list[Features]]]:
+def chains(data: SpmvMeasurements) -> Iterator[tuple[str, Chain, list[Features]]]:
     def sparse(name: str, products: int) -> FittedKernel:
         passes = products * WIDTH / COLUMNS_PER_PASS
         seconds = {model: _scaled(formula, passes) for model, formula in spmv.seconds.items()}
         return FittedKernel(name, seconds, {"rows": 4 * WIDTH})
 
     def dense(name: str, products: int, outputs: int = 1) -> FittedKernel:
-        flops = 2 * WIDTH**2 * products  # for each row
+        flops = 2 * WIDTH**2 * products  # This is the work for each row.
         on_gpu = {CONSTANT: data.gemm.get(CONSTANT, 0.0), "rows": flops * data.gemm["flops"] / V100_OVER_K40M}
         return FittedKernel(name, {"v100": on_gpu, "u280": {"rows": flops / U280_FLOPS}}, {"rows": 4 * WIDTH * outputs})
 
@@ -104,13 +104,13 @@ def cost(plan: Plan, objective: str) -> float:
     return plan.period if objective == "throughput" else plan.energy
 
 
-def gains(chain: Chain, inputs: Sequence[Features], pool: Pool, objective: Objective) -> dict[str, list[float]]:
-    """For each baseline and input, its cost over that of the plan made for the input."""
+def gains(chain: Chain, inputs: Sequence[Features], pool: DevicePool, objective: Objective) -> dict[str, list[float]]:
+    """For each baseline and input, return its cost divided by that of the plan made for the input."""
     cases = [chain.at(features) for features in inputs]
     best = [best_plan(kernels, pool, objective) for kernels in cases]
 
     def fixed(plan: Plan) -> list[float]:
-        costs = (cost(cost_of(plan.stages, kernels, pool), objective) for kernels in cases)
+        costs = (cost(plan_cost(plan.stages, kernels, pool), objective) for kernels in cases)
         return [static / cost(own, objective) for static, own in zip(costs, best, strict=True)]
 
     def alone(model: str) -> list[float]:
@@ -132,11 +132,11 @@ def gains(chain: Chain, inputs: Sequence[Features], pool: Pool, objective: Objec
     }
 
 
-def regret(fitted: Sequence[Kernel], true: Sequence[Kernel], pool: Pool, objective: Objective) -> float:
-    """How much more the plan from the fitted times really costs than the best plan."""
-    chosen, best = cost_of(best_plan(fitted, pool, objective).stages, true, pool), best_plan(true, pool, objective)
+def regret(fitted: Sequence[Kernel], true: Sequence[Kernel], pool: DevicePool, objective: Objective) -> float:
+    """Return how much more the plan from the fitted times really costs than the best plan."""
+    chosen, best = plan_cost(best_plan(fitted, pool, objective).stages, true, pool), best_plan(true, pool, objective)
     excess = cost(chosen, objective) / cost(best, objective) - 1
-    if objective == "balanced":  # saving energy by being too slow is a miss too
+    if objective == "balanced":  # Saving energy by being too slow also counts as a loss.
         return max(excess, chosen.period * DEFAULT_BALANCE / best_plan(true, pool).period - 1)
     return excess
 
@@ -147,7 +147,7 @@ def regret_row(name: str, regrets: Sequence[float]) -> list[str]:
 
 
 def main() -> None:
-    data = Measurements()
+    data = SpmvMeasurements()
     pools = [data.pool(bandwidth) for bandwidth in LINKS]
     results: dict[str, dict[str, list[float]]] = {}
     for (_, chain, inputs), pool, objective in itertools.product(chains(data), pools, ("throughput", "energy")):
@@ -163,7 +163,7 @@ def main() -> None:
 
     print("\nFour SpMVs in a row, planned from a fit that leaves their matrix out, and scored on its measured times")
     cases = [
-        (data.fitted_spmv(number).at([features]), Kernel("spmv", times, 4 * features["rows"]))
+        (data.fitted_spmv(number).at(features), Kernel("spmv", times, 4 * features["rows"]))
         for number, (features, times) in enumerate(data.spmv)
     ]
     rows = [

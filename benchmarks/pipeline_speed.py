@@ -6,7 +6,7 @@ import time
 from typing import get_args
 
 from duetto.cli.output import print_table
-from duetto.platform.chains.devices import Pool
+from duetto.platform.chains.devices import DevicePool
 from duetto.platform.chains.kernels import Kernel
 from duetto.platform.topology import DeviceGroup, Link, Node, Topology
 from duetto.policies.pipelines.planner import Objective, best_plan
@@ -17,8 +17,8 @@ MODELS = [("gpu", "v100", 250, 40), ("fpga", "u280", 60, 25), ("gpu", "t4", 70, 
 SEEDS = 3
 
 
-def instance(size: int, counts: tuple[int, ...], seed: int) -> tuple[list[Kernel], Pool]:
-    """Random times, with every link present and cheap, so that few plans can be ruled out early."""
+def instance(size: int, counts: tuple[int, ...], seed: int) -> tuple[list[Kernel], DevicePool]:
+    """The times are random, and every link is present and cheap, so that few plans can be ruled out early."""
     rng = random.Random(seed)
     groups = tuple(
         DeviceGroup(kind, model, count, watts=watts, idle_watts=idle)
@@ -30,10 +30,10 @@ def instance(size: int, counts: tuple[int, ...], seed: int) -> tuple[list[Kernel
         Kernel(f"k{number}", {model: rng.uniform(1e-3, 1e-2) for model in models}, rng.uniform(1e6, 8e7))
         for number in range(size)
     ]
-    return kernels, Pool.of(Topology((Node("host", devices=groups),), links=links))
+    return kernels, DevicePool.of(Topology((Node("host", devices=groups),), links=links))
 
 
-def cpu_seconds(kernels: list[Kernel], pool: Pool, objective: Objective) -> float:
+def cpu_seconds(kernels: list[Kernel], pool: DevicePool, objective: Objective) -> float:
     start = time.process_time()
     best_plan(kernels, pool, objective)
     return time.process_time() - start

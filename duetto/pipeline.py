@@ -8,25 +8,25 @@ from typing import Any, NamedTuple, Self
 
 from msgspec import structs
 
-from duetto.actors.stages.crew import Crew
+from duetto.actors.stages.actor import ItemError
+from duetto.actors.stages.group import StageGroup
 from duetto.actors.stages.leases import live_topology
-from duetto.actors.stages.stage import ItemError
-from duetto.actors.stages.streaming import OutOfRangeWarning, Result, Stream, Switch
+from duetto.actors.stages.pipeline_runner import OutOfRangeWarning, PipelineRunner, Result, Switch
 from duetto.client import Client
-from duetto.platform.chains.devices import Pool, listed
+from duetto.platform.chains.devices import DevicePool, quoted
 from duetto.platform.chains.files import read_chain, write_chain
-from duetto.platform.chains.fitting import Accuracy, Sample, accuracy_of, fit_chain
+from duetto.platform.chains.fitting import Accuracy, Sample, fit_accuracy, fit_chain
 from duetto.platform.chains.kernels import Chain, Features
-from duetto.platform.chains.stages import Plan, Stage
-from duetto.platform.chains.tables import read_samples
+from duetto.platform.chains.pipeline_cost import Plan, Stage
+from duetto.platform.chains.timing_tables import read_samples
 from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.formats.topologies import as_topology
 from duetto.platform.topology import Topology
+from duetto.policies.inference.local_devices import local_devices
+from duetto.policies.inference.profiling import MedianTimer, time_program
+from duetto.policies.inference.programs import Program, Step, Steps, load_program
 from duetto.policies.pipelines.planner import DEFAULT_BALANCE, Objective, best_plan
-from duetto.policies.pipelines.profiling import Stopwatch, time_program
-from duetto.policies.pipelines.programs import Program, Step, Steps, load_program
 from duetto.policies.pipelines.replanning import Replanner
-from duetto.policies.pipelines.units import units_at_hand
 
 __all__ = [
     "Accuracy",
@@ -70,17 +70,18 @@ def profile(
     `imported` adds timings from elsewhere, such as those of an FPGA that is not here.
     """
     program = _as_program(program)
-    if items is None and program.samples is None:
-        raise InputError("give items to profile; the program has no samples of its own")
+    if items is None:
+        if program.samples is None:
+            raise InputError("give items to profile; the program has no samples of its own")
+        items = program.samples()
     if repeats < 1:
         raise InputError(f"repeats must be at least 1, not {repeats}")
     names = [step.name for step in program.steps]
-    if strays := {sample.kernel for sample in imported} - set(names):
-        raise InputError(f"the imported times name {listed(sorted(strays))}; the program has {listed(names)}")
-    items = program.samples() if items is None and program.samples else items or ()
-    timings = time_program(program, items, units_at_hand(as_topology(topology)), Stopwatch(repeats), progress)
-    samples = [*timings.samples, *imported]
-    return Profile(structs.replace(fit_chain(samples), links=timings.links), accuracy_of(samples))
+    if unknown := {sample.kernel for sample in imported} - set(names):
+        raise InputError(f"the imported times name {quoted(sorted(unknown))}; the program has {quoted(names)}")
+    timed, links = time_program(program, items, local_devices(as_topology(topology)), MedianTimer(repeats), progress)
+    samples = [*timed, *imported]
+    return Profile(structs.replace(fit_chain(samples), links=links), fit_accuracy(samples))
 
 
 def plan(
@@ -92,13 +93,13 @@ def plan(
     balance: float = DEFAULT_BALANCE,
     devices: Mapping[str, int] | None = None,
 ) -> Plan:
-    """The optimal stages for an input with these features, on at most `devices` of the models named there."""
-    pool = Pool.of(as_topology(topology), devices, chain.links)
+    """Return the optimal stages for an input with these features, using at most `devices` of the models named there."""
+    pool = DevicePool.of(as_topology(topology), devices, chain.links)
     return best_plan(chain.at(features or {}), pool, objective, balance)
 
 
 class Pipeline:
-    """A program's stages, on devices leased from the live queue for the length of a `with` block.
+    """This runs a program on devices that are leased from the queue for the length of a `with` block.
 
     `buffer` is the number of items that may wait for each device. `patience` is how many seconds to wait in the queue.
     """
@@ -118,46 +119,45 @@ class Pipeline:
         self._program = _as_program(program)
         steps, kernels = [step.name for step in self._program.steps], [kernel.name for kernel in chain.kernels]
         if steps != kernels:
-            raise InputError(f"the program's steps ({listed(steps)}) are not the chain's kernels ({listed(kernels)})")
+            raise InputError(f"the program's steps ({quoted(steps)}) are not the chain's kernels ({quoted(kernels)})")
         if not 0 <= buffer <= 64:
             raise InputError(f"the buffer holds 0 to 64 items, not {buffer}")
         self._chain, self._objective, self._balance, self._devices = chain, objective, balance, devices
         self._buffer, self._patience, self._client = buffer, patience, client
-        self._held = ExitStack()
-        self._stream: Stream | None = None
-        self.switches: list[Switch] = []
-        """Every plan that has been in force, the first included."""
+        self._resources = ExitStack()
+        self._runner: PipelineRunner | None = None
+        self.switches: list[Switch] = []  # This lists every plan that has been used, including the first.
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             client = self._client or stack.enter_context(Client())
-            pool = self._worth_leasing(Pool.of(live_topology(client), self._devices, self._chain.links))
-            crew = stack.enter_context(closing(Crew(client, "pipeline stage", self._patience)))
-            crew.hire(list(pool.groups.values()))
-            replanner = Replanner(self._chain, pool, self._objective, self._balance)
-            self._stream = Stream(self._program, self._chain, pool, replanner, crew, self._buffer)
-            self.switches = self._stream.switches
-            self._held = stack.pop_all()
+            pool = self._devices_to_lease(DevicePool.of(live_topology(client), self._devices, self._chain.links))
+            stages = stack.enter_context(closing(StageGroup(client, "pipeline stage", self._patience)))
+            stages.lease(list(pool.groups.values()))
+            replanner = Replanner(pool, self._objective, self._balance)
+            self._runner = PipelineRunner(self._program, self._chain, replanner, stages, self._buffer)
+            self.switches = self._runner.switches
+            self._resources = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stream = None
-        self._held.close()
+        self._runner = None
+        self._resources.close()
 
     def map(self, items: Iterable[Any]) -> Iterator[Result]:
-        """A result for each item, in order. Another thread reads `items`, only as far ahead as the buffers allow."""
-        if self._stream is None:
+        """Yield a result for each item, in order. Another thread reads `items`, as far ahead as the buffers allow."""
+        if self._runner is None:
             raise DuettoError("use the pipeline in a `with` block, which leases its devices")
-        return self._stream.map(items)
+        return self._runner.map(items)
 
-    def _worth_leasing(self, pool: Pool) -> Pool:
-        """The devices of the one plan, if the times are fixed; otherwise all that a later plan could use."""
+    def _devices_to_lease(self, pool: DevicePool) -> DevicePool:
+        """A chain of fixed times needs only its one plan's devices. Any other needs all that a later plan could use."""
         kernels = self._chain.at({name: self._chain.typical.get(name, 0.0) for name in self._chain.features})
-        first = best_plan(kernels, pool, self._objective, self._balance)  # so that nothing is leased in vain
+        first = best_plan(kernels, pool, self._objective, self._balance)  # This fails before anything is leased.
         if self._chain.features:
             return pool.for_kernels(kernels)
         counts = Counter(stage.model for stage in first.stages for _ in range(stage.devices))
-        return pool.only(counts).limited(counts)
+        return pool.with_counts(counts)
 
 
 def _as_program(program: Program | Steps) -> Program:

@@ -1,1 +1,1 @@
-"""Stage actors on devices leased from the live queue, for pipelines and co-located networks."""
+"""Ray actors that run the stages of pipelines and co-located networks, on devices leased from the queue."""

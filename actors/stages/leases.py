@@ -1,4 +1,4 @@
-"""Devices from the live queue, and the Ray cluster that they are in."""
+"""Leasing devices from the queue, and joining the Ray cluster that they are in."""
 
 import json
 import sys
@@ -7,25 +7,26 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 import ray
 
 from duetto.actors import ray_start
-from duetto.actors.stages import holder
-from duetto.platform.chains.devices import CORE
+from duetto.actors.stages import lease_job
+from duetto.actors.stages.lease_job import LeaseDetails
+from duetto.platform.chains.devices import CPU_CORE
 from duetto.platform.errors import DuettoError
 from duetto.platform.formats.documents import validate
 from duetto.platform.topology import DeviceGroup, Topology
 from duetto.platform.units import format_duration
-from duetto.policies.pipelines.units import Unit
+from duetto.policies.inference.local_devices import LocalDevice
 
 _POLL_SECONDS = 0.05
-_HOST_THREAD = 0.001  # the CPUs that go with a device: as few as a job can ask for
+_HOST_CPUS = 0.001  # A device's lease asks for as few CPUs as a job can.
 
 
-class Queue(Protocol):
-    """The part of `duetto.Client` that leases use."""
+class QueueClient(Protocol):
+    """Leases use this part of `duetto.Client`."""
 
     @property
     def submit(self) -> Callable[..., int]: ...
@@ -40,15 +41,8 @@ class LeaseError(DuettoError):
     """The queue did not grant a device in time."""
 
 
-class Lease(NamedTuple):
-    job: int
-    unit: Unit
-    offer: holder.Offer
-    ray_node: str
-
-
-def live_topology(queue: Queue) -> Topology:
-    """The nodes that are up, with what the service could not find marked as emulated."""
+def live_topology(queue: QueueClient) -> Topology:
+    """Describe the nodes that are up. Devices that the service could not find are marked as emulated."""
     info = queue.info()
     nodes = [json.loads(node["description"]) for node in info["nodes"] if node["state"] == "up"]
     if not nodes:
@@ -56,16 +50,17 @@ def live_topology(queue: Queue) -> Topology:
     return validate({"nodes": nodes, "links": json.loads(info["links"] or "[]")}, Topology, "the service's topology")
 
 
-def request(queue: Queue, group: DeviceGroup, name: str, hosts: Sequence[str]) -> int:
-    """Queue a job that will hold one device of the group."""
+def request(queue: QueueClient, group: DeviceGroup, name: str, hosts: Sequence[str]) -> int:
+    """Submit a job that will hold one device of the group."""
     amount = {"gpu": "gpus", "fpga": "fpgas", "cpu": "cpu_units"}[group.kind]
-    needs = {"cpus": 1} if group.model == CORE else {"cpus": _HOST_THREAD, amount: 1, "models": [group.model]}
-    return queue.submit([sys.executable, "-m", holder.__name__], name=name, tag="lease", hosts=hosts, cwd="/", **needs)
+    needs = {"cpus": 1} if group.model == CPU_CORE else {"cpus": _HOST_CPUS, amount: 1, "models": [group.model]}
+    command = [sys.executable, "-m", lease_job.__name__]
+    return queue.submit(command, name=name, tag="lease", hosts=hosts, cwd="/", **needs)
 
 
-def granted(queue: Queue, job: int, group: DeviceGroup, patience: float) -> Lease:
-    """Wait for the job to start. Only the time that it spends in the queue counts against `patience`."""
-    deadline = time.monotonic() + patience
+def wait_for(queue: QueueClient, job: int, group: DeviceGroup, timeout: float) -> tuple[LocalDevice, LeaseDetails, str]:
+    """Return the device, the lease and the Ray node once the job starts. `timeout` limits only the time queued."""
+    deadline = time.monotonic() + timeout
     while True:
         status = queue.status(job)
         if status.done:
@@ -75,25 +70,25 @@ def granted(queue: Queue, job: int, group: DeviceGroup, patience: float) -> Leas
             )
         if status.state == "pending" and time.monotonic() > deadline:
             reason = queue.why(job)["message"]
-            raise LeaseError(f"no {group.model} came free within {format_duration(patience)}: {reason}")
+            raise LeaseError(f"no {group.model} came free within {format_duration(timeout)}: {reason}")
         output_lines = queue.logs(job).splitlines(keepends=True) if status.state == "running" else []
         if line := next((line for line in output_lines if line.startswith(b"{") and line.endswith(b"\n")), None):
             break
         time.sleep(_POLL_SECONDS)
-    offer: holder.Offer = json.loads(line)
+    details: LeaseDetails = json.loads(line)
     share = status.allocation[0]
-    emulated = share.emulated and group.model != CORE  # a core is real, whatever node it stands in for
-    threads = min(group.cores, len(offer["cpus"]))
-    number = share.fpgas[0] if share.fpgas else 0  # CUDA shows a job only its own GPU
-    unit = Unit(group.model, group.kind, tuple(offer["cpus"]), threads, number, emulated)
-    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeManagerHostname"] == offer["host"]]
+    emulated = share.emulated and group.model != CPU_CORE  # A core is real even on an emulated node.
+    threads = min(group.cores, len(details["cpus"]))
+    number = share.fpgas[0] if share.fpgas else 0  # CUDA shows a job only its own GPU, so that is always number 0.
+    device = LocalDevice(group.model, group.kind, tuple(details["cpus"]), threads, number, emulated)
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeManagerHostname"] == details["host"]]
     if not nodes:
-        raise LeaseError(f"{offer['host']} is not in the Ray cluster that this process is connected to")
-    return Lease(job, unit, offer, nodes[0])
+        raise LeaseError(f"{details['host']} is not in the Ray cluster that this process is connected to")
+    return device, details, nodes[0]
 
 
-class SharedRay:
-    """This process's one connection to the service's Ray, which lasts until its last user leaves."""
+class SharedRayConnection:
+    """A process has one connection to the service's Ray, which stays open until its last user leaves."""
 
     _lock = threading.Lock()
     _connection = ExitStack()
@@ -101,7 +96,7 @@ class SharedRay:
 
     @classmethod
     @contextmanager
-    def joined(cls, queue: Queue) -> Iterator[None]:
+    def joined(cls, queue: QueueClient) -> Iterator[None]:
         with cls._lock:
             if not ray.is_initialized():
                 info = queue.info()

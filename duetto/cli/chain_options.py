@@ -1,4 +1,4 @@
-"""What `duetto pipeline` and `duetto colocate` have in common on the command line."""
+"""Options and helpers that `duetto pipeline` and `duetto colocate` share."""
 
 import ctypes
 import math
@@ -21,12 +21,12 @@ PatienceOption = Annotated[str, typer.Option(help="How long to wait in the queue
 
 
 def named_numbers(words: Iterable[str] | None, option: str) -> dict[str, list[float]]:
-    """From words such as `width=64` and `rows=1000,2000`."""
+    """Parse words such as `width=64` and `rows=1000,2000`."""
     numbers = {}
     for word in words or ():
-        name, _, listed = word.rpartition("=")
+        name, _, text = word.rpartition("=")
         try:
-            values = [float(value) for value in listed.split(",")]
+            values = [float(value) for value in text.split(",")]
         except ValueError:
             values = [math.nan]
         if not name or not all(0 <= value < math.inf for value in values):
@@ -52,13 +52,13 @@ def ratio(above: float, below: float) -> float | None:
     return finite(above / below) if below else None
 
 
-def times(gain: float | None) -> str:
+def format_gain(gain: float | None) -> str:
     return "-" if gain is None else f"{gain:.2f}x"
 
 
 @contextmanager
-def asides_on_stderr() -> Iterator[None]:
-    """Ray, the solver and users' code print to standard output, which is for the result alone."""
+def stdout_to_stderr() -> Iterator[None]:
+    """Ray, the solver and users' code print to standard output, which must hold only the command's result."""
     result = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -1,4 +1,4 @@
-"""Pictures of a pipeline's Pareto front and of a mix's mapping."""
+"""Plots of a pipeline's Pareto front and of a mix's mapping."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 
 from duetto.cli.output import printable
 from duetto.cli.pipeline_output import BASELINES
-from duetto.platform.chains.stages import Plan
+from duetto.platform.chains.pipeline_cost import Plan
 from duetto.platform.errors import InputError
 
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#666666")
@@ -38,7 +38,7 @@ def plot_front(front: Sequence[Plan], marked: Mapping[str, Plan | None], path: P
 
 
 def plot_mapping(report: Mapping[str, Any], path: Path) -> None:
-    """Each network's blocks in the colours of their units, and its throughput beside everything on the GPU."""
+    """Draw each network's blocks in their units' colours, and its throughput beside that of using only the GPU."""
     networks = report["networks"]
     colours = dict(zip(report["utilization"], _COLOURS, strict=False))
     with _figure(path, 10, 1.9 + 0.55 * len(networks)) as figure:
@@ -67,7 +67,7 @@ def plot_mapping(report: Mapping[str, Any], path: Path) -> None:
 
 @contextmanager
 def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
-    """Saved on leaving. Names are drawn as plain text, never as mathematics."""
+    """The figure is saved when the block ends. Names are drawn as plain text, never as mathematics."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"{path}: a plot's name ends in .png, .svg or .pdf")
     style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}

@@ -1,15 +1,15 @@
-"""What `duetto colocate` reports: first as JSON data, and from that as text."""
+"""The reports of `duetto colocate`, which are built as JSON data and printed from that."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from duetto.cli.chain_options import ratio, times
+from duetto.cli.chain_options import format_gain, ratio
 from duetto.cli.output import print_table, printable, warn
 from duetto.platform.chains.kernels import Network
 from duetto.platform.units import format_duration
-from duetto.policies.colocation.planner import MixPlan, paced_plan
+from duetto.policies.colocation.planner import MixPlan, plan_for_mapping
 
 if TYPE_CHECKING:
     from duetto.colocate import Rate
@@ -26,14 +26,10 @@ def profile_report(networks: Sequence[Network], path: Path) -> dict[str, Any]:
 
 def print_profile(report: Mapping[str, Any]) -> None:
     units = list(dict.fromkeys(unit for network in report["networks"] for unit in network["seconds"]))
-    rows = [
-        [
-            each["name"],
-            each["blocks"],
-            *(format_duration(each["seconds"][u]) if u in each["seconds"] else "-" for u in units),
-        ]
-        for each in report["networks"]
-    ]
+    rows = []
+    for network in report["networks"]:
+        durations = {unit: format_duration(seconds) for unit, seconds in network["seconds"].items()}
+        rows.append([network["name"], network["blocks"], *(durations.get(unit, "-") for unit in units)])
     header = ["network", "blocks", *map(printable, units)]
     print_table(header, rows, right=header[1:])
     print(f"\nWrote {printable(report['mix'])}.")
@@ -41,11 +37,11 @@ def print_profile(report: Mapping[str, Any]) -> None:
 
 def plan_report(plan: MixPlan) -> dict[str, Any]:
     model = plan.objective.model
-    on_gpu = paced_plan(plan.objective, model.on_gpu())
+    on_gpu = plan_for_mapping(plan.objective, model.on_gpu())
     networks = []
     for placement, baseline, network in zip(plan.networks, on_gpu.networks, model.networks, strict=True):
         if placement.starved:
-            warn(f"the optimum leaves nothing for {placement.name!r}, so it gets a trickle; give it a min_throughput")
+            warn(f"the optimum leaves {placement.name!r} nothing, so it runs very slowly; give it a min_throughput")
         networks.append(
             {
                 "name": placement.name,
@@ -60,7 +56,7 @@ def plan_report(plan: MixPlan) -> dict[str, Any]:
             }
         )
     if not plan.meets_floors:
-        warn("this mapping breaks floors")
+        warn("this mapping does not meet every floor")
     return {
         "networks": networks,
         "weighted_throughput": plan.value,
@@ -80,17 +76,18 @@ def print_plan(report: Mapping[str, Any]) -> None:
     header = ["network", "priority", "floor", "per second", "potential", "all on GPU", "potential", "mapping"]
     rows = [
         [
-            *_identity(network),
+            *_first_columns(network),
             *(f"{network['throughput']:.4g}", f"{network['potential']:.2f}"),
             *(f"{network['throughput_on_gpu']:.4g}", f"{network['potential_on_gpu']:.2f}"),
-            _runs(network["units"]),
+            _abbreviated(network["units"]),
         ]
         for network in report["networks"]
     ]
     print_table(header, rows, right=header[1:-1])
     on_gpu = report["on_gpu"]
-    broken = "" if on_gpu["meets_floors"] else ", which breaks floors"
-    print(f"\nWeighted throughput {report['weighted_throughput']:.4g}: {times(on_gpu['gain'])} all on the GPU{broken}.")
+    broken = "" if on_gpu["meets_floors"] else ", which misses a floor"
+    gain = format_gain(on_gpu["gain"])
+    print(f"\nWeighted throughput {report['weighted_throughput']:.4g}: {gain} all on the GPU{broken}.")
     usage = ", ".join(f"{unit} {share:.0%}" for unit, share in report["utilization"].items())
     print(printable(f"Predicted by the {report['model']} model. Units in use: {usage}."))
 
@@ -107,20 +104,20 @@ def print_run(report: Mapping[str, Any]) -> None:
     header = ["network", "priority", "floor", "predicted", "measured", "requests", "mapping", ""]
     rows = [
         [
-            *_identity(network),
+            *_first_columns(network),
             *(f"{network['throughput']:.4g}", f"{network['measured']:.4g}", network["completed"]),
-            *(_runs(network["units"]), "emulated" * network["emulated"]),
+            *(_abbreviated(network["units"]), "emulated" * network["emulated"]),
         ]
         for network in report["networks"]
     ]
     print_table(header, rows, right=header[1:-2])
-    print(f"\nRequests per second since the latest mapping came into force. {report['failed']} failed.")
+    print(f"\nRequests per second since the latest mapping was activated. {report['failed']} failed.")
 
 
-def _identity(network: Mapping[str, Any]) -> list[str]:
+def _first_columns(network: Mapping[str, Any]) -> list[str]:
     return [network["name"], f"{network['priority']:.3g}", f"{network['min_throughput']:.4g}"]
 
 
-def _runs(units: Sequence[str]) -> str:
-    """As in `gpu x3, big x2`."""
+def _abbreviated(units: Sequence[str]) -> str:
+    """Abbreviate a mapping, as in `gpu x3, big x2`."""
     return ", ".join(f"{unit} x{len(list(run))}" for unit, run in itertools.groupby(units))

@@ -1,36 +1,35 @@
-"""What `duetto pipeline` reports: first as JSON data, and from that as text."""
+"""The reports of `duetto pipeline`, which are built as JSON data and printed from that."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from duetto.cli.chain_options import finite, ratio, times
+from duetto.cli.chain_options import finite, format_gain, ratio
 from duetto.cli.output import print_table, printable, warn
-from duetto.platform.chains.kernels import Chain
-from duetto.platform.chains.stages import Plan
+from duetto.platform.chains.kernels import Chain, Formula
+from duetto.platform.chains.pipeline_cost import Plan
 from duetto.platform.errors import InputError
 from duetto.platform.units import format_duration
 
 if TYPE_CHECKING:
-    from duetto.actors.stages.streaming import Result, Switch
+    from duetto.actors.stages.pipeline_runner import Result, Switch
     from duetto.platform.chains.fitting import Accuracy
 
 BASELINES = {"gpu_only": "GPUs only", "fpga_only": "FPGAs only", "static": "static"}
 
 
 def print_fits(chain: Chain, accuracy: Sequence["Accuracy"], path: Path) -> None:
-    formulas = {(kernel.name, model): formula for kernel in chain.kernels for model, formula in kernel.seconds.items()}
+    formulas = {kernel.name: kernel.seconds for kernel in chain.kernels}
     rows = [
         [
             fit.kernel,
             fit.model,
             fit.inputs,
             *("-" if error is None else f"{error:.0%}" for error in (fit.mean_error, fit.worst_error)),
-            " + ".join(f"{size:.2g}*{term}" for term, size in formulas[fit.kernel, fit.model].items()),
+            _formula_text(formulas[fit.kernel][fit.model]),
         ]
         for fit in accuracy
     ]
-    rows = [[*row[:-1], str(row[-1]).replace("*constant", "")] for row in rows]
     print_table(["kernel", "model", "inputs", "error", "worst", "seconds"], rows, right=["inputs", "error", "worst"])
     print(f"\nErrors are on inputs left out of the fit, which takes at least three. Wrote {printable(path)}.")
 
@@ -69,14 +68,14 @@ def print_plan(report: Mapping[str, Any]) -> None:
     print()
     rows = [[report["objective"], *_costs(report), "", ""]]
     for name, other in report["baselines"].items():
-        gains = [times(other["throughput_gain"]), times(other["energy_gain"])] if other else []
+        gains = [format_gain(other["throughput_gain"]), format_gain(other["energy_gain"])] if other else []
         rows.append([BASELINES[name], *([*_costs(other), *gains] if other else ["cannot run", *"-----"])])
     header = ["plan", "period", "items/s", "J/item", "devices", "throughput gain", "energy gain"]
     print_table(header, rows, right=header[1:])
 
 
-class Tally:
-    """A run's results, as they come."""
+class RunSummary:
+    """This counts a run's results as they arrive, and saves them if there is a folder."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -90,7 +89,7 @@ class Tally:
                 raise InputError(f"{folder}: {error.strerror}") from error
 
     def add(self, result: "Result", now: float) -> None:
-        if self._count:  # the clock starts with the first result, when the stages have loaded and filled
+        if self._count:  # Timing starts at the first result, when the stages have loaded and filled.
             self._predicted += result.predicted
         else:
             self._first = now
@@ -136,6 +135,10 @@ def _print_stages(plan: Mapping[str, Any]) -> None:
         devices = f"{stage['count']} x {stage['model']}"
         rows.append([number + 1, devices, format_duration(stage["busy"]), kernels, ", ".join(marks)])
     print_table(["stage", "devices", "busy", "kernels", ""], rows, right=["busy"])
+
+
+def _formula_text(formula: Formula) -> str:
+    return " + ".join(f"{size:.2g}*{term}".removesuffix("*constant") for term, size in formula.items())
 
 
 def _costs(plan: Mapping[str, Any]) -> list[str]:

@@ -1,1 +1,1 @@
-"""Chains of kernels, their files and their costs: what pipelines and co-located networks have in common."""
+"""The data types, files and cost models that pipelines and co-located networks share."""

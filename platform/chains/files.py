@@ -1,4 +1,4 @@
-"""Chain files and mix files."""
+"""Reading and writing chain files and mix files, in YAML or JSON."""
 
 import math
 from collections import Counter
@@ -21,7 +21,7 @@ MAX_KERNELS = 512
 MAX_NETWORKS = 16
 _MAX_DEGREE = 6
 
-_Amount = str | float | dict[str, float] | None  # a number, text with a unit, or a formula
+_Amount = str | float | dict[str, float] | None  # An amount is a number, text with a unit, or a formula.
 
 
 class _KernelEntry(Document, frozen=True):
@@ -63,8 +63,6 @@ class _NetworkEntry(Document, frozen=True, kw_only=True):
 
 
 class MixFile(_Versioned, frozen=True, kw_only=True):
-    """A mix as it is stored."""
-
     networks: Annotated[tuple[_NetworkEntry, ...], Meta(min_length=1, max_length=MAX_NETWORKS)]
 
     @classmethod
@@ -83,12 +81,12 @@ class MixFile(_Versioned, frozen=True, kw_only=True):
         )
         return cls(version=VERSION, networks=tuple(entries))
 
-    def mix(self) -> tuple[Network, ...]:
+    def parsed(self) -> tuple[Network, ...]:
         require_distinct((entry.name for entry in self.networks), "networks")
         return tuple(
             Network(
                 entry.name,
-                tuple(_block(kernel, entry.name) for kernel in entry.kernels),
+                tuple(_parse_block(kernel, entry.name) for kernel in entry.kernels),
                 entry.priority,
                 entry.min_throughput,
                 math.inf if entry.max_throughput is None else entry.max_throughput,
@@ -100,10 +98,9 @@ class MixFile(_Versioned, frozen=True, kw_only=True):
 
 
 def read_chain(path: str | Path) -> Chain:
-    """The chain in a YAML or JSON file."""
     document = read_document(Path(path), _ChainFile)
     try:
-        kernels = tuple(_fitted(entry, f"kernel {entry.name!r}") for entry in document.kernels)
+        kernels = tuple(_parse_kernel(entry, f"kernel {entry.name!r}") for entry in document.kernels)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     return Chain(kernels, document.program, document.typical, document.ranges, document.links)
@@ -113,9 +110,9 @@ def write_chain(chain: Chain, path: str | Path) -> None:
     entries = (
         _KernelEntry(
             kernel.name,
-            {model: _plain(formula) for model, formula in kernel.seconds.items()},
-            _plain(kernel.output_bytes) or None,
-            _plain(kernel.memory) or None,
+            {model: _formula_entry(formula) for model, formula in kernel.seconds.items()},
+            _formula_entry(kernel.output_bytes) or None,
+            _formula_entry(kernel.memory) or None,
             {source: dict(times) for source, times in kernel.transfers.items()},
         )
         for kernel in chain.kernels
@@ -132,10 +129,9 @@ def write_chain(chain: Chain, path: str | Path) -> None:
 
 
 def read_mix(path: str | Path) -> tuple[Network, ...]:
-    """The networks in a YAML or JSON file."""
     document = read_document(Path(path), MixFile)
     try:
-        return document.mix()
+        return document.parsed()
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -150,22 +146,22 @@ def require_distinct(names: Iterable[str], things: str) -> None:
             raise InputError(f"{uses} {things} are named {name!r}")
 
 
-def _fitted(entry: _KernelEntry, owner: str) -> FittedKernel:
+def _parse_kernel(entry: _KernelEntry, owner: str) -> FittedKernel:
     if not entry.seconds:
         raise InputError(f"{owner} has no time; give `seconds` for at least one device model")
     seconds = {}
     for model, amount in entry.seconds.items():
         if amount is None or amount in ("", {}):
             raise InputError(f"{owner}: its time on {model!r} is missing; leave out a model that cannot run it")
-        seconds[model] = _formula(amount, f"{owner}: its time on {model!r}", is_time=True)
-    output_bytes = _formula(entry.output_bytes, f"{owner}: output_bytes", is_time=False)
-    memory = _formula(entry.memory, f"{owner}: memory", is_time=False)
+        seconds[model] = _parse_formula(amount, f"{owner}: its time on {model!r}", is_time=True)
+    output_bytes = _parse_formula(entry.output_bytes, f"{owner}: output_bytes", is_time=False)
+    memory = _parse_formula(entry.memory, f"{owner}: memory", is_time=False)
     return FittedKernel(entry.name, seconds, output_bytes, memory, entry.transfers)
 
 
-def _block(entry: _KernelEntry, network: str) -> Kernel:
+def _parse_block(entry: _KernelEntry, network: str) -> Kernel:
     owner = f"kernel {entry.name!r} of network {network!r}"
-    chain = Chain((_fitted(entry, owner),))
+    chain = Chain((_parse_kernel(entry, owner),))
     if chain.features:
         raise InputError(f"{owner}: a mix takes plain times and sizes, not formulas")
     return structs.replace(chain.at()[0], layers=entry.layers)
@@ -178,7 +174,7 @@ def _block_entry(kernel: Kernel) -> _KernelEntry:
     return _KernelEntry(kernel.name, seconds, next(sizes), next(sizes), transfers, kernel.layers)
 
 
-def _formula(amount: _Amount, subject: str, *, is_time: bool) -> Formula:
+def _parse_formula(amount: _Amount, subject: str, *, is_time: bool) -> Formula:
     if amount is None:
         return {}
     if isinstance(amount, str):
@@ -199,12 +195,12 @@ def _formula(amount: _Amount, subject: str, *, is_time: bool) -> Formula:
     return formula
 
 
-def _plain(formula: Formula) -> _Amount:
+def _formula_entry(formula: Formula) -> _Amount:
     return formula.get(CONSTANT, 0.0) if set(formula) <= {CONSTANT} else dict(formula)
 
 
 class _Dumper(yaml.SafeDumper):
-    """Writes a tuple of plain values, such as a layer, on one line."""
+    """This writes a tuple of plain values, such as a layer, on one line."""
 
     def represent_data(self, data: Any) -> yaml.Node:
         if isinstance(data, tuple | list):

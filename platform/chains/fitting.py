@@ -1,4 +1,4 @@
-"""From timed inputs to formulas, with their error on inputs that they were not fitted to."""
+"""Fitting formulas to measured times, and estimating their error by cross-validation."""
 
 import itertools
 import math
@@ -9,17 +9,17 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
-from duetto.platform.chains.kernels import CONSTANT, Chain, Features, FittedKernel, Formula, factors, value_of
+from duetto.platform.chains.kernels import CONSTANT, Chain, Features, FittedKernel, Formula, evaluate_formula, factors
 from duetto.platform.errors import InputError
 
 MAX_FEATURES = 8
-_MOST_TERMS = 3
-_WORTHWHILE = 0.85  # another term must cut the residual to this share
+_MAX_TERMS = 3
+_RESIDUAL_RATIO = 0.85  # Another term is added only if it cuts the residual to this fraction.
 _FOLDS = 5
 
 
 class Sample(Struct, frozen=True):
-    """One kernel, timed on one device model with one input."""
+    """A sample is one timing of a kernel, on one device model and with one input."""
 
     kernel: str
     model: str
@@ -30,7 +30,7 @@ class Sample(Struct, frozen=True):
 
 
 class Accuracy(Struct, frozen=True):
-    """Relative errors on inputs that were left out of the fit; None if there were too few to leave any out."""
+    """The errors are relative, on inputs left out of the fit. They are None if there were too few inputs."""
 
     kernel: str
     model: str
@@ -40,8 +40,8 @@ class Accuracy(Struct, frozen=True):
 
 
 def fit_formula(inputs: Sequence[Features], values: Sequence[float], degree: int = 3) -> Formula:
-    """A constant and a few products of features, with no negative coefficient, for the least relative error."""
-    from scipy.optimize import nnls  # slow to import, and running a chain needs no fit
+    """Fit a constant and a few products of features, with no negative coefficient, for the least relative error."""
+    from scipy.optimize import nnls  # SciPy is slow to import, and running a chain needs no fit.
 
     targets = np.array(values, dtype=float)
     if not targets.any():
@@ -59,7 +59,7 @@ def fit_formula(inputs: Sequence[Features], values: Sequence[float], degree: int
     columns /= norms
 
     def residual(chosen: list[int]) -> float:
-        # A slight charge for factors, and more for powers, settles near-ties for the term that extrapolates gently.
+        # A small penalty for factors, and a larger one for powers, favours the terms that grow more slowly.
         size = sum(names.count(name) for index in chosen for names in [factors(terms[index])] for name in names)
         return (float(nnls(columns[:, chosen], targets / scale)[1]) + 1e-9) * 1.02**size
 
@@ -67,11 +67,11 @@ def fit_formula(inputs: Sequence[Features], values: Sequence[float], degree: int
         return min(([*chosen, index] for index in range(len(terms)) if index not in chosen), key=residual)
 
     chosen = [0]
-    while len(chosen) <= min(_MOST_TERMS, len(terms) - 1, len(inputs) // 2):
+    while len(chosen) <= min(_MAX_TERMS, len(terms) - 1, len(inputs) // 2):
         wider = extended(chosen)
-        for index in chosen[1:]:  # an earlier choice may have been a compromise between two true terms
+        for index in chosen[1:]:  # An earlier choice may have been a compromise between two true terms.
             wider = extended([other for other in wider if other != index])
-        if residual(wider) > _WORTHWHILE * residual(chosen):
+        if residual(wider) > _RESIDUAL_RATIO * residual(chosen):
             break
         chosen = wider
     weights = nnls(columns[:, chosen], targets / scale)[0]
@@ -83,7 +83,7 @@ def fit_formula(inputs: Sequence[Features], values: Sequence[float], degree: int
 
 
 def held_out_errors(inputs: Sequence[Features], values: Sequence[float]) -> list[float]:
-    """Each value's relative error under a formula, terms and all, that saw no repeat of its input."""
+    """Return each value's relative error under a formula whose terms and weights were fitted without its input."""
     keys = [tuple(sorted(features.items())) for features in inputs]
     fold_of = {key: number % _FOLDS for number, key in enumerate(dict.fromkeys(keys))}
     if len(fold_of) < 3:
@@ -93,7 +93,7 @@ def held_out_errors(inputs: Sequence[Features], values: Sequence[float]) -> list
         kept = [number for number, key in enumerate(keys) if fold_of[key] != fold]
         formula = fit_formula([inputs[number] for number in kept], [values[number] for number in kept])
         errors += [
-            abs(value_of(formula, [features]) / value - 1)
+            abs(evaluate_formula(formula, features) / value - 1)
             for key, features, value in zip(keys, inputs, values, strict=True)
             if fold_of[key] == fold and value > 0
         ]
@@ -101,7 +101,7 @@ def held_out_errors(inputs: Sequence[Features], values: Sequence[float]) -> list
 
 
 def fit_chain(samples: Sequence[Sample]) -> Chain:
-    """A chain of the samples' kernels, in the order in which they first appear."""
+    """Build a chain of the samples' kernels, in the order in which they first appear."""
     kernels = []
     for name, by_model in _grouped(samples).items():
         seconds = {
@@ -121,7 +121,7 @@ def fit_chain(samples: Sequence[Sample]) -> Chain:
     )
 
 
-def accuracy_of(samples: Sequence[Sample]) -> list[Accuracy]:
+def fit_accuracy(samples: Sequence[Sample]) -> list[Accuracy]:
     report = []
     for name, by_model in _grouped(samples).items():
         for model, timed in by_model.items():

@@ -1,8 +1,9 @@
-"""Kernels with known times, chains whose times depend on the input, and mixes of networks."""
+"""Kernels with known costs, chains whose costs depend on the input, and networks for co-location."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
+from statistics import fmean
 from typing import Any
 
 from msgspec import Struct, structs
@@ -12,43 +13,35 @@ from duetto.platform.errors import InputError
 from duetto.platform.topology import Link
 
 CONSTANT = "constant"
-FAR = 2.0
-"""A feature is far outside the profiled range when it is this many times beyond either end."""
+EXTRAPOLATION_LIMIT = 2.0  # A feature gives a warning when it is this many times beyond the profiled range.
 
-Features = Mapping[str, float]
-"""What an input is like: `rows`, `nonzeros`, `width`, `sequence`, `window`, or any names of the user's."""
+Features = Mapping[str, float]  # Features describe an input by numbers, such as `rows` and `width`.
 
-Formula = Mapping[str, float]
-"""A sum of terms, such as `{"constant": 2e-5, "nonzeros*width": 1e-11}`."""
+Formula = Mapping[str, float]  # A formula is a sum of terms, as in {"constant": 2e-5, "nonzeros*width": 1e-11}.
 
 
-@lru_cache(maxsize=4096)  # a stream prices every item
+@lru_cache(maxsize=4096)  # Formulas are evaluated for every item of a stream.
 def factors(term: str) -> tuple[str, ...]:
     return () if term == CONSTANT else tuple(factor.strip() for factor in term.split("*"))
 
 
-def value_of(formula: Formula, inputs: Sequence[Features]) -> float:
-    """The formula's mean over the inputs."""
-    total = 0.0
-    for term, coefficient in formula.items():
-        for features in inputs:
-            total += coefficient * math.prod(map(features.__getitem__, factors(term)))
-    return total / len(inputs)
+def evaluate_formula(formula: Formula, features: Features) -> float:
+    return sum((size * math.prod(map(features.__getitem__, factors(term))) for term, size in formula.items()), 0.0)
 
 
 class Kernel(Struct, frozen=True):
-    """One step of a chain. A device model that is missing from `seconds` cannot run it."""
+    """The costs of one step of a chain. A device model that is missing from `seconds` cannot run it."""
 
     name: str
     seconds: Mapping[str, float]
     output_bytes: float = 0.0
-    memory: float = 0.0  # that it needs on each device that runs it
-    transfers: Mapping[str, Mapping[str, float]] = {}  # measured seconds to move its output, from model to model
+    memory: float = 0.0  # The kernel needs this many bytes on each device that runs it.
+    transfers: Mapping[str, Mapping[str, float]] = {}  # These are measured seconds to move its output between models.
     layers: tuple[Layer, ...] = ()
 
 
 class FittedKernel(Struct, frozen=True):
-    """A kernel whose amounts are formulas of the input's features."""
+    """The kernel's costs are formulas of the input's features."""
 
     name: str
     seconds: Mapping[str, Formula]
@@ -56,24 +49,37 @@ class FittedKernel(Struct, frozen=True):
     memory: Formula = {}
     transfers: Mapping[str, Mapping[str, float]] = {}
 
-    def at(self, inputs: Sequence[Features]) -> Kernel:
-        seconds = {model: value_of(formula, inputs) for model, formula in self.seconds.items()}
-        memory = max(value_of(self.memory, [features]) for features in inputs)
-        return Kernel(self.name, seconds, value_of(self.output_bytes, inputs), memory, self.transfers)
+    def at(self, features: Features) -> Kernel:
+        seconds = {model: evaluate_formula(formula, features) for model, formula in self.seconds.items()}
+        output_bytes, memory = (evaluate_formula(formula, features) for formula in (self.output_bytes, self.memory))
+        return Kernel(self.name, seconds, output_bytes, memory, self.transfers)
+
+
+def mean_costs(items: Collection[Sequence[Kernel]]) -> tuple[Kernel, ...]:
+    """Given one chain's kernels for several items, return each kernel's mean time and output, and its peak memory."""
+    return tuple(
+        structs.replace(
+            costs[0],
+            seconds={model: fmean(each.seconds[model] for each in costs) for model in costs[0].seconds},
+            output_bytes=fmean(each.output_bytes for each in costs),
+            memory=max(each.memory for each in costs),
+        )
+        for costs in zip(*items, strict=True)
+    )
 
 
 class Chain(Struct, frozen=True, dict=True):
-    """The kernels that every item passes through, in order."""
+    """Every item passes through the kernels in order."""
 
     kernels: tuple[FittedKernel, ...]
-    program: str | None = None  # the code that it describes
-    typical: Features = {}  # the input to plan for when none is given
-    ranges: Mapping[str, tuple[float, float]] = {}  # of the features that were profiled
-    links: tuple[Link, ...] = ()  # measured while profiling; the topology's own come first
+    program: str | None = None  # This names the code that the chain describes.
+    typical: Features = {}  # These apply where an input gives no value for a feature.
+    ranges: Mapping[str, tuple[float, float]] = {}  # The features were profiled over these ranges.
+    links: tuple[Link, ...] = ()  # These were measured by profiling. The topology's own links take precedence.
 
     @cached_property
     def features(self) -> list[str]:
-        """The names of the features that its costs depend on."""
+        """List the features that the chain's costs depend on."""
         formulas = (
             formula
             for kernel in self.kernels
@@ -82,35 +88,36 @@ class Chain(Struct, frozen=True, dict=True):
         return sorted({name for formula in formulas for term in formula for name in factors(term)})
 
     def at(self, *inputs: Features) -> tuple[Kernel, ...]:
-        """The kernels' mean costs over these inputs. Features that an input leaves out are the typical ones."""
-        complete = [{**self.typical, **features} for features in inputs or [{}]]
+        """Return the kernels' mean costs over these inputs. A feature that is left out takes its typical value."""
+        if len(inputs) > 1:
+            return mean_costs([self.at(features) for features in inputs])
+        features = {**self.typical, **(inputs[0] if inputs else {})}
         for name in self.features:
-            for features in complete:
-                if name not in features:
-                    raise InputError(f"the chain's times depend on the feature {name!r}, and the input gives none")
-                if not 0 <= features[name] <= 1e18:
-                    raise InputError(f"the feature {name!r} is {features[name]}; it must lie between 0 and 1e18")
-        return tuple(kernel.at(complete) for kernel in self.kernels)
+            if name not in features:
+                raise InputError(f"the chain's times depend on the feature {name!r}, and the input gives none")
+            if not 0 <= features[name] <= 1e18:
+                raise InputError(f"the feature {name!r} is {features[name]}; it must lie between 0 and 1e18")
+        return tuple(kernel.at(features) for kernel in self.kernels)
 
     def extrapolations(self, features: Features) -> dict[str, str]:
-        """A warning for each feature that lies far outside the profiled range."""
+        """Return a warning for each feature that lies far outside the profiled range."""
         return {
             name: f"{name} = {features[name]:,.0f} is far outside the profiled range, {low:,.0f} to {high:,.0f}; "
             "the predicted times may be wrong"
             for name, (low, high) in self.ranges.items()
-            if name in features and not low / FAR <= features[name] <= high * FAR
+            if name in features and not low / EXTRAPOLATION_LIMIT <= features[name] <= high * EXTRAPOLATION_LIMIT
         }
 
 
 class Network(Struct, frozen=True):
-    """A chain of blocks that shares a board with others. Throughputs are per second."""
+    """A network is a chain of kernels, called blocks, that shares a board with others. Throughputs are per second."""
 
     name: str
     kernels: tuple[Kernel, ...]
     priority: float = 1.0
     min_throughput: float = 0.0
-    max_throughput: float = math.inf  # what is asked of it, such as a camera's frame rate
-    source: str | None = None  # where its model comes from
+    max_throughput: float = math.inf  # No more than this is asked of it, as with a camera's frame rate.
+    source: str | None = None  # This names the file or the code that its model is loaded from.
     input_shape: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
@@ -121,5 +128,5 @@ class Network(Struct, frozen=True):
             raise InputError(f"network {self.name!r}: max_throughput must be above 0 and at least min_throughput")
 
     def changed(self, **fields: Any) -> "Network":
-        """A copy with other values, such as another priority."""
+        """Return a validated copy with other values, such as another priority."""
         return Network(**structs.asdict(self) | fields)

@@ -1,1 +1,1 @@
-"""Several networks on one board: cutting and profiling them, estimating their throughput, and mapping them."""
+"""Planning how several networks share one board: estimating their throughput, and searching for the best mapping."""

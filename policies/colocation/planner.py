@@ -1,50 +1,49 @@
-"""From a mix of networks to a mapping and a rate for each."""
+"""Choosing a mapping for a mix of networks, and a request rate for each network."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import numpy as np
 from msgspec import structs
 
-from duetto.platform.chains.devices import Pool
+from duetto.platform.chains.colocation_cost import AnalyticModel, Mappings
+from duetto.platform.chains.devices import DevicePool
 from duetto.platform.chains.kernels import Network
-from duetto.platform.chains.pacing import Floats, pace
-from duetto.platform.chains.sharing import Mappings, SharingModel
+from duetto.platform.chains.rates import Floats, best_rates
 from duetto.platform.errors import InputError
 from duetto.policies.colocation.baselines import genetic_search, greedy_split
 from duetto.policies.colocation.estimator import Estimator
 from duetto.policies.colocation.floors import feasible_mapping
-from duetto.policies.colocation.moves import Budget, Judge
-from duetto.policies.colocation.objective import Objective
-from duetto.policies.colocation.search import TreeSearch
+from duetto.policies.colocation.scoring import Budget, Evaluator, WeightedThroughput
+from duetto.policies.colocation.tree_search import TreeSearch
 
 Method = Literal["tree", "genetic", "greedy", "gpu", "exact"]
-PLANNING = Budget(seconds=1.5, evaluations=150_000)
-REMAPPING = Budget(seconds=0.5, evaluations=50_000)
-_TRICKLE = 0.01  # of the others' throughput above their floors, for networks that would get nothing
+PLAN_BUDGET = Budget(seconds=1.5, evaluations=150_000)
+REMAP_BUDGET = Budget(seconds=0.5, evaluations=50_000)
+_STARVED_SHARE = 0.01  # The others give up this fraction of their throughput above their floors to starved networks.
 
 
 @dataclass(frozen=True)
 class Placement:
-    """One network's part of a plan. Throughputs are per second."""
+    """A placement is one network's part of a plan. Throughputs are per second."""
 
     name: str
-    units: tuple[str, ...]  # the device model of each block
-    throughput: float  # the rate that it is paced to
-    potential: float  # that rate over what it reaches alone on the GPU
+    units: tuple[str, ...]  # Each block runs on the device model given here.
+    throughput: float  # The network is paced to this rate.
+    potential: float  # This is that rate divided by the rate that it reaches alone on the GPU.
     priority: float
-    starved: bool  # the optimum gives it nothing, so it has only a trickle
+    starved: bool  # The optimum gives a starved network nothing, so it has been given a small share instead.
 
 
 @dataclass(frozen=True)
 class MixPlan:
     networks: tuple[Placement, ...]
-    value: float  # the priority-weighted sum of throughputs
+    value: float  # This is the priority-weighted sum of the throughputs.
     utilization: Mapping[str, float]
     meets_floors: bool
-    corrected: bool  # by the estimator
-    objective: Objective
+    corrected: bool  # This says whether the estimator corrected the loads.
+    objective: WeightedThroughput
     mapping: Mappings
     runners_up: Mappings
     evaluations: int = 0
@@ -52,60 +51,54 @@ class MixPlan:
 
 def plan_mix(
     networks: Sequence[Network],
-    pool: Pool,
+    pool: DevicePool,
     estimator: Estimator | None = None,
     *,
     method: Method = "tree",
-    budget: Budget = PLANNING,
+    budget: Budget = PLAN_BUDGET,
     dynamic: bool = False,
     seed: int = 0,
     previous: MixPlan | None = None,
 ) -> MixPlan:
-    """The best mapping that the method finds within the budget. Raises `FloorsError` if none can meet the floors.
+    """Return the best mapping that the method finds within the budget, or raise `FloorsError`.
 
-    With `dynamic`, each priority is multiplied by the network's demand: its time on the GPU over the mix's mean.
+    With `dynamic`, each priority is multiplied by the network's time on the GPU, divided by the mix's mean.
     """
     if method not in get_args(Method):
         raise InputError(f"the method {method!r} is none of {', '.join(get_args(Method))}")
-    model = SharingModel(networks, pool)
+    model = AnalyticModel(networks, pool)
     if dynamic:
-        seconds = 1 / model.alone_on_gpu()
+        seconds = 1 / model.solo_gpu_rates()
         demands = zip(networks, seconds / seconds.mean(), strict=True)
-        model = SharingModel([structs.replace(each, priority=each.priority * share) for each, share in demands], pool)
-    objective = Objective(model, estimator)
-    starts = np.array([model.on_gpu(), greedy_split(model), _carried_over(model, previous)])
+        model = AnalyticModel([structs.replace(each, priority=each.priority * share) for each, share in demands], pool)
+    objective = WeightedThroughput(model, estimator)
+    starts = np.array([model.on_gpu(), greedy_split(model), _previous_mapping(model, previous)])
     feasible = feasible_mapping(objective, starts)[None]
-    judge = Judge(objective, budget)
+    evaluator = Evaluator(objective, budget)
     if method == "tree":
-        TreeSearch(model, judge, seed).run(np.concatenate([feasible, starts]))
+        TreeSearch(model, evaluator, seed).run(np.concatenate([feasible, starts]))
     elif method == "genetic":
-        genetic_search(model, judge, np.concatenate([feasible, starts]), seed)
+        genetic_search(model, evaluator, np.concatenate([feasible, starts]), seed)
     elif method == "exact":
-        from duetto.policies.colocation.exact import best_mapping
+        from duetto.policies.colocation.exact_solver import best_mapping
 
         solved = best_mapping(model, budget.seconds).mapping
-        judge(feasible if solved is None else np.concatenate([feasible, solved[None]]))
+        evaluator(feasible if solved is None else np.concatenate([feasible, solved[None]]))
     else:
-        judge(starts[:1] if method == "gpu" else starts[1:2])
-    best, *others = judge.finalists
-    runners_up = np.array(others, np.intp).reshape(-1, len(best))
-    return paced_plan(objective, _tidied(objective, best), runners_up=runners_up, evaluations=judge.evaluations)
+        evaluator(starts[:1] if method == "gpu" else starts[1:2])
+    best = evaluator.best_mappings
+    plan = plan_for_mapping(objective, _consolidated(objective, best[0]))
+    return replace(plan, runners_up=best[1:], evaluations=evaluator.evaluations)
 
 
-def paced_plan(
-    objective: Objective,
-    mapping: Mappings,
-    loads: Floats | None = None,
-    runners_up: Mappings | None = None,
-    evaluations: int = 0,
-) -> MixPlan:
-    """The mapping with its best rates, for the predicted loads or for measured ones."""
+def plan_for_mapping(objective: WeightedThroughput, mapping: Mappings, loads: Floats | None = None) -> MixPlan:
+    """Give the mapping its best rates, for the predicted loads or for measured ones."""
     model = objective.model
     loads = objective.loads(mapping[None])[0] if loads is None else loads
-    pacing, alone = pace(loads[None], model.demand), model.alone_on_gpu()
-    rates, floors, ceilings = pacing.rates[0], model.demand.floors, model.demand.ceilings
+    solution, alone = best_rates(loads[None], model.targets), model.solo_gpu_rates()
+    rates, floors, ceilings = solution.rates[0], model.targets.floors, model.targets.ceilings
     if (starved := rates < 1e-9 * alone).any():
-        rates = rates - _TRICKLE * np.maximum(rates - floors, 0)
+        rates = rates - _STARVED_SHARE * np.maximum(rates - floors, 0)
         needs = loads @ (alone * starved)
         share = (np.maximum(1 - loads @ rates, 0) / np.maximum(needs, 1e-12))[needs > 0].min(initial=1)
         rates = np.where(starved, np.minimum(share * alone, ceilings), rates)
@@ -122,19 +115,18 @@ def paced_plan(
     )
     return MixPlan(
         placements,
-        float(rates @ model.demand.priorities),
+        float(rates @ model.targets.priorities),
         dict(zip(model.pool.groups, (loads @ rates).tolist(), strict=True)),
         bool((rates >= floors * (1 - 1e-9)).all()),
         objective.corrected,
         objective,
         mapping,
-        np.empty((0, len(mapping)), np.intp) if runners_up is None else runners_up,
-        evaluations,
+        runners_up=np.empty((0, len(mapping)), np.intp),
     )
 
 
-def _tidied(objective: Objective, mapping: Mappings) -> Mappings:
-    """Each network whole on one unit where that loses nothing, since a search leaves what is idle scattered."""
+def _consolidated(objective: WeightedThroughput, mapping: Mappings) -> Mappings:
+    """Put each network on one unit where that loses nothing, because a search leaves idle networks scattered."""
     model = objective.model
     for number in range(len(model.networks)):
         own = model.owner == number
@@ -147,8 +139,8 @@ def _tidied(objective: Objective, mapping: Mappings) -> Mappings:
     return mapping
 
 
-def _carried_over(model: SharingModel, previous: MixPlan | None) -> Mappings:
-    """The networks that stay keep their units, where those are still there."""
+def _previous_mapping(model: AnalyticModel, previous: MixPlan | None) -> Mappings:
+    """Keep the remaining networks on their previous units, where those still exist."""
     mapping, numbers = greedy_split(model), {name: number for number, name in enumerate(model.pool.groups)}
     before = {placement.name: placement.units for placement in previous.networks} if previous else {}
     for network, start in zip(model.networks, model.starts, strict=False):

@@ -1,1 +1,1 @@
-"""Inference pipelines: exact plans, re-planning, profiling and the built-in chains."""
+"""Planning inference pipelines, changing plan as inputs change, and the built-in programs."""

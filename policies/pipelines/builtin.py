@@ -1,4 +1,4 @@
-"""GCN, GIN and a sliding-window transformer. Weights are seeded, not trained, and are made for each input's width."""
+"""The built-in programs: GCN, GIN and a sliding-window transformer, with seeded and untrained weights."""
 
 import functools
 import itertools
@@ -13,30 +13,30 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional
 
+from duetto.platform.chains.graph_files import read_graph
 from duetto.platform.chains.kernels import Features
-from duetto.platform.chains.matrices import read_graph
 from duetto.platform.errors import InputError
-from duetto.policies.pipelines.programs import Program, Step
+from duetto.policies.inference.programs import Program, Step
 
 CLASSES = 8
 HEAD_WIDTH = 32
 _GRAPH_LAYERS = 3
 _TRANSFORMER_LAYERS = 2
-_MOST_NUMBERS = 2**29  # in one tensor of an item that is made up
+_MAX_NUMBERS = 2**29  # No tensor of a generated item may be larger than this.
 _DEFAULTS = {"rows": 2000, "nonzeros": 20_000, "width": 128, "sequence": 1024, "window": 64}
 
 
-class Graph(NamedTuple):
-    """A matrix in compressed rows, and a row of values for each node."""
+class GraphItem(NamedTuple):
+    """The adjacency matrix is in compressed sparse rows, and `values` has a row for each node."""
 
     row_starts: Tensor
     columns: Tensor
     weights: Tensor
     values: Tensor
-    nonzeros: int  # before self-loops were added
+    nonzeros: int  # This count leaves out the self-loops.
 
 
-class Tokens(NamedTuple):
+class SequenceItem(NamedTuple):
     """A token attends to those up to `window` places from it."""
 
     values: Tensor
@@ -44,20 +44,20 @@ class Tokens(NamedTuple):
     projected: Tensor | None = None
 
 
-def graph_item(adjacency: sparse.csr_array, width: int, *, normalised: bool) -> Graph:
-    """The graph with self-loops, scaled by its degrees for a GCN, and with seeded values."""
+def graph_item(adjacency: sparse.csr_array, width: int, *, normalised: bool) -> GraphItem:
+    """Add self-loops and seeded values to the graph. For a GCN, the matrix is normalised by the degrees."""
     matrix = sparse.csr_array(adjacency + sparse.eye_array(adjacency.shape[0]))
     if normalised:
         scale = sparse.diags_array(matrix.sum(axis=1) ** -0.5)
         matrix = sparse.csr_array(scale @ matrix @ scale)
     indices = (torch.from_numpy(part.astype(np.int32)) for part in (matrix.indptr, matrix.indices))
     weights = torch.from_numpy(matrix.data.astype(np.float32))
-    return Graph(next(indices), next(indices), weights, _seeded(0, matrix.shape[0], width), adjacency.nnz)
+    return GraphItem(next(indices), next(indices), weights, _seeded(0, matrix.shape[0], width), adjacency.nnz)
 
 
 def _seeded(seed: int, rows: int, columns: int) -> Tensor:
-    if rows * columns > _MOST_NUMBERS:
-        raise InputError(f"{rows:,} rows of width {columns:,} are more than the limit of {_MOST_NUMBERS:,} numbers")
+    if rows * columns > _MAX_NUMBERS:
+        raise InputError(f"{rows:,} rows of width {columns:,} are more than the limit of {_MAX_NUMBERS:,} numbers")
     return torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed))
 
 
@@ -70,19 +70,19 @@ def _dense(values: Tensor, seed: int, outputs: int) -> Tensor:
     return values @ _weight(seed, values.shape[1], outputs, values.device)
 
 
-def _spmm(graph: Graph) -> Graph:
-    # A weighted sum of rows is this product, and needs none of torch's sparse tensors, which are still in beta.
+def _spmm(graph: GraphItem) -> GraphItem:
+    # `embedding_bag` computes this product without torch's sparse tensors, which are still in beta.
     values = functional.embedding_bag(
         graph.columns, graph.values, graph.row_starts[:-1], mode="sum", per_sample_weights=graph.weights
     )
     return graph._replace(values=values)
 
 
-def _gemm(seed: int, graph: Graph) -> Graph:
+def _gemm(seed: int, graph: GraphItem) -> GraphItem:
     return graph._replace(values=_dense(graph.values, seed, graph.values.shape[1]).relu_())
 
 
-def _classify(graph: Graph) -> Tensor:
+def _classify(graph: GraphItem) -> Tensor:
     return _dense(graph.values, 99, CLASSES)
 
 
@@ -95,12 +95,12 @@ def _graph_steps(dense_layers: int) -> Iterator[Step]:
             yield Step(name, _classify if last else functools.partial(_gemm, 10 * layer + part))
 
 
-def _graph_features(graph: Graph) -> Features:
+def _graph_features(graph: GraphItem) -> Features:
     rows, width = graph.values.shape
     return {"rows": rows, "nonzeros": graph.nonzeros, "width": width}
 
 
-def _make_graph(normalised: bool, path: Path | None, features: Features) -> Graph:
+def _make_graph(normalised: bool, path: Path | None, features: Features) -> GraphItem:
     width = _size(features, "width")
     if path:
         return graph_item(read_graph(path), width, normalised=normalised)
@@ -111,18 +111,18 @@ def _make_graph(normalised: bool, path: Path | None, features: Features) -> Grap
     return graph_item(adjacency, width, normalised=normalised)
 
 
-def _graph_samples(normalised: bool) -> Iterator[Graph]:
+def _graph_samples(normalised: bool) -> Iterator[GraphItem]:
     for rows, degree, width in itertools.product((500, 1500, 4000), (3, 50), (32, 128, 384)):
         yield _make_graph(normalised, None, {"rows": rows, "nonzeros": rows * degree, "width": width})
 
 
-def _project(seed: int, tokens: Tokens) -> Tokens:
+def _project(seed: int, tokens: SequenceItem) -> SequenceItem:
     width = tokens.values.shape[1]
     return tokens._replace(projected=_dense(functional.layer_norm(tokens.values, [width]), seed, 3 * width))
 
 
-def _attend(tokens: Tokens) -> Tokens:
-    """In chunks of one window, each of which sees itself and its neighbours, so the cost is linear in the length."""
+def _attend(tokens: SequenceItem) -> SequenceItem:
+    """Each chunk of one window attends to itself and its neighbours, so the cost is linear in the length."""
     assert tokens.projected is not None
     (length, width), window = tokens.values.shape, min(tokens.window, len(tokens.values))
     padding = -length % window
@@ -134,10 +134,10 @@ def _attend(tokens: Tokens) -> Tokens:
     seeing = places[window:-window].view(-1, window, 1)
     mask = ((seen - seeing).abs() <= window) & (seen >= 0) & (seen < length)
     mixed = functional.scaled_dot_product_attention(queries, keys, values, mask[None])
-    return Tokens(tokens.values + mixed.flatten(1, 2)[:, :length].transpose(0, 1).flatten(1), tokens.window)
+    return SequenceItem(tokens.values + mixed.flatten(1, 2)[:, :length].transpose(0, 1).flatten(1), tokens.window)
 
 
-def _feed_forward(seed: int, tokens: Tokens) -> Tokens:
+def _feed_forward(seed: int, tokens: SequenceItem) -> SequenceItem:
     width = tokens.values.shape[1]
     hidden = functional.gelu(_dense(functional.layer_norm(tokens.values, [width]), seed, 4 * width))
     return tokens._replace(values=tokens.values + _dense(hidden, seed + 1, width))
@@ -150,22 +150,20 @@ def _transformer_steps() -> Iterator[Step]:
         yield Step(f"feed-forward-{layer}", functools.partial(_feed_forward, 10 * layer + 1))
 
 
-def _token_features(tokens: Tokens) -> Features:
+def _token_features(tokens: SequenceItem) -> Features:
     sequence, width = tokens.values.shape
     return {"sequence": sequence, "window": tokens.window, "width": width}
 
 
-def _make_tokens(path: Path | None, features: Features) -> Tokens:
+def _make_tokens(path: Path | None, features: Features) -> SequenceItem:
     if path:
-        raise InputError(
-            "the transformer reads no file; describe its input with --feature sequence=N, window and width"
-        )
+        raise InputError("the transformer reads no file; give --feature sequence=N, window=N and width=N")
     if (width := _size(features, "width")) % HEAD_WIDTH:
         raise InputError(f"the transformer's width is a multiple of {HEAD_WIDTH}, not {width}")
-    return Tokens(_seeded(0, _size(features, "sequence"), width), _size(features, "window"))
+    return SequenceItem(_seeded(0, _size(features, "sequence"), width), _size(features, "window"))
 
 
-def _token_samples() -> Iterator[Tokens]:
+def _token_samples() -> Iterator[SequenceItem]:
     for sequence, window, width in itertools.product((256, 768, 2048), (16, 128), (64, 128, 256)):
         yield _make_tokens(None, {"sequence": sequence, "window": window, "width": width})
 

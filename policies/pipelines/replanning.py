@@ -1,107 +1,100 @@
-"""When to change plan in mid-stream."""
+"""Deciding when a running pipeline should change its plan."""
 
 import math
 from collections import deque
 from collections.abc import Sequence
 
-from duetto.platform.chains.devices import Pool
-from duetto.platform.chains.kernels import Chain, Features, Kernel
-from duetto.platform.chains.stages import Plan, Stage, cost_of
+from duetto.platform.chains.devices import DevicePool
+from duetto.platform.chains.kernels import Kernel, mean_costs
+from duetto.platform.chains.pipeline_cost import Plan, Stage, plan_cost
 from duetto.policies.pipelines.planner import DEFAULT_BALANCE, NoPlanError, Objective, best_plan
 
-WINDOW = 8
-"""The rival plan is the best for this many of the latest items."""
+WINDOW = 8  # The alternative plan is the best for this many of the latest items.
 
-MARGIN = 0.1
-"""A gain of less than this share is within the error of the fitted times, and counts for nothing."""
+MARGIN = 0.1  # A gain of less than this fraction is within the error of the fitted times, and is ignored.
 
-_DRIFT = 0.03  # of any cost, before it is worth planning again
+_DRIFT = 0.03  # The alternative is planned again only once some cost has changed by this fraction.
 
 
 class Replanner:
-    """Keeps count of the time lost to the best rival plan, and switches once that exceeds the cost of switching.
+    """This adds up the time lost to the best alternative plan, and switches once that exceeds the cost of switching.
 
-    So a passing change of input causes no switch. A switch that is undone before it has paid for itself doubles the
-    loss needed for the next, so an input that swings to and fro settles on one plan.
+    A brief change of input therefore causes no switch. A switch that is undone before it has paid for itself doubles
+    the loss needed for the next, so an input that keeps alternating settles on one plan.
     """
 
-    def __init__(
-        self, chain: Chain, pool: Pool, objective: Objective = "throughput", balance: float = DEFAULT_BALANCE
-    ) -> None:
-        self._chain, self._objective, self._balance = chain, objective, balance
-        self._pool = pool
-        self._recent: deque[Features] = deque(maxlen=WINDOW)
+    def __init__(self, pool: DevicePool, objective: Objective = "throughput", balance: float = DEFAULT_BALANCE) -> None:
+        self.pool, self._objective, self._balance = pool, objective, balance
+        self._recent: deque[Sequence[Kernel]] = deque(maxlen=WINDOW)
         self._planned_for: Sequence[Kernel] = ()
         self._since_planning = 0
-        self._rival: tuple[Stage, ...] = ()
-        self._former: tuple[Stage, ...] = ()
-        self._lost = 0.0
-        self._saved = self._owed = 0.0  # by the latest switch
-        self._caution = 1.0
+        self._alternative: tuple[Stage, ...] = ()
+        self._previous: tuple[Stage, ...] = ()
+        self._lost_seconds = 0.0
+        self._saved_seconds = self._last_switch_cost = 0.0  # Both refer to the latest switch.
+        self._backoff = 1.0
         self.stages: tuple[Stage, ...] = ()
-        self.loading_seconds = 0.0  # that the latest switch took, besides draining
+        self.loading_seconds = 0.0  # The latest switch took this long, not counting draining.
 
-    def observe(self, features: Features, kernels: Sequence[Kernel] = ()) -> bool:
-        """Take note of the next item. Returns whether `stages` changed, in which case the item goes the new way.
-
-        `kernels` are the chain at these features, if the caller has them already.
-        """
-        kernels = kernels or self._chain.at(features)
-        current = cost_of(self.stages, kernels, self._pool) if self.stages else None
-        if current is None or math.isinf(current.period):  # as when the item is too large for this plan's memory
-            self._switch(best_plan(kernels, self._pool, self._objective, self._balance).stages, 0.0)
-            self._recent.append(features)
+    def observe(self, kernels: Sequence[Kernel]) -> bool:
+        """Record the next item's costs. Return whether `stages` changed, in which case the item takes the new plan."""
+        current = plan_cost(self.stages, kernels, self.pool) if self.stages else None
+        if current is None or math.isinf(current.period):  # The item may be too large for this plan's memory.
+            self._switch(best_plan(kernels, self.pool, self._objective, self._balance).stages, 0.0)
+            self._recent.append(kernels)
             return True
-        if not self._chain.features:
+        self._recent.append(kernels)
+        self._update_alternative()
+        if self._previous:
+            self._saved_seconds += max(0.0, self._advantage(current, plan_cost(self._previous, kernels, self.pool)))
+        if self._alternative in ((), self.stages):
+            self._lost_seconds = 0.0
             return False
-        self._recent.append(features)
-        self._update_rival()
-        if self._former:
-            self._saved += max(0.0, self._advantage(current, cost_of(self._former, kernels, self._pool)))
-        if self._rival in ((), self.stages):
-            self._lost = 0.0
+        alternative = plan_cost(self._alternative, kernels, self.pool)
+        self._lost_seconds = max(
+            0.0, self._lost_seconds + self._advantage(alternative, current) - MARGIN * current.period
+        )
+        cost = self.switching_cost(current, alternative)
+        if self._lost_seconds <= cost * self._backoff:
             return False
-        rival = cost_of(self._rival, kernels, self._pool)
-        self._lost = max(0.0, self._lost + self._advantage(rival, current) - MARGIN * current.period)
-        cost = self.switching_cost(current, rival)
-        if self._lost <= cost * self._caution:
-            return False
-        self._caution = self._caution * 2 if self._saved < 2 * self._owed else max(1.0, self._caution / 2)
-        self._switch(self._rival, cost)
+        self._backoff = (
+            self._backoff * 2 if self._saved_seconds < 2 * self._last_switch_cost else max(1.0, self._backoff / 2)
+        )
+        self._switch(self._alternative, cost)
         return True
 
-    def use(self, pool: Pool) -> None:
-        """Plan at once for other devices."""
-        stages = best_plan(self._chain.at(*self._recent), pool, self._objective, self._balance).stages
-        self._pool, self._rival, self._planned_for, self.stages = pool, (), (), ()
+    def change_pool(self, pool: DevicePool) -> None:
+        """Switch at once to the best plan for other devices."""
+        stages = best_plan(mean_costs(self._recent), pool, self._objective, self._balance).stages
+        self.pool, self._alternative, self._planned_for, self.stages = pool, (), (), ()
         self._switch(stages, 0.0)
 
     def switching_cost(self, old: Plan, new: Plan) -> float:
-        """Seconds to drain the old stages, load the new ones and give FPGAs their new bitstreams."""
+        """Return the time to drain the old stages, load the new ones and reconfigure their FPGAs."""
         draining = sum(busy * stage.devices for stage, busy in zip(old.stages, old.busy, strict=True))
-        changed = [self._pool.groups[stage.model] for stage in new.stages if stage not in old.stages]
+        changed = [self.pool.groups[stage.model] for stage in new.stages if stage not in old.stages]
         return draining + self.loading_seconds + max((group.reconfiguration for group in changed), default=0.0)
 
     def _switch(self, stages: tuple[Stage, ...], cost: float) -> None:
-        self._former, self.stages = self.stages, stages
-        self._lost, self._saved, self._owed = 0.0, 0.0, cost
+        self._previous, self.stages = self.stages, stages
+        self._lost_seconds, self._saved_seconds, self._last_switch_cost = 0.0, 0.0, cost
 
-    def _update_rival(self) -> None:
+    def _update_alternative(self) -> None:
         self._since_planning += 1
         if self._since_planning < WINDOW // 2:
             return
         self._since_planning = 0
-        kernels = self._chain.at(*self._recent)
-        if self._planned_for and all(map(_alike, kernels, self._planned_for)):
+        kernels = mean_costs(self._recent)
+        if self._planned_for and all(map(_nearly_equal, kernels, self._planned_for)):
             return
         self._planned_for = kernels
         try:
-            self._rival = best_plan(kernels, self._pool, self._objective, self._balance).stages
-        except NoPlanError:  # each item fits somehow, but no one plan holds them all
-            self._rival = ()
+            self._alternative = best_plan(kernels, self.pool, self._objective, self._balance).stages
+        except NoPlanError:  # Each item fits in some plan, but no one plan holds them all.
+            self._alternative = ()
 
     def _advantage(self, plan: Plan, other: Plan) -> float:
-        """What `plan` saves on one item, in seconds of the other's running."""
+        """Return what `plan` saves on one item. A saving in energy is converted to seconds of the other's running."""
         if math.isinf(plan.period) or math.isinf(other.period):
             return -math.inf if math.isinf(plan.period) else math.inf
         in_time = self._objective == "throughput" or not other.energy
@@ -111,6 +104,6 @@ class Replanner:
         return other.period - plan.period if in_time else other.period * (1 - plan.energy / other.energy)
 
 
-def _alike(one: Kernel, other: Kernel) -> bool:
+def _nearly_equal(one: Kernel, other: Kernel) -> bool:
     pairs = [(one.output_bytes, other.output_bytes), *zip(one.seconds.values(), other.seconds.values(), strict=True)]
     return all(math.isclose(first, second, rel_tol=_DRIFT) for first, second in pairs)

@@ -4,6 +4,6 @@ import pytest
 @pytest.fixture(scope="session")
 def board(shared):
     """The simulated Rock Pi of the benchmarks."""
-    from benchmarks.colocation_board import Board
+    from benchmarks.colocation_board import SimulatedBoard
 
-    return Board(shared / "data/profiles")
+    return SimulatedBoard(shared / "data/profiles")

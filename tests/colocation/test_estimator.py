@@ -3,15 +3,16 @@ import pytest
 import torch
 
 from benchmarks.colocation_board import unseen_mixes
+from duetto.platform.chains.colocation_cost import AnalyticModel
 from duetto.platform.chains.layers import descriptors
-from duetto.platform.chains.pacing import FULL
-from duetto.platform.chains.sharing import SharingModel
-from duetto.policies.colocation import estimator, training
+from duetto.platform.chains.rates import MAX_LOAD
+from duetto.policies.colocation import estimator, estimator_training
 from duetto.policies.colocation.baselines import greedy_split
 from duetto.policies.colocation.estimator import CorrectedModel, Estimator
-from duetto.policies.colocation.measurements import Observed, keep, read_measurements
-from duetto.policies.colocation.moves import Budget, Moves
+from duetto.policies.colocation.measurements import MeasuredLoads, append_measurement, read_measurements
+from duetto.policies.colocation.mutations import Mutator
 from duetto.policies.colocation.planner import plan_mix
+from duetto.policies.colocation.scoring import Budget
 
 
 def test_the_tables_and_the_cost_model_agree_with_the_published_figures(board):
@@ -30,23 +31,23 @@ def test_on_the_simulated_board_the_estimator_beats_the_analytic_model_and_the_s
     for mix in unseen_mixes(board, 3):
         plan = plan_mix(mix, board.pool, shipped, budget=Budget(evaluations=4000))
         model = plan.objective.model
-        pacing = board.paced(model, np.array([plan.mapping, greedy_split(model), model.on_gpu()]))
+        solution = board.paced(model, np.array([plan.mapping, greedy_split(model), model.on_gpu()]))
         assert plan.corrected
-        assert pacing.strain[0] <= FULL
-        assert pacing.value[0] > pacing.value[1:].max()
-        picked.append(Observed(model, plan.mapping[None], board.loads(model, plan.mapping[None])))
-    assert training.load_error(shipped, picked) < min(0.1, training.load_error(None, picked))
+        assert solution.floor_load[0] <= MAX_LOAD
+        assert solution.value[0] > solution.value[1:].max()
+        picked.append(MeasuredLoads(model, plan.mapping[None], board.loads(model, plan.mapping[None])))
+    assert estimator_training.load_error(shipped, picked) < min(0.1, estimator_training.load_error(None, picked))
 
 
 def test_the_estimator_never_calls_floors_safe_that_the_analytic_model_breaks(board):
-    model = SharingModel([each.changed(min_throughput=1.5) for each in unseen_mixes(board, 1)[0]], board.pool)
-    mappings = Moves(model, 0).fresh(2000)
+    model = AnalyticModel([each.changed(min_throughput=1.5) for each in unseen_mixes(board, 1)[0]], board.pool)
+    mappings = Mutator(model, 0).random_mappings(2000)
     analytic, corrected = (
-        (each.loads(mappings) @ model.demand.floors).max(axis=1)
+        (each.loads(mappings) @ model.targets.floors).max(axis=1)
         for each in (model, CorrectedModel(model, Estimator.read()))
     )
-    assert ((analytic > FULL) & (analytic < 1.05)).sum() > 10
-    assert (corrected[analytic > FULL] > FULL).all()
+    assert ((analytic > MAX_LOAD) & (analytic < 1.05)).sum() > 10
+    assert (corrected[analytic > MAX_LOAD] > MAX_LOAD).all()
 
 
 def test_the_codes_keep_most_of_what_tells_layers_apart(board):
@@ -60,21 +61,21 @@ def test_the_codes_keep_most_of_what_tells_layers_apart(board):
 
 
 def test_numpy_serves_what_torch_trains(board):
-    shipped, model = Estimator.read(), SharingModel(unseen_mixes(board, 1)[0], board.pool)
-    _, tokens = CorrectedModel(model, shipped).tokens(Moves(model, 0).fresh(4))
+    shipped, model = Estimator.read(), AnalyticModel(unseen_mixes(board, 1)[0], board.pool)
+    _, tokens = CorrectedModel(model, shipped).tokens(Mutator(model, 0).random_mappings(4))
     weights = {name: torch.tensor(array) for name, array in shipped.file.weights.items()}
     in_torch = estimator.log_factors(weights, torch.from_numpy(tokens), torch)
     np.testing.assert_allclose(estimator.log_factors(shipped.file.weights, tokens), in_torch, atol=1e-5)
 
 
 def test_kept_measurements_teach_the_estimator_another_board(board, tmp_path):
-    model = SharingModel(unseen_mixes(board, 1)[0], board.pool)
-    for mapping in Moves(model, 0).fresh(6):
-        keep(tmp_path / "kept.jsonl", model, mapping, 1.6 * model.loads(mapping[None])[0])
+    model = AnalyticModel(unseen_mixes(board, 1)[0], board.pool)
+    for mapping in Mutator(model, 0).random_mappings(6):
+        append_measurement(tmp_path / "kept.jsonl", model, mapping, 1.6 * model.loads(mapping[None])[0])
     with (tmp_path / "kept.jsonl").open("a") as file:
         file.write('{"version": 1, "mix"')
     observed = list(read_measurements(tmp_path / "kept.jsonl"))
-    better, errors = training.improved(Estimator.read(), observed, 60, "six mappings")
+    better, errors = estimator_training.fit_and_validate(Estimator.read(), observed, 60, "six mappings")
     assert errors["analytic"] == pytest.approx(1 - 1 / 1.6)
     assert errors["after"] < errors["before"] / 3
     assert better.file.description.parent.training_data["board"].startswith("simulated")

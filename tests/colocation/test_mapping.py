@@ -5,23 +5,23 @@ import numpy as np
 import pytest
 from scipy.optimize import linprog
 
-from duetto.platform.chains.devices import Pool
+from duetto.platform.chains.colocation_cost import AnalyticModel
+from duetto.platform.chains.devices import DevicePool
 from duetto.platform.chains.kernels import Kernel, Network
-from duetto.platform.chains.pacing import FULL, Demand, pace
-from duetto.platform.chains.sharing import SharingModel
+from duetto.platform.chains.rates import MAX_LOAD, RateTargets, best_rates
 from duetto.platform.errors import InputError
 from duetto.platform.topology import DeviceGroup, Link, Node, Topology
-from duetto.policies.colocation.exact import best_mapping
+from duetto.policies.colocation.exact_solver import best_mapping
 from duetto.policies.colocation.floors import FloorsError
-from duetto.policies.colocation.moves import Budget
 from duetto.policies.colocation.planner import plan_mix
+from duetto.policies.colocation.scoring import Budget
 
 UNITS = (DeviceGroup("cpu", "big"), DeviceGroup("cpu", "little"), DeviceGroup("gpu", "gpu"))
 BUDGET = Budget(evaluations=12_000)
 
 
 def pool_of(units=UNITS, links=()):
-    return Pool.of(Topology((Node("board", devices=units),), links=links))
+    return DevicePool.of(Topology((Node("board", devices=units),), links=links))
 
 
 def whole(name, seconds=0.01, models=("gpu",), **settings):
@@ -58,11 +58,11 @@ def test_pacing_equals_a_general_solver():
         loads[:, 0] += 0.01 * (loads.sum(axis=1) == 0)
         floors = rng.integers(0, 9, networks).astype(float)
         ceilings = np.where(rng.random(networks) < 0.3, floors + rng.integers(0, 9, networks), np.inf)
-        demand = Demand(rng.integers(0, 4, networks).astype(float), floors, ceilings)
-        for load, rates, strain, value in zip(loads, *pace(loads, demand), strict=True):
-            solved = linprog(-demand.priorities, load, np.ones(units), bounds=list(zip(floors, ceilings, strict=True)))
-            assert solved.success == (strain <= FULL)
-            assert (load @ rates <= FULL).all()
+        targets = RateTargets(rng.integers(0, 4, networks).astype(float), floors, ceilings)
+        for load, rates, floor_load, value in zip(loads, *best_rates(loads, targets), strict=True):
+            solved = linprog(-targets.priorities, load, np.ones(units), bounds=list(zip(floors, ceilings, strict=True)))
+            assert solved.success == (floor_load <= MAX_LOAD)
+            assert (load @ rates <= MAX_LOAD).all()
             if solved.success:
                 assert value == pytest.approx(-solved.fun)
 
@@ -81,10 +81,10 @@ def test_the_search_is_within_three_per_cent_of_the_optimum_and_overloads_nothin
     assert plan.value >= 0.97 * best_mapping(plan.objective.model, 120, gap=0.005).bound
     busy = dict.fromkeys(("big", "little", "gpu"), 0.0)
     for network, placement in zip(mix, plan.networks, strict=True):
-        assert network.min_throughput <= placement.throughput <= network.max_throughput * FULL
+        assert network.min_throughput <= placement.throughput <= network.max_throughput * MAX_LOAD
         for kernel, unit in zip(network.kernels, placement.units, strict=True):
             busy[unit] += placement.throughput * kernel.seconds[unit]
-    assert max(busy.values()) <= FULL
+    assert max(busy.values()) <= MAX_LOAD
 
 
 def test_raising_a_priority_does_not_lower_the_throughput():
@@ -140,10 +140,10 @@ def test_dynamic_priorities_follow_demand():
 def test_transfers_contention_and_like_devices_add_to_the_base_model():
     kernels = (Kernel("a", {"big": 0.01}, output_bytes=2e6), Kernel("b", {"gpu": 0.02}))
     units = (DeviceGroup("cpu", "big", contention=0.5), DeviceGroup("gpu", "gpu", count=2))
-    model = SharingModel([Network("n", kernels)], pool_of(units, (Link(("big", "gpu"), 1e9),)))
+    model = AnalyticModel([Network("n", kernels)], pool_of(units, (Link(("big", "gpu"), 1e9),)))
     assert model.loads(np.array([[0, 1]])).ravel() == pytest.approx([0.015, 0.011])
     assert not model.is_base
-    assert SharingModel([Network("n", kernels)], pool_of()).is_base
+    assert AnalyticModel([Network("n", kernels)], pool_of()).is_base
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from duetto import InputError, colocate
-from duetto.policies.colocation.cutting import UncutWarning, cut
-from duetto.policies.colocation.loading import load_model
+from duetto.policies.inference.model_cutting import UncutWarning, cut
+from duetto.policies.inference.model_loading import load_model
 
 
 class Residual(nn.Module):

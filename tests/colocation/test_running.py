@@ -13,8 +13,8 @@ from torch import nn
 
 from duetto import colocate
 from duetto.platform.chains.kernels import Kernel, Network
-from duetto.policies.colocation import zoo
 from duetto.policies.colocation.measurements import read_measurements
+from duetto.policies.inference import builtin_networks
 from tests.support.boards import leases, live_board
 from tests.support.service import eventually
 
@@ -39,8 +39,8 @@ def declared(name, *models, seconds=0.005, **settings):
 
 def test_three_torch_networks_run_together_on_real_cores_and_equal_the_unsplit_models(live, client, tmp_path):
     models = {
-        "squeezenet": zoo.build("squeezenet"),
-        "mobilenet": zoo.build("mobilenet")[:5],
+        "squeezenet": builtin_networks.build("squeezenet"),
+        "mobilenet": builtin_networks.build("mobilenet")[:5],
         "tracker": nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 64), nn.Tanh(), nn.Linear(64, 4)),
     }
     images = torch.randn(4, 1, 3, 32, 32)
@@ -121,7 +121,7 @@ def test_the_command_follows_edits_to_the_mix(live, client, tmp_path):
         try:
             eventually(lambda: leases(client))
             colocate.write_mix([declared("b", "v100", priority=2), declared("c", "v100", min_throughput=50)], mix)
-            eventually(lambda: "c has arrived" in log.read_text())
+            eventually(lambda: "c was added" in log.read_text())
             process.send_signal(signal.SIGINT)
             report = json.loads(process.communicate()[0])
         finally:

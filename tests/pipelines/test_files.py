@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from duetto.platform.chains.files import read_chain, write_chain
-from duetto.platform.chains.fitting import Sample, accuracy_of, fit_chain
-from duetto.platform.chains.matrices import read_graph
-from duetto.platform.chains.tables import read_samples
+from duetto.platform.chains.fitting import Sample, fit_accuracy, fit_chain
+from duetto.platform.chains.graph_files import read_graph
+from duetto.platform.chains.timing_tables import read_samples
 from duetto.platform.errors import InputError
 
 
@@ -67,7 +67,7 @@ def test_a_fit_finds_the_true_terms_through_noise_and_survives_its_file(tmp_path
     chain = fit_chain(samples)
     assert chain.kernels[0].seconds["v100"] == pytest.approx({"constant": 2e-5, "nonzeros*width": 1e-10}, rel=0.1)
     assert chain.kernels[0].output_bytes == {"rows*width": 4}
-    assert 0.005 < accuracy_of(samples)[0].mean_error < 0.06
+    assert 0.005 < fit_accuracy(samples)[0].mean_error < 0.06
     assert list(chain.extrapolations({"rows": 1e6, "nonzeros": 1e6, "width": 64})) == ["rows"]
     write_chain(chain, tmp_path / "chain.yaml")
     assert read_chain(tmp_path / "chain.yaml") == chain
@@ -76,8 +76,8 @@ def test_a_fit_finds_the_true_terms_through_noise_and_survives_its_file(tmp_path
 def test_the_error_is_on_inputs_that_were_not_fitted():
     """Two points fit a line exactly; only leaving one of three out shows that it is no line."""
     samples = [Sample("k", "v100", {"rows": rows}, seconds) for rows, seconds in ((1, 1.0), (2, 2.0), (3, 1.0))]
-    assert accuracy_of(samples)[0].worst_error > 0.4
-    assert accuracy_of(samples[:2] * 5)[0].mean_error is None
+    assert fit_accuracy(samples)[0].worst_error > 0.4
+    assert fit_accuracy(samples[:2] * 5)[0].mean_error is None
 
 
 def test_a_table_reads_alike_from_a_spreadsheet(saved):

@@ -4,17 +4,17 @@ import random
 
 import pytest
 
-from duetto.platform.chains.devices import Pool
+from duetto.platform.chains.devices import DevicePool
 from duetto.platform.chains.kernels import Kernel
-from duetto.platform.chains.stages import Stage, cost_of
+from duetto.platform.chains.pipeline_cost import Stage, plan_cost
 from duetto.platform.errors import InputError
 from duetto.platform.topology import DeviceGroup, Link, Node, Topology
-from duetto.policies.pipelines import search
+from duetto.policies.pipelines import exact_search
 from duetto.policies.pipelines.planner import NoPlanError, best_plan, pareto_front
 
 
 def pool_of(groups, links=()):
-    return Pool.of(Topology((Node("host", devices=tuple(groups)),), links=tuple(links)))
+    return DevicePool.of(Topology((Node("host", devices=tuple(groups)),), links=tuple(links)))
 
 
 def instance(seed):
@@ -103,7 +103,7 @@ def test_plans_equal_exhaustive_search_on_a_thousand_instances():
 
 
 def test_the_front_equals_exhaustive_search_in_small_chunks_too(monkeypatch):
-    monkeypatch.setattr(search, "_CHUNK", 16)
+    monkeypatch.setattr(exact_search, "_CHUNK", 16)
     for seed in range(0, 80, 2):
         kernels, groups, links = instance(seed)
         plans = {(round(period, 9), round(energy, 7), k) for period, energy, k in exhaustive(kernels, groups, links)}
@@ -128,8 +128,8 @@ def test_keeping_one_best_prefix_would_fail():
         Kernel("c", {"fpga": 5.5}),
     ]
     faster, slower = [Stage(0, 1, "fpga", 1), Stage(1, 2, "gpu", 1)], [Stage(0, 1, "gpu", 1), Stage(1, 2, "fpga", 1)]
-    assert cost_of(faster, kernels[:2], pool).period < cost_of(slower, kernels[:2], pool).period
-    assert cost_of([*faster, Stage(2, 3, "fpga", 1)], kernels, pool).period == 15.5
+    assert plan_cost(faster, kernels[:2], pool).period < plan_cost(slower, kernels[:2], pool).period
+    assert plan_cost([*faster, Stage(2, 3, "fpga", 1)], kernels, pool).period == 15.5
     plan = best_plan(kernels, pool)
     assert plan.stages == (*slower, Stage(2, 3, "fpga", 1))
     assert plan.period == pytest.approx(5.6)

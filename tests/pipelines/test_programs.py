@@ -10,9 +10,9 @@ import torch
 from scipy import sparse
 
 from duetto import InputError, pipeline
+from duetto.policies.inference.local_devices import LocalDevice
+from duetto.policies.inference.profiling import MedianTimer, time_program
 from duetto.policies.pipelines import builtin
-from duetto.policies.pipelines.profiling import Stopwatch, time_program
-from duetto.policies.pipelines.units import Unit
 
 
 @pytest.mark.parametrize("normalised", [True, False])
@@ -60,10 +60,8 @@ def test_a_step_that_fails_while_profiling_is_named():
 
 
 def test_an_fpga_step_calls_the_users_kernel_only_on_real_hardware():
-    from duetto.policies.pipelines.units import Unit
-
     step = pipeline.Step("spmm", lambda value: "reference", fpga=lambda value, number: f"card {number}")
-    card, stand_in = (Unit("u280", "fpga", (0,), number=2, emulated=emulated) for emulated in (False, True))
+    card, stand_in = (LocalDevice("u280", "fpga", (0,), number=2, emulated=emulated) for emulated in (False, True))
     assert (card.prepare(step)(None), card.runs(step)) == ("card 2", True)
     assert (stand_in.prepare(step)(None), stand_in.runs(step)) == ("reference", False)
     assert not card.runs(pipeline.Step("gemm", abs))
@@ -72,6 +70,6 @@ def test_an_fpga_step_calls_the_users_kernel_only_on_real_hardware():
 @pytest.mark.parametrize(("kind", "ticks"), [("cpu", [3, 1, 3]), ("fpga", [2, 1, 2])])
 def test_the_callers_copies_count_only_where_they_take_the_stages_cores(kind, ticks):
     program = pipeline.Program([pipeline.Step(name, abs, lambda value, _: value) for name in "abc"])
-    unit = Unit("unit", kind, tuple(os.sched_getaffinity(0)), torch.get_num_threads())
-    timings = time_program(program, [1], [unit], Stopwatch(1, itertools.count().__next__))
-    assert [sample.seconds for sample in timings.samples] == ticks
+    unit = LocalDevice("unit", kind, tuple(os.sched_getaffinity(0)), torch.get_num_threads())
+    samples, _ = time_program(program, [1], [unit], MedianTimer(1, itertools.count().__next__))
+    assert [sample.seconds for sample in samples] == ticks

@@ -1,6 +1,6 @@
 import random
 
-from duetto.platform.chains.devices import Pool
+from duetto.platform.chains.devices import DevicePool
 from duetto.platform.chains.kernels import Chain, FittedKernel
 from duetto.platform.topology import DeviceGroup, Link, Node, Topology
 from duetto.policies.pipelines.replanning import Replanner
@@ -15,9 +15,9 @@ KERNELS = (
 
 def switches(inputs, reconfiguration=0.0, memory=None):
     groups = (DeviceGroup("gpu", "gpu"), DeviceGroup("fpga", "fpga", reconfiguration=reconfiguration, memory=memory))
-    pool = Pool.of(Topology((Node("host", devices=groups),), links=(Link(("gpu", "fpga"), 1e9),)))
-    replanner = Replanner(Chain(KERNELS), pool)
-    return [index for index, features in enumerate(inputs) if replanner.observe(features)][1:]
+    pool = DevicePool.of(Topology((Node("host", devices=groups),), links=(Link(("gpu", "fpga"), 1e9),)))
+    replanner = Replanner(pool)
+    return [index for index, features in enumerate(inputs) if replanner.observe(Chain(KERNELS).at(features))][1:]
 
 
 def test_a_lasting_shift_is_followed_once_it_has_paid_for_the_switch():

@@ -12,7 +12,7 @@ import pytest
 from scipy import sparse
 
 from duetto import DuettoError
-from duetto.actors.stages import hatches
+from duetto.actors.stages import sockets
 from duetto.pipeline import Chain, OutOfRangeWarning, Pipeline, Program, Step, load_program
 from duetto.platform.chains.kernels import FittedKernel
 from tests.support.boards import CPU_OF, leases, live_board
@@ -54,7 +54,7 @@ def test_a_gcn_on_cora_runs_in_two_stages_and_equals_the_unsplit_model(client, s
 
 
 def test_stages_that_cannot_reach_the_callers_memory_get_arrays_through_ray(client, monkeypatch):
-    monkeypatch.setattr(hatches, "is_near", lambda _: False)
+    monkeypatch.setattr(sockets, "is_near", lambda _: False)
     items = [np.full(100_000, index) for index in range(5)]
     steps = {"double": lambda values: values * 2, "negate": lambda values: -values}
     with Pipeline(steps, even_chain(steps, ["first", "second"]), client=client) as pipeline:
@@ -123,14 +123,14 @@ def test_a_device_that_goes_to_another_job_is_planned_around(client):
     steps = [Step("a", lambda number: number + 1), Step("b", lambda number: number * 2)]
     with Pipeline(steps, even_chain("ab", ["v100", "u280"]), patience=3, client=client) as pipeline:
         assert [result.value for result in pipeline.map([0, 1])] == [2, 4]
-        rival = client.submit(["sleep", "600"], gpus=1, cpus=0.1)
+        other_job = client.submit(["sleep", "600"], gpus=1, cpus=0.1)
         client.cancel([job.id for job in leases(client) if job.allocation[0].model == "v100"])
-        eventually(lambda: client.status(rival).state == "running")
+        eventually(lambda: client.status(other_job).state == "running")
         assert [result.value for result in pipeline.map(range(10))] == [2 * (number + 1) for number in range(10)]
         assert [stage.model for stage in pipeline.switches[-1].plan.stages] == ["u280"]
     with pytest.raises(DuettoError, match="no v100 came free within 0 s"):
         Pipeline(steps, even_chain("ab", ["v100"]), patience=0, client=client).__enter__()
-    client.cancel(rival)
+    client.cancel(other_job)
 
 
 def test_the_command_marks_emulation_and_its_leases_die_with_it(live, client, tmp_path):

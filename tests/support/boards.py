@@ -4,7 +4,7 @@ import os
 import socket
 from contextlib import contextmanager
 
-from duetto.actors.stages.leases import SharedRay
+from duetto.actors.stages.leases import SharedRayConnection
 from tests.support.service import Service
 
 CPU_OF = {"first": min(os.sched_getaffinity(0)), "second": max(os.sched_getaffinity(0))}
@@ -30,7 +30,7 @@ def live_board(folder):
     with (
         Service(folder, "--topology", folder / "board.yaml", env={"CUDA_VISIBLE_DEVICES": ""}) as service,
         service.client() as client,
-        SharedRay.joined(client),
+        SharedRayConnection.joined(client),
     ):
         yield service, client
 

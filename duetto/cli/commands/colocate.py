@@ -1,12 +1,12 @@
 """`duetto colocate`: profile, map and run several networks on one board."""
 
-from enum import StrEnum
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from duetto.cli.chain_options import PatienceOption, PlotOption, RepeatsOption, asides_on_stderr, one_number_each
+from duetto.cli.chain_options import PatienceOption, PlotOption, RepeatsOption, one_number_each, stdout_to_stderr
 from duetto.cli.options import TopologyOption
 from duetto.cli.output import JsonFlag, print_json, printable, progress_bar
 from duetto.platform.errors import InputError
@@ -14,24 +14,15 @@ from duetto.platform.units import parse_duration
 
 if TYPE_CHECKING:
     from duetto.platform.chains.kernels import Network
-    from duetto.policies.colocation.moves import Budget
+    from duetto.policies.colocation.scoring import Budget
 
 PANEL = "Workflows and models"
 app = typer.Typer(help="Run several networks on one board, by priority, with none starved.")
 
-
-class Method(StrEnum):
-    tree = "tree"
-    genetic = "genetic"
-    greedy = "greedy"
-    gpu = "gpu"
-    exact = "exact"
-
-
 MixArgument = Annotated[Path, typer.Argument(metavar="MIX", help="A mix file, written by hand or by profile.")]
 PriorityOption = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A network's priority.")]
-FloorOption = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A network's least requests a second.")]
-DynamicOption = Annotated[bool, typer.Option("--dynamic", help="Multiply each priority by the network's demand.")]
+FloorOption = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A network's minimum throughput.")]
+DynamicOption = Annotated[bool, typer.Option("--dynamic", help="Multiply each priority by the network's GPU time.")]
 NodeOption = Annotated[str | None, typer.Option(help="The board. Default: the first node that can run the mix.")]
 BudgetOption = Annotated[str | None, typer.Option(help="How long to search. Default: up to 1.5s.")]
 EstimatorOption = Annotated[str, typer.Option(help="shipped, none, or a file from `duetto colocate train`.")]
@@ -56,9 +47,7 @@ def profile(
     allow_pickle: PickleOption = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Cut each model into blocks, describe their layers, and time them on each of this machine's units."""
-    from msgspec import structs
-
+    """Cut each model into blocks, record their layers, and time them on each of this machine's devices."""
     from duetto.cli import colocate_output
     from duetto.platform.chains.files import MAX_NETWORKS, require_distinct, write_mix
 
@@ -71,14 +60,14 @@ def profile(
     require_distinct(names, "networks")
     if len(names) > MAX_NETWORKS:
         raise InputError(f"{len(names)} networks are more than the limit of {MAX_NETWORKS}")
-    with asides_on_stderr(), progress_bar("Profiling", len(sources)) as progress:
+    with stdout_to_stderr(), progress_bar("Profiling", len(sources)) as progress:
         for done, (name, source) in enumerate(sources, 1):
             from duetto import colocate
-            from duetto.policies.colocation.loading import load_model
+            from duetto.policies.inference.model_loading import load_model
 
             model, example = load_model(source, shapes[name], allow_pickle=allow_pickle)
             network = colocate.profile(name, model, example, topology=topology or "local", repeats=repeats)
-            networks.append(structs.replace(network, source=source))
+            networks.append(network.changed(source=source))
             progress(done)
     write_mix(_overridden(networks, priority, floor), output)
     report = colocate_output.profile_report(networks, output)
@@ -94,26 +83,28 @@ def plan(
     floor: FloorOption = None,
     dynamic: DynamicOption = False,
     budget: BudgetOption = None,
-    method: Annotated[Method, typer.Option(help="The tree search, or one of its baselines.")] = Method.tree,
+    method: Annotated[
+        Literal["tree", "genetic", "greedy", "gpu", "exact"],
+        typer.Option(help="The tree search, or one of its baselines."),
+    ] = "tree",
     estimator: EstimatorOption = "shipped",
-    seed: Annotated[int, typer.Option(min=0, help="Of the search's random choices.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The seed of the search's random choices.")] = 0,
     plot: PlotOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Map each block to a unit, for the greatest priority-weighted throughput that meets every floor."""
     from duetto.cli import colocate_output
-    from duetto.platform.chains.devices import Pool
+    from duetto.platform.chains.colocation_cost import board_pool
     from duetto.platform.chains.files import read_mix
-    from duetto.platform.chains.sharing import board_of
     from duetto.platform.formats.topologies import load_topology
     from duetto.policies.colocation.estimator import Estimator
     from duetto.policies.colocation.planner import plan_mix
 
-    networks, machines = _overridden(list(read_mix(mix)), priority, floor), load_topology(topology or "local")
-    pool = Pool.of(machines, node=board_of(networks, machines, node))
+    networks = _overridden(read_mix(mix), priority, floor)
+    _, pool = board_pool(networks, load_topology(topology or "local"), node)
     learnt = Estimator.read(path) if (path := _estimator_path(estimator)) else None
-    with asides_on_stderr():
-        best = plan_mix(networks, pool, learnt, method=method.value, budget=_budget(budget), dynamic=dynamic, seed=seed)
+    with stdout_to_stderr():
+        best = plan_mix(networks, pool, learnt, method=method, budget=_budget(budget), dynamic=dynamic, seed=seed)
     report = colocate_output.plan_report(best)
     if plot:
         from duetto.cli.chain_plots import plot_mapping
@@ -126,10 +117,8 @@ def plan(
 def run(
     mix: MixArgument,
     duration: Annotated[str, typer.Option(help="How long to keep every network busy.")] = "10s",
-    trial: Annotated[
-        str, typer.Option(help="How long to measure each of the best three mappings first; 0s skips.")
-    ] = "2s",
-    watch: Annotated[bool, typer.Option("--watch", help="Follow edits to the mix file, and re-map.")] = False,
+    trial: Annotated[str, typer.Option(help="How long to try each of the best three mappings first; 0s skips.")] = "2s",
+    watch: Annotated[bool, typer.Option("--watch", help="Plan again when the mix file is edited.")] = False,
     node: NodeOption = None,
     priority: PriorityOption = None,
     floor: FloorOption = None,
@@ -140,17 +129,17 @@ def run(
     patience: PatienceOption = "60s",
     as_json: JsonFlag = False,
 ) -> None:
-    """Run the mix on units leased from the live queue, and compare predicted with measured throughput.
+    """Run the mix on units leased from the queue, and compare predicted with measured throughput.
 
     A network with no source is emulated. Exits with 1 if any request fails.
     """
     from duetto import colocate
     from duetto.cli import colocate_output
-    from duetto.cli.colocate_load import Load
+    from duetto.cli.colocate_load_generator import LoadGenerator
 
     seconds, trial_seconds = parse_duration(duration), parse_duration(trial)
-    with asides_on_stderr():
-        load = Load(mix, lambda: _overridden(list(colocate.read_mix(mix)), priority, floor), allow_pickle)
+    with stdout_to_stderr():
+        load = LoadGenerator(mix, lambda: _overridden(colocate.read_mix(mix), priority, floor), allow_pickle)
         with (
             colocate.Colocation(
                 list(load.networks.values()),
@@ -161,12 +150,12 @@ def run(
                 estimator=_estimator_path(estimator),
                 patience=parse_duration(patience),
             ) as running,
-            load.on(running),
+            load.started(running),
         ):
             if trial_seconds:
                 running.settle(trial_seconds)
             with progress_bar("Running", seconds) as progress:
-                load.keep_up(seconds, progress, watch=watch)
+                load.run_for(seconds, progress, watch=watch)
             report = colocate_output.run_report(running.plan, running.rates())
     report["failed"] = load.failed
     print_json(report) if as_json else colocate_output.print_run(report)
@@ -176,12 +165,12 @@ def run(
 
 @app.command()
 def train(
-    output: Annotated[Path, typer.Option("--output", "-o", help="The estimator file to write.")] = Path(
-        "estimator.safetensors"
-    ),
-    measurements: Annotated[Path | None, typer.Option(help="Default: those that runs have kept.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("estimator.safetensors"),
+    measurements: Annotated[
+        Path | None, typer.Option(help="Default: those that `duetto colocate run` has saved.")
+    ] = None,
     estimator: Annotated[str, typer.Option(help="Start from shipped, or from a file.")] = "shipped",
-    steps: Annotated[int, typer.Option(min=1, help="Of gradient descent.")] = 200,
+    steps: Annotated[int, typer.Option(min=1, help="The number of steps of gradient descent.")] = 200,
     as_json: JsonFlag = False,
 ) -> None:
     """Fit the estimator to what `duetto colocate run` has measured on this board."""
@@ -194,9 +183,10 @@ def train(
         raise InputError(f"{path} has {len(observed)} measured mappings of described networks; training needs two")
     start = Estimator.read(_estimator_path(estimator) or estimator)
 
-    from duetto.policies.colocation.training import improved
+    from duetto.policies.colocation.estimator_training import fit_and_validate
 
-    better, errors = improved(start, observed, steps, f"{len(observed)} mappings measured by duetto colocate run")
+    data = f"{len(observed)} mappings measured by duetto colocate run"
+    better, errors = fit_and_validate(start, observed, steps, data)
     write_policy_file(output, better.file)
     if as_json:
         print_json({"estimator": str(output), "mappings": len(observed), "errors": errors})
@@ -227,17 +217,18 @@ def _shapes(words: list[str], names: list[str]) -> dict[str, tuple[int, ...]]:
 
 
 def _imported(path: Path) -> list["Network"]:
-    from duetto.platform.chains.layer_tables import RockPi, is_rock_pi, read_layer_table
+    from duetto.platform.chains.rock_pi_tables import RockPiTables, is_rock_pi
+    from duetto.platform.chains.timing_tables import read_layer_table
 
     if not is_rock_pi(path):
         return read_layer_table(path)
-    from duetto.policies.colocation.describing import with_zoo_layers
+    from duetto.policies.inference.layer_tracing import with_builtin_layers
 
-    return [with_zoo_layers(network) for network in RockPi(path).networks()]
+    return [with_builtin_layers(network) for network in RockPiTables(path).networks()]
 
 
-def _overridden(networks: list["Network"], priorities: list[str] | None, floors: list[str] | None) -> list["Network"]:
-    by_name = {network.name: network for network in networks}
+def _overridden(mix: Iterable["Network"], priorities: list[str] | None, floors: list[str] | None) -> list["Network"]:
+    by_name = {network.name: network for network in mix}
     for option, field, words in (("--priority", "priority", priorities), ("--floor", "min_throughput", floors)):
         for name, number in one_number_each(words, option).items():
             if name not in by_name:
@@ -247,13 +238,13 @@ def _overridden(networks: list["Network"], priorities: list[str] | None, floors:
 
 
 def _budget(duration: str | None) -> "Budget":
-    from duetto.policies.colocation.moves import Budget
-    from duetto.policies.colocation.planner import PLANNING
+    from duetto.policies.colocation.planner import PLAN_BUDGET
+    from duetto.policies.colocation.scoring import Budget
 
-    return Budget(seconds=max(parse_duration(duration), 1e-6)) if duration else PLANNING
+    return Budget(seconds=max(parse_duration(duration), 1e-6)) if duration else PLAN_BUDGET
 
 
 def _estimator_path(word: str) -> Path | None:
-    from duetto.policies.colocation.estimator import SHIPPED
+    from duetto.policies.colocation.estimator import SHIPPED_ESTIMATOR
 
-    return {"shipped": SHIPPED, "none": None}.get(word, Path(word))
+    return {"shipped": SHIPPED_ESTIMATOR, "none": None}.get(word, Path(word))

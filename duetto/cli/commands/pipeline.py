@@ -3,34 +3,29 @@
 import itertools
 import time
 from collections.abc import Iterator
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from duetto.cli import chain_options
-from duetto.cli.chain_options import PatienceOption, PlotOption, RepeatsOption, asides_on_stderr, one_number_each
+from duetto.cli.chain_options import PatienceOption, PlotOption, RepeatsOption, one_number_each, stdout_to_stderr
 from duetto.cli.options import TopologyOption
 from duetto.cli.output import JsonFlag, print_json, progress_bar, warn
 from duetto.platform.errors import InputError
 from duetto.platform.units import parse_duration
 
 if TYPE_CHECKING:
-    from duetto.policies.pipelines.programs import Program
+    from duetto.policies.inference.programs import Program
 
 PANEL = "Workflows and models"
 app = typer.Typer(help="Split a model between GPUs, FPGAs and cores, and run it.")
 
-
-class Objective(StrEnum):
-    throughput = "throughput"
-    energy = "energy"
-    balanced = "balanced"
-
-
 ChainArgument = Annotated[Path, typer.Argument(metavar="CHAIN", help="A chain file, written by hand or by profile.")]
-ObjectiveOption = Annotated[Objective, typer.Option(help="balanced: least energy at --balance of the best throughput.")]
+ObjectiveOption = Annotated[
+    Literal["throughput", "energy", "balanced"],
+    typer.Option(help="balanced: least energy at --balance of the best throughput."),
+]
 BalanceOption = Annotated[float, typer.Option(help="The share of the best throughput that balanced keeps.")]
 DevicesOption = Annotated[list[str] | None, typer.Option(metavar="MODEL=N", help="Use at most N of a model.")]
 InputsOption = Annotated[list[Path] | None, typer.Option("--input", "-i", help="A Matrix Market file or edge list.")]
@@ -58,21 +53,21 @@ def profile(
 
     from duetto.cli import pipeline_output
     from duetto.platform.chains.files import write_chain
-    from duetto.platform.chains.fitting import accuracy_of, fit_chain
-    from duetto.platform.chains.tables import read_samples
+    from duetto.platform.chains.fitting import fit_accuracy, fit_chain
+    from duetto.platform.chains.timing_tables import read_samples
 
     imported = [sample for path in table or () for sample in read_samples(path)]
     if program:
         from duetto import pipeline
 
-        with asides_on_stderr(), progress_bar("Profiling", None) as progress:
+        with stdout_to_stderr(), progress_bar("Profiling", None) as progress:
             code = pipeline.load_program(program)
             items = _items(code, inputs, feature, {}) if inputs or feature else None
             chain, accuracy = pipeline.profile(
                 code, items, topology=topology or "local", imported=imported, repeats=repeats, progress=progress
             )
     elif imported:
-        chain, accuracy = fit_chain(imported), accuracy_of(imported)
+        chain, accuracy = fit_chain(imported), fit_accuracy(imported)
     else:
         raise InputError("name a program to time, or give a --table of times")
     write_chain(structs.replace(chain, program=program), output)
@@ -86,11 +81,9 @@ def profile(
 def plan(
     chain_file: ChainArgument,
     topology: TopologyOption = None,
-    objective: ObjectiveOption = Objective.throughput,
+    objective: ObjectiveOption = "throughput",
     balance: BalanceOption = 0.7,
-    graph: Annotated[
-        Path | None, typer.Option("--input", "-i", help="Plan for this graph's rows and nonzeros.")
-    ] = None,
+    graph: Annotated[Path | None, typer.Option("--input", "-i", help="Plan for the size of this graph.")] = None,
     feature: FeaturesOption = None,
     devices: DevicesOption = None,
     plot: PlotOption = None,
@@ -98,36 +91,33 @@ def plan(
 ) -> None:
     """Find the optimal stages, and compare them with simpler plans. --plot draws the Pareto front."""
     from duetto.cli import pipeline_output
-    from duetto.platform.chains.devices import Pool, listed
+    from duetto.platform.chains.devices import DevicePool, quoted
     from duetto.platform.chains.files import read_chain
     from duetto.platform.formats.topologies import load_topology
     from duetto.policies.pipelines import planner
 
     chain = read_chain(chain_file)
-    pool = Pool.of(load_topology(topology or "local"), _limits(devices), chain.links)
+    pool = DevicePool.of(load_topology(topology or "local"), _limits(devices), chain.links)
     features = one_number_each(feature, "--feature")
     known = sorted({*chain.features, *chain.typical})
     if unknown := features.keys() - known:
-        raise InputError(f"the chain has no feature {listed(sorted(unknown))}; it has {listed(known)}")
+        raise InputError(f"the chain has no feature {quoted(sorted(unknown))}; it has {quoted(known)}")
     if graph:
-        from duetto.platform.chains.matrices import read_graph
-
         if {"rows", "nonzeros"}.isdisjoint(known):
             raise InputError("the chain's times depend on neither rows nor nonzeros, so --input would change nothing")
-        matrix = read_graph(graph)
-        features = {"rows": matrix.shape[0], "nonzeros": matrix.nnz, **features}
+        features = _graph_features(graph) | features
     for warning in chain.extrapolations(features).values():
         warn(warning)
     kernels = chain.at(features)
-    best = planner.best_plan(kernels, pool, objective.value, balance)
-    others = planner.baselines(chain, kernels, pool, objective.value, balance)
+    best = planner.best_plan(kernels, pool, objective, balance)
+    others = planner.baselines(chain, kernels, pool, objective, balance)
     report = pipeline_output.plan_report(chain, best, others)
-    report |= {"objective": objective.value, "features": {**chain.typical, **features}}
+    report |= {"objective": objective, "features": {**chain.typical, **features}}
     if plot:
         from duetto.cli.chain_plots import plot_front
 
         front = planner.pareto_front(kernels, pool)
-        plot_front(front, {objective.value: best, **others}, plot)
+        plot_front(front, {objective: best, **others}, plot)
         report["front"] = [pipeline_output.plan_data(chain, each) for each in front]
     print_json(report) if as_json else pipeline_output.print_plan(report)
 
@@ -138,7 +128,7 @@ def run(
     inputs: InputsOption = None,
     feature: FeaturesOption = None,
     items: Annotated[int, typer.Option(min=1, help="How many times to send each input, one input after another.")] = 50,
-    objective: ObjectiveOption = Objective.throughput,
+    objective: ObjectiveOption = "throughput",
     balance: BalanceOption = 0.7,
     devices: DevicesOption = None,
     program: Annotated[str | None, typer.Option(help="The code to run, if not what the chain file names.")] = None,
@@ -147,7 +137,7 @@ def run(
     patience: PatienceOption = "60s",
     as_json: JsonFlag = False,
 ) -> None:
-    """Run inputs through the chain, on devices leased from the live queue. Exits with 1 if any item fails.
+    """Run inputs through the chain, on devices leased from the queue. Exits with 1 if any item fails.
 
     A chain with no program is emulated: its stages only take the time that it gives.
     """
@@ -155,7 +145,7 @@ def run(
     from duetto.cli import pipeline_output
 
     chain = pipeline.read_chain(chain_file)
-    with asides_on_stderr():
+    with stdout_to_stderr():
         if name := program or chain.program:
             code = pipeline.load_program(name)
         else:
@@ -164,15 +154,15 @@ def run(
         distinct = list(_items(code, inputs, feature, dict(chain.typical)))
         stream = (item for item in distinct for _ in range(items))
         settings: dict[str, Any] = {"balance": balance, "buffer": buffer, "patience": parse_duration(patience)}
-        tally = pipeline_output.Tally(output)
+        summary = pipeline_output.RunSummary(output)
         with (
-            pipeline.Pipeline(code, chain, objective=objective.value, devices=_limits(devices), **settings) as running,
+            pipeline.Pipeline(code, chain, objective=objective, devices=_limits(devices), **settings) as running,
             progress_bar("Running", len(distinct) * items) as progress,
         ):
             for result in running.map(stream):
-                tally.add(result, time.perf_counter())
+                summary.add(result, time.perf_counter())
                 progress(result.index + 1)
-    report = tally.report(chain, running.switches)
+    report = summary.report(chain, running.switches)
     print_json(report) if as_json else pipeline_output.print_run(report)
     if report["failed"]:
         raise typer.Exit(1)
@@ -196,10 +186,14 @@ def _items(
 
 
 def _features_only(path: Path | None, features: Any) -> dict[str, float]:
-    from duetto.platform.chains.matrices import read_graph
+    return {**features, **(_graph_features(path) if path else {})}
 
-    matrix = read_graph(path) if path else None
-    return {**features, **({} if matrix is None else {"rows": matrix.shape[0], "nonzeros": matrix.nnz})}
+
+def _graph_features(path: Path) -> dict[str, float]:
+    from duetto.platform.chains.graph_files import read_graph
+
+    matrix = read_graph(path)
+    return {"rows": matrix.shape[0], "nonzeros": matrix.nnz}
 
 
 def _limits(words: list[str] | None) -> dict[str, int]:
