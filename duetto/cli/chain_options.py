@@ -43,6 +43,12 @@ def one_number_each(words: Iterable[str] | None, option: str) -> dict[str, float
     return {name: values[0] for name, values in numbers.items()}
 
 
+def files_named_by(source: str | None) -> list[str]:
+    """List the files that a model or program may be read from, given `FILE`, `file.py:name` or `module:name`."""
+    module = (source or "").rpartition(":")[0]
+    return [source or "", module, module.replace(".", "/") + ".py"]
+
+
 def finite(number: float) -> float | None:
     """JSON has no infinity."""
     return number if math.isfinite(number) else None

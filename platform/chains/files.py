@@ -13,6 +13,7 @@ from duetto.platform.chains.kernels import CONSTANT, Chain, FittedKernel, Formul
 from duetto.platform.chains.layers import Layer, Shape
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data, read_document
+from duetto.platform.formats.outputs import output_file
 from duetto.platform.topology import Document, Link, Name, NonNegative
 from duetto.platform.units import parse_duration, parse_size
 
@@ -212,7 +213,5 @@ class _Dumper(yaml.SafeDumper):
 
 def _write(document: Document, path: Path) -> None:
     text = yaml.dump(as_plain_data(document), Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
+    with output_file(path) as file:
+        file.write(text)

@@ -47,3 +47,20 @@ def test_a_table_of_layers_becomes_a_mix(duetto, files, tmp_path):
     report = json.loads(duetto("colocate", "profile", "--table", table, "-o", files[0], "--json").stdout)
     assert report["networks"] == [{"name": "n", "blocks": 2, "seconds": {"gpu": pytest.approx(0.007)}}]
     assert "gpu x2" in duetto("colocate", "plan", *files).stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("model.pt2", "profile detector=model.pt2 -o model.pt2"),
+        ("mine.py", "profile mine.py:network -o mine.py"),
+        ("Transfers.csv", "profile --table Layers.csv -o Transfers.csv"),
+        ("mix.svg", "plan mix.svg --plot mix.svg"),
+        ("loads.jsonl", "train --measurements loads.jsonl -o loads.jsonl"),
+        ("estimator.safetensors", "train --estimator estimator.safetensors"),
+    ],
+)
+def test_no_output_replaces_an_input(duetto, tmp_path, name, words):
+    (tmp_path / name).write_text("precious")
+    assert "is an input of this command" in duetto("colocate", *words.split(), cwd=tmp_path, status=2).stderr
+    assert (tmp_path / name).read_text() == "precious"

@@ -3,7 +3,6 @@ import pytest
 import torch
 
 from benchmarks.colocation_board import unseen_mixes
-from duetto.platform.chains.colocation_cost import AnalyticModel
 from duetto.platform.chains.layers import descriptors
 from duetto.platform.chains.rates import MAX_LOAD
 from duetto.policies.colocation import estimator, estimator_training
@@ -39,8 +38,8 @@ def test_on_the_simulated_board_the_estimator_beats_the_analytic_model_and_the_s
     assert estimator_training.load_error(shipped, picked) < min(0.1, estimator_training.load_error(None, picked))
 
 
-def test_the_estimator_never_calls_floors_safe_that_the_analytic_model_breaks(board):
-    model = AnalyticModel([each.changed(min_throughput=1.5) for each in unseen_mixes(board, 1)[0]], board.pool)
+def test_the_estimator_never_calls_floors_safe_that_the_analytic_model_breaks(builtin_mix):
+    model = builtin_mix
     mappings = Mutator(model, 0).random_mappings(2000)
     analytic, corrected = (
         (each.loads(mappings) @ model.targets.floors).max(axis=1)
@@ -50,26 +49,24 @@ def test_the_estimator_never_calls_floors_safe_that_the_analytic_model_breaks(bo
     assert (corrected[analytic > MAX_LOAD] > MAX_LOAD).all()
 
 
-def test_the_codes_keep_most_of_what_tells_layers_apart(board):
+def test_the_codes_keep_most_of_what_tells_layers_apart(builtin_mix):
     weights = Estimator.read().file.weights
-    numbers = descriptors(
-        [layer for each in board.networks.values() for block in each.kernels for layer in block.layers]
-    )
+    numbers = descriptors([layer for block in builtin_mix.blocks for layer in block.layers])
     codes = estimator.nearest_codes(weights, estimator.perceptron(weights, "encoder", numbers))
     assert codes.shape[1] == 16
     assert ((estimator.perceptron(weights, "decoder", codes) - numbers) ** 2).mean() < 0.1 * numbers.var(axis=0).mean()
 
 
-def test_numpy_serves_what_torch_trains(board):
-    shipped, model = Estimator.read(), AnalyticModel(unseen_mixes(board, 1)[0], board.pool)
+def test_numpy_serves_what_torch_trains(builtin_mix):
+    shipped, model = Estimator.read(), builtin_mix
     _, tokens = CorrectedModel(model, shipped).tokens(Mutator(model, 0).random_mappings(4))
     weights = {name: torch.tensor(array) for name, array in shipped.file.weights.items()}
     in_torch = estimator.log_factors(weights, torch.from_numpy(tokens), torch)
     np.testing.assert_allclose(estimator.log_factors(shipped.file.weights, tokens), in_torch, atol=1e-5)
 
 
-def test_kept_measurements_teach_the_estimator_another_board(board, tmp_path):
-    model = AnalyticModel(unseen_mixes(board, 1)[0], board.pool)
+def test_kept_measurements_teach_the_estimator_another_board(builtin_mix, tmp_path):
+    model = builtin_mix
     for mapping in Mutator(model, 0).random_mappings(6):
         append_measurement(tmp_path / "kept.jsonl", model, mapping, 1.6 * model.loads(mapping[None])[0])
     with (tmp_path / "kept.jsonl").open("a") as file:

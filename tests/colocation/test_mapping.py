@@ -50,11 +50,11 @@ def random_mix(seed, networks, blocks):
     ]
 
 
-def test_pacing_equals_a_general_solver():
+def test_the_best_rates_equal_a_general_solver():
     rng = np.random.default_rng(0)
     for _ in range(12):
         units, networks = rng.integers(1, 5), rng.integers(1, 7)
-        loads = rng.integers(0, 4, (10, units, networks)) / 50  # coarse, for ties and degenerate corners
+        loads = rng.integers(0, 4, (10, units, networks)) / 50  # Coarse numbers give ties and degenerate corners.
         loads[:, 0] += 0.01 * (loads.sum(axis=1) == 0)
         floors = rng.integers(0, 9, networks).astype(float)
         ceilings = np.where(rng.random(networks) < 0.3, floors + rng.integers(0, 9, networks), np.inf)
@@ -102,7 +102,7 @@ def test_a_spent_budget_still_gives_a_mapping_that_meets_the_floors():
     assert plan.evaluations < 10
 
 
-def test_clashing_floors_are_named_with_the_nearest_that_hold():
+def test_conflicting_floors_are_named_with_the_nearest_that_hold():
     mix = [
         whole("a", min_throughput=60),
         whole("idle", models=["big"], min_throughput=5),
@@ -137,7 +137,7 @@ def test_dynamic_priorities_follow_demand():
     assert [placement.priority for placement in plan.networks] == pytest.approx([0.5, 3])
 
 
-def test_transfers_contention_and_like_devices_add_to_the_base_model():
+def test_transfers_contention_and_several_devices_add_to_the_base_model():
     kernels = (Kernel("a", {"big": 0.01}, output_bytes=2e6), Kernel("b", {"gpu": 0.02}))
     units = (DeviceGroup("cpu", "big", contention=0.5), DeviceGroup("gpu", "gpu", count=2))
     model = AnalyticModel([Network("n", kernels)], pool_of(units, (Link(("big", "gpu"), 1e9),)))
@@ -155,7 +155,7 @@ def test_a_network_that_cannot_be_planned_is_named(network, cause):
         plan_mix([network], pool_of())
 
 
-def test_with_estimated_loads_a_network_is_not_made_to_depend_on_the_sliver_that_floors_leave():
+def test_with_estimated_loads_a_network_is_not_made_to_depend_on_the_little_that_floors_leave():
     """On paper `lead` is faster with its last block on `big`, but 5% more load from `steady` would halve its rate."""
     units = (DeviceGroup("cpu", "big", contention=1e-6), DeviceGroup("gpu", "gpu"))
     lead = Network("lead", (Kernel("a", {"gpu": 0.01}), Kernel("b", {"gpu": 0.002, "big": 0.001})))

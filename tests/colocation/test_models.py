@@ -27,7 +27,7 @@ class Residual(nn.Module):
         return {"scores": self.head(mixed.mean((2, 3)))}
 
 
-class Moody(nn.Module):
+class DataDependent(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 2)
@@ -58,7 +58,7 @@ def exported(tmp_path_factory):
 
 def through(blocks, value):
     for block in blocks:
-        value = pickle.loads(pickle.dumps(block.function))(value)  # as a stage receives it
+        value = pickle.loads(pickle.dumps(block.function))(value)  # A stage receives it this way.
     return value
 
 
@@ -82,9 +82,9 @@ def test_a_profile_describes_the_layers_and_survives_its_file(tmp_path):
 
 
 def test_a_model_that_cannot_be_cut_runs_whole_and_says_so():
-    model = Moody()
-    with pytest.warns(UncutWarning, match="moody cannot be cut, and runs whole"):
-        [block] = cut(model, torch.ones(2), "moody")
+    model = DataDependent()
+    with pytest.warns(UncutWarning, match="branching cannot be cut, and runs whole"):
+        [block] = cut(model, torch.ones(2), "branching")
     assert block.function is model
 
 

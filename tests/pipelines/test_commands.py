@@ -39,3 +39,21 @@ def test_imported_times_give_a_plan_that_follows_the_input(duetto, tmp_path):
 def test_a_misspelt_feature_is_refused(duetto):
     result = duetto("pipeline", "plan", EXAMPLES / "gcn.yaml", "-t", EXAMPLES / "host.yaml", "-f", "nnz=5", status=2)
     assert "no feature 'nnz'; it has 'nonzeros', 'rows'" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("times.csv", "profile --table times.csv -o times.csv"),
+        ("graph.txt", "profile gcn -i graph.txt -o graph.txt"),
+        ("mine.py", "profile mine:program -o mine.py"),
+        ("host.yaml", "profile gcn -t host.yaml -o host.yaml"),
+        ("chain.svg", "plan chain.svg --plot ./chain.svg"),
+        ("1.npz", "run chain.yaml -i 1.npz --items 2 -o ."),
+    ],
+)
+def test_no_output_replaces_an_input(duetto, tmp_path, name, words):
+    (tmp_path / "chain.yaml").write_text("kernels: [{name: a, seconds: {v100: 1}}]")
+    (tmp_path / name).write_text("1 2\n")
+    assert "is an input of this command" in duetto("pipeline", *words.split(), cwd=tmp_path, status=2).stderr
+    assert (tmp_path / name).read_text() == "1 2\n"

@@ -1,5 +1,6 @@
 import gzip
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from duetto.platform.chains.fitting import Sample, fit_accuracy, fit_chain
 from duetto.platform.chains.graph_files import read_graph
 from duetto.platform.chains.timing_tables import read_samples
 from duetto.platform.errors import InputError
+
+SAMPLES = Path(__file__).with_name("samples")
 
 
 @pytest.fixture
@@ -80,6 +83,12 @@ def test_the_error_is_on_inputs_that_were_not_fitted():
     assert fit_accuracy(samples[:2] * 5)[0].mean_error is None
 
 
+def test_the_sample_table_gives_its_kernels_in_order():
+    spmm, gemm = fit_chain(read_samples(SAMPLES / "times.csv")).at({"rows": 3000})
+    assert (spmm.name, spmm.seconds["v100"], spmm.output_bytes) == ("spmm", pytest.approx(0.0065), 768_000)
+    assert (gemm.name, gemm.seconds) == ("gemm", pytest.approx({"v100": 0.0015}))
+
+
 def test_a_table_reads_alike_from_a_spreadsheet(saved):
     clean = read_samples(saved("kernel,model,seconds,rows\nspmm,v100,0.25,1000\n"))
     assert clean == [Sample("spmm", "v100", {"rows": 1000}, 0.25)]
@@ -117,6 +126,13 @@ def test_one_graph_in_many_spellings(saved, content):
 def test_a_bad_graph_is_refused(saved, content, cause):
     with pytest.raises(InputError, match=cause):
         read_graph(saved(content))
+
+
+@pytest.mark.parametrize(
+    ("name", "degrees"), [("citations.txt", [3, 3, 2, 3, 2, 2, 3, 1, 1]), ("mesh.mtx", [2, 3, 3, 2])]
+)
+def test_the_sample_graphs_count_each_edge_once_in_each_direction(name, degrees):
+    assert read_graph(SAMPLES / name).sum(axis=1).tolist() == degrees
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def test_a_lasting_shift_is_followed_once_it_has_paid_for_the_switch():
     inputs = [SPARSE] * 50 + [DENSE] * 300
     [cheap], [dear] = switches(inputs), switches(inputs, reconfiguration=3.0)
     assert 50 < cheap < 65
-    assert dear - cheap in range(120, 130)  # 3 s, at 30 ms an item less the margin of 6 ms
+    assert dear - cheap in range(120, 130)  # Each item repays 30 ms of the 3 s, less a margin of 6 ms.
 
 
 def test_a_burst_that_cannot_pay_for_a_switch_causes_none():

@@ -1,11 +1,14 @@
 """Pipelines on a real service and real Ray. The GPU and the FPGA are emulated; the two CPU units are real."""
 
+import gc
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from duetto import DuettoError
 from duetto.actors.stages import sockets
 from duetto.pipeline import Chain, OutOfRangeWarning, Pipeline, Program, Step, load_program
 from duetto.platform.chains.kernels import FittedKernel
-from tests.support.boards import CPU_OF, leases, live_board
+from tests.support.boards import CPU_OF, NeedsFile, leases, live_board
 from tests.support.service import eventually
 
 
@@ -35,11 +38,13 @@ def even_chain(names, models, seconds=0.002):
     return Chain(tuple(FittedKernel(name, {model: {"constant": seconds} for model in models}) for name in names))
 
 
-def test_a_gcn_on_cora_runs_in_two_stages_and_equals_the_unsplit_model(client, shared):
+def test_a_gcn_runs_in_two_stages_and_equals_the_unsplit_model(client):
     import torch
 
     gcn = load_program("gcn")
-    items = [gcn.make(shared / "data/matrices/cora.cites", {"width": width}) for width in (16, 32, 64, 32)]
+    items = [
+        gcn.make(Path(__file__).with_name("samples") / "citations.txt", {"width": width}) for width in (16, 32, 64, 32)
+    ]
     with Pipeline(gcn, even_chain([step.name for step in gcn.steps], ["first", "second"]), client=client) as pipeline:
         assert sorted(job.allocation[0].model for job in leases(client)) == ["first", "second"]
         results = list(pipeline.map(items))
@@ -49,12 +54,12 @@ def test_a_gcn_on_cora_runs_in_two_stages_and_equals_the_unsplit_model(client, s
     for result, value in zip(results, items, strict=True):
         for step in gcn.steps:
             value = step.function(value)
-        assert value.shape == (2708, 8)
+        assert value.shape == (9, 8)
         torch.testing.assert_close(result.value, value)
 
 
 def test_stages_that_cannot_reach_the_callers_memory_get_arrays_through_ray(client, monkeypatch):
-    monkeypatch.setattr(sockets, "is_near", lambda _: False)
+    monkeypatch.setattr(sockets, "is_reachable", lambda _: False)
     items = [np.full(100_000, index) for index in range(5)]
     steps = {"double": lambda values: values * 2, "negate": lambda values: -values}
     with Pipeline(steps, even_chain(steps, ["first", "second"]), client=client) as pipeline:
@@ -104,7 +109,7 @@ def test_items_survive_errors_a_killed_stage_and_an_item_that_kills(client):
     chain = even_chain(["head", "tail"], ["first", "second"])
     with Pipeline({"head": head, "tail": tail}, chain, buffer=1, client=client) as pipeline:
         for result in pipeline.map(source()):
-            assert len(read) - len(results) <= 2 * 2 + 1  # a buffer and a busy item for each device, and this one
+            assert len(read) - len(results) <= 2 * 2 + 1  # Each device has two, and one is being read.
             results.append(result)
             if result.index == 8:
                 os.kill(result.value[1], signal.SIGKILL)
@@ -131,6 +136,48 @@ def test_a_device_that_goes_to_another_job_is_planned_around(client):
     with pytest.raises(DuettoError, match="no v100 came free within 0 s"):
         Pipeline(steps, even_chain("ab", ["v100"]), patience=0, client=client).__enter__()
     client.cancel(other_job)
+
+
+def test_an_item_whose_step_another_stream_has_unloaded_takes_the_new_plan(client, monkeypatch):
+    """The large items make the stages swap devices while the small item is between them."""
+
+    def delayed_call(address, buffer, request):
+        reply = call_stage(address, buffer, request)
+        if not paused.is_set():
+            paused.set()
+            switched.wait()
+        return reply
+
+    kernels = (
+        FittedKernel("head", {"first": {"size": 0.01}, "second": {"constant": 0.02}}),
+        FittedKernel("tail", {"first": {"constant": 0.02}, "second": {"size": 0.01}}),
+    )
+    program = Program({"head": lambda size: size + 1, "tail": lambda size: -size}, lambda size: {"size": size})
+    call_stage, paused, switched = sockets.call_stage, threading.Event(), threading.Event()
+    monkeypatch.setattr(sockets, "call_stage", delayed_call)
+    with Pipeline(program, Chain(kernels), client=client) as pipeline, ThreadPoolExecutor() as executor:
+        small = executor.submit(list, pipeline.map([1]))
+        try:
+            assert paused.wait(60)
+            assert [result.value for result in pipeline.map([100] * 8)] == [-101] * 8
+        finally:
+            switched.set()
+        assert [(result.value, result.error) for result in small.result()] == [(-2, None)]
+    assert [switch.plan.stages[0].model for switch in pipeline.switches] == ["first", "second"]
+
+
+def test_a_replacement_stage_that_cannot_load_its_code_gives_its_device_back(client, tmp_path, request):
+    gc.disable()  # The lease must end without waiting for the actor's handle to be collected.
+    request.addfinalizer(gc.enable)
+    (permit := tmp_path / "permit").touch()
+    steps = {"a": NeedsFile(permit, lambda _: os.getpid())}
+    with Pipeline(steps, even_chain("a", ["v100"]), client=client) as pipeline:
+        [result] = pipeline.map([None])
+        permit.unlink()
+        os.kill(result.value, signal.SIGKILL)
+        with pytest.raises(DuettoError, match="a device was lost"):
+            list(pipeline.map([None]))
+        eventually(lambda: not leases(client))
 
 
 def test_the_command_marks_emulation_and_its_leases_die_with_it(live, client, tmp_path):

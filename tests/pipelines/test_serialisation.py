@@ -1,4 +1,4 @@
-"""Items come through a hand-over whole."""
+"""Items survive serialisation unchanged."""
 
 import numpy as np
 import pytest

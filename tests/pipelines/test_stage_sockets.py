@@ -1,4 +1,4 @@
-"""Items cross between processes on trays, through hatches."""
+"""Items pass between processes in shared buffers, which are sent through the stages' sockets."""
 
 import os
 import time
@@ -17,7 +17,7 @@ def reverse(buffer, request):
     if request == "fork and die":
         if not os.fork():
             time.sleep(0.1)
-            while deserialise(buffer.read()):  # until the test says so
+            while deserialise(buffer.read()):  # The child lives until the test empties the buffer.
                 time.sleep(0.01)
         os._exit(1)
     buffer.write(serialise(deserialise(buffer.read())[::-1]))
@@ -26,7 +26,7 @@ def reverse(buffer, request):
 
 def serve(addresses):
     server = sockets.StageSocket()
-    addresses.write(server.address)
+    addresses.put(server.address)
     server.serve(reverse)
 
 
@@ -47,13 +47,13 @@ def buffer():
         yield buffer
 
 
-def test_another_process_replaces_what_is_on_a_tray(address, buffer):
+def test_another_process_replaces_what_is_in_a_buffer(address, buffer):
     arrays = [np.random.default_rng(0).integers(256, size=size, dtype=np.uint8) for size in (5, 0, 3_000_000, 70)]
     assert sockets.is_reachable(address)
-    for laid in (arrays, arrays * 3, arrays[:1], [], [np.arange(3)] * 5000):
-        buffer.write(serialise(laid))
+    for sent in (arrays, arrays * 3, arrays[:1], [], [np.arange(3)] * 5000):
+        buffer.write(serialise(sent))
         assert sockets.call_stage(address, buffer, "x" * 500_000) == "x" * 500_000
-        assert [each.tobytes() for each in deserialise(buffer.read())] == [each.tobytes() for each in laid[::-1]]
+        assert [each.tobytes() for each in deserialise(buffer.read())] == [each.tobytes() for each in sent[::-1]]
 
 
 def test_a_stage_is_seen_to_die_although_its_child_lives_on(address, buffer):
@@ -63,7 +63,7 @@ def test_a_stage_is_seen_to_die_although_its_child_lives_on(address, buffer):
     buffer.write(serialise([]))
 
 
-def test_a_caller_does_not_use_another_users_hatch(address, buffer, monkeypatch):
+def test_a_caller_does_not_use_another_users_socket(address, buffer, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     assert not sockets.is_reachable(address)
     with pytest.raises(ConnectionError, match="another Unix user"):
@@ -80,7 +80,7 @@ def test_a_stage_does_not_serve_another_user(buffer, monkeypatch, request):
     assert deserialise(buffer.read()) == [1, 2]
 
 
-def test_a_tray_is_used_again_unless_a_late_stage_may_write_on_it():
+def test_a_buffer_is_used_again_unless_a_late_stage_may_write_to_it():
     with closing(SharedBufferPool()) as buffers:
         with buffers.borrow() as first:
             first.write(serialise("first"))

@@ -37,3 +37,13 @@ def live_board(folder):
 
 def leases(client):
     return list(client.jobs(tag="lease", states=["pending", "running"]))
+
+
+class NeedsFile:
+    """A step's function that a stage can load only while the file exists."""
+
+    def __init__(self, path, function):
+        self.path, self.function = path, function
+
+    def __reduce__(self):
+        return lambda path, function: path.stat() and function, (self.path, self.function)

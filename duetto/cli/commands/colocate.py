@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from duetto.cli import chain_options
 from duetto.cli.chain_options import PatienceOption, PlotOption, RepeatsOption, one_number_each, stdout_to_stderr
 from duetto.cli.options import TopologyOption
 from duetto.cli.output import JsonFlag, print_json, printable, progress_bar
 from duetto.platform.errors import InputError
+from duetto.platform.formats.outputs import check_outputs
 from duetto.platform.units import parse_duration
 
 if TYPE_CHECKING:
@@ -54,6 +56,9 @@ def profile(
     if not models and not table:
         raise InputError("name a model to profile, or give a --table of times")
     sources = [_named_source(word) for word in models or ()]
+    tables = [path for given in table or () for path in (given, given.parent / "Transfers.csv")]
+    code = [path for _, source in sources for path in chain_options.files_named_by(source)]
+    check_outputs([output], [*code, *tables, topology])
     shapes = _shapes(shape or [], [name for name, _ in sources])
     networks = [network for path in table or () for network in _imported(path)]
     names = [*(network.name for network in networks), *(name for name, _ in sources)]
@@ -100,6 +105,7 @@ def plan(
     from duetto.policies.colocation.estimator import Estimator
     from duetto.policies.colocation.planner import plan_mix
 
+    check_outputs([plot], [mix, topology, _estimator_path(estimator)])
     networks = _overridden(read_mix(mix), priority, floor)
     _, pool = board_pool(networks, load_topology(topology or "local"), node)
     learnt = Estimator.read(path) if (path := _estimator_path(estimator)) else None
@@ -179,6 +185,7 @@ def train(
     from duetto.policies.files import write_policy_file
 
     path = measurements or default_path()
+    check_outputs([output], [path, _estimator_path(estimator)])
     if len(observed := list(read_measurements(path))) < 2:
         raise InputError(f"{path} has {len(observed)} measured mappings of described networks; training needs two")
     start = Estimator.read(_estimator_path(estimator) or estimator)

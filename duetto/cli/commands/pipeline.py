@@ -13,6 +13,7 @@ from duetto.cli.chain_options import PatienceOption, PlotOption, RepeatsOption, 
 from duetto.cli.options import TopologyOption
 from duetto.cli.output import JsonFlag, print_json, progress_bar, warn
 from duetto.platform.errors import InputError
+from duetto.platform.formats.outputs import check_outputs
 from duetto.platform.units import parse_duration
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def profile(
     from duetto.platform.chains.fitting import fit_accuracy, fit_chain
     from duetto.platform.chains.timing_tables import read_samples
 
+    check_outputs([output], [*chain_options.files_named_by(program), *(inputs or ()), *(table or ()), topology])
     imported = [sample for path in table or () for sample in read_samples(path)]
     if program:
         from duetto import pipeline
@@ -96,6 +98,7 @@ def plan(
     from duetto.platform.formats.topologies import load_topology
     from duetto.policies.pipelines import planner
 
+    check_outputs([plot], [chain_file, topology, graph])
     chain = read_chain(chain_file)
     pool = DevicePool.of(load_topology(topology or "local"), _limits(devices), chain.links)
     features = one_number_each(feature, "--feature")
@@ -154,6 +157,9 @@ def run(
         distinct = list(_items(code, inputs, feature, dict(chain.typical)))
         stream = (item for item in distinct for _ in range(items))
         settings: dict[str, Any] = {"balance": balance, "buffer": buffer, "patience": parse_duration(patience)}
+        for path in output.glob("*.npz") if output else ():
+            if path.stem.isdecimal() and int(path.stem) < len(distinct) * items:
+                check_outputs([path], [chain_file, *(inputs or ())])
         summary = pipeline_output.RunSummary(output)
         with (
             pipeline.Pipeline(code, chain, objective=objective, devices=_limits(devices), **settings) as running,
