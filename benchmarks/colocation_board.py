@@ -24,6 +24,7 @@ from duetto.platform.chains.kernels import Network
 from duetto.platform.chains.layers import memory_share
 from duetto.platform.chains.rates import Floats, RateSolution, best_rates
 from duetto.platform.chains.rock_pi_tables import ROCK_PI_UNITS, RockPiTables
+from duetto.platform.hardware import Links, by_model
 from duetto.platform.topology import DeviceGroup
 
 SUBSTITUTE_UNITS = {"big": ("3A021JEHN02756", "big"), "little": ("3A021JEHN02756", "little"), "gpu": ("jetson", "cuda")}
@@ -46,9 +47,9 @@ class SimulatedBoard:
             unit: _slowdowns(profiles / "better-together", *source) for unit, source in SUBSTITUTE_UNITS.items()
         }
         groups = [DeviceGroup("cpu", "big", cores=2), DeviceGroup("cpu", "little", cores=4), DeviceGroup("gpu", "gpu")]
-        self.base_pool = DevicePool({group.model: group for group in groups}, {})
+        self.base_pool = DevicePool(by_model(groups), Links())
         told = [structs.replace(group, contention=round(self.slowdowns[group.model]["mean"], 2)) for group in groups]
-        self.pool = DevicePool({group.model: group for group in told}, {})
+        self.pool = DevicePool(by_model(told), Links())
 
     def loads(self, model: AnalyticModel, mappings: Mappings) -> Floats:
         """Return the true loads, by iterating between rates and contention until they agree."""
@@ -120,7 +121,7 @@ def unseen_mixes(board: SimulatedBoard, count: int = 60) -> list[list[Network]]:
 
 def _evaluations(tables: RockPiTables, folder: Path) -> Iterator[dict[str, object]]:
     """Yield each measured mapping with the cost model's prediction. Its layers ran one after another."""
-    pool = DevicePool({unit: DeviceGroup("cpu", unit) for unit in ROCK_PI_UNITS.values()}, {})
+    pool = DevicePool({unit: DeviceGroup("cpu", unit) for unit in ROCK_PI_UNITS.values()}, Links())
     for path in sorted(folder.glob("Evaluations_*.csv")):
         for graph, order, levels, total in (
             pl.read_csv(path).select("graph", "order", "freq", "total_time").drop_nulls().rows()

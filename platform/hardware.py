@@ -86,7 +86,8 @@ class Links:
     """The links between models of device, and the network between nodes. Of two equal links, the later one counts."""
 
     def __init__(self, links: Iterable[Link] = (), bandwidth: float | None = None) -> None:
-        self._direct = {frozenset(link.between): Route(float(link.latency), 1 / link.bandwidth) for link in links}
+        self.described = tuple(links)
+        self._direct = {frozenset(one.between): Route(float(one.latency), 1 / one.bandwidth) for one in self.described}
         self._network = Route(0.0, 1 / bandwidth if bandwidth else 0.0)
 
     def direct(self, source: str, target: str) -> Route | None:

@@ -6,16 +6,16 @@ from msgspec import Struct, structs
 
 from duetto.platform.chains.kernels import Kernel
 from duetto.platform.errors import InputError
+from duetto.platform.hardware import Links, by_model
 from duetto.platform.topology import DeviceGroup, Link, Node, Topology
 
 CPU_CORE = "cpu-core"  # A node that declares no `cpu` devices offers its cores under this model name.
-
 DEFAULT_CORES = 8
 
 
 class DevicePool(Struct, frozen=True):
     groups: Mapping[str, DeviceGroup]
-    links: Mapping[frozenset[str], Link]
+    links: Links
 
     @classmethod
     def of(
@@ -26,16 +26,13 @@ class DevicePool(Struct, frozen=True):
         node: Node | None = None,
     ) -> "DevicePool":
         """Pool the devices of every node, or of one, with at most `limits` of the models named there."""
-        groups: dict[str, DeviceGroup] = {}
-        for group in (group for machine in ([node] if node else topology.machines) for group in device_groups(machine)):
-            groups[group.model] = _merged(groups[group.model], group) if group.model in groups else group
+        groups = by_model(group for each in ([node] if node else topology.machines) for group in device_groups(each))
         for model, most in (limits or {}).items():
             if model not in groups:
                 raise InputError(f"the topology has no {model!r}; it has {quoted(groups)}")
             if most < 0:
                 raise InputError(f"the number of {model!r} devices is negative")
-        links = {frozenset(link.between): link for link in (*measured_links, *topology.links)}
-        pool = cls(groups, links)
+        pool = cls(groups, Links((*measured_links, *topology.links)))
         return pool.with_counts({**pool.counts, CPU_CORE: DEFAULT_CORES, **(limits or {})})
 
     @property
@@ -68,8 +65,8 @@ class DevicePool(Struct, frozen=True):
         """Return the time to move the kernel's output between two devices, or None if they have no link."""
         if (measured := kernel.transfers.get(source, {}).get(target)) is not None:
             return measured
-        link = self.links.get(frozenset((source, target)))
-        return None if link is None else link.latency + kernel.output_bytes / link.bandwidth
+        route = self.links.direct(source, target)
+        return None if route is None else route.seconds(kernel.output_bytes)
 
 
 def quoted(names: Iterable[str]) -> str:
@@ -81,16 +78,3 @@ def device_groups(node: Node) -> tuple[DeviceGroup, ...]:
     if node.cpus < 1 or any(group.kind == "cpu" for group in node.devices):
         return node.devices
     return (*node.devices, DeviceGroup("cpu", CPU_CORE, int(node.cpus)))
-
-
-def _merged(first: DeviceGroup, second: DeviceGroup) -> DeviceGroup:
-    """Where nodes describe one model differently, a plan must hold on the worst of them."""
-    memory = min((size for size in (first.memory, second.memory) if size is not None), default=None)
-    return structs.replace(
-        first,
-        count=first.count + second.count,
-        memory=memory,
-        watts=max(first.watts, second.watts),
-        idle_watts=max(first.idle_watts, second.idle_watts),
-        scaling=min(first.scaling, second.scaling),
-    )

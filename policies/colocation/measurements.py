@@ -13,6 +13,7 @@ from duetto.platform.chains.files import MixFile
 from duetto.platform.chains.rates import Floats
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data, validate
+from duetto.platform.hardware import Links, by_model
 from duetto.platform.home import Home
 from duetto.platform.topology import DeviceGroup, Link
 
@@ -41,7 +42,7 @@ def default_path() -> Path:
 
 
 def append_measurement(path: Path, model: AnalyticModel, mapping: Mappings, loads: Floats) -> None:
-    mix, links = MixFile.of(model.networks), tuple(model.pool.links.values())
+    mix, links = MixFile.of(model.networks), model.pool.links.described
     record = _MeasurementLine(VERSION, mix, tuple(model.units), links, mapping.tolist(), loads.tolist())
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab", buffering=0) as file:  # Several runs may share the file, so a line is one write.
@@ -67,8 +68,7 @@ def _parse_line(line: bytes, place: str) -> MeasuredLoads | None:
     if data.get("version") != VERSION:
         raise InputError(f"{place}: version {data.get('version')}, and this Duetto reads version {VERSION}")
     record = validate(data, _MeasurementLine, place)
-    links = {frozenset(link.between): link for link in record.links}
-    model = AnalyticModel(record.mix.parsed(), DevicePool({unit.model: unit for unit in record.units}, links))
+    model = AnalyticModel(record.mix.parsed(), DevicePool(by_model(record.units), Links(record.links)))
     units = range(len(model.units))
     fits = len(record.mapping) == len(model.blocks) and all(unit in units for unit in record.mapping)
     if not fits or [len(row) for row in record.loads] != [len(model.networks)] * len(units):

@@ -11,6 +11,7 @@ from duetto.platform.chains.devices import DevicePool
 from duetto.platform.chains.kernels import Chain, Kernel
 from duetto.platform.chains.pipeline_cost import Plan, Stage, memory_limit, plan_cost
 from duetto.platform.errors import InputError
+from duetto.platform.hardware import Links
 from duetto.platform.topology import Link
 from duetto.platform.units import format_size
 from duetto.policies.pipelines.exact_search import TOLERANCE, PlanSearch
@@ -120,7 +121,7 @@ def _reason_for_no_plan(kernels: Sequence[Kernel], pool: DevicePool) -> str:
             )
     pairs = itertools.combinations_with_replacement(pool.groups, 2)
     # The added links are so slow that a plan takes as few of them as it can.
-    linked = DevicePool(pool.groups, {**{frozenset(pair): Link(pair, 1e-9) for pair in pairs}, **pool.links})
+    linked = DevicePool(pool.groups, Links([*(Link(pair, 1e-9) for pair in pairs), *pool.links.described]))
     stages = _any_stages(kernels, linked)
     for before, after in itertools.pairwise(stages):
         if pool.transfer_seconds(kernels[before.stop - 1], before.model, after.model) is None:

@@ -4,6 +4,7 @@ from msgspec import structs
 from duetto.platform.chains.colocation_cost import AnalyticModel
 from duetto.platform.chains.devices import DevicePool
 from duetto.platform.chains.kernels import Kernel, Network
+from duetto.platform.hardware import Links, by_model
 from duetto.platform.topology import DeviceGroup
 
 
@@ -35,4 +36,4 @@ def builtin_mix():
                 structs.replace(block, seconds={"big": cost / 2e10, "little": cost / 1e10, "gpu": cost / 3e10})
             )
         networks.append(network.changed(kernels=tuple(kernels), min_throughput=3))
-    return AnalyticModel(networks, DevicePool({unit.model: unit for unit in units}, {}))
+    return AnalyticModel(networks, DevicePool(by_model(units), Links()))
