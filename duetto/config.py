@@ -51,7 +51,7 @@ def compose(
 def hydra_overrides(
     overrides: Sequence[str], *, config_dir: Path | None = None, **choices: str | Path | None
 ) -> list[str]:
-    """The words to hand to Hydra. Files named as a topology, policy or workload become options of those groups."""
+    """The overrides to give to Hydra. Files named as a topology, policy or workload become options of those groups."""
     for word in overrides:
         if "=" not in word and not word.startswith("~"):
             raise InputError(f"unexpected {word!r}: an override is written key=value")
@@ -66,10 +66,10 @@ def hydra_overrides(
         else:
             chosen[key] = value.split(",")
     edited = {word.lstrip("+~").partition("=")[0].partition(".")[0] for word in words}
-    if "policy" not in chosen and (target := _own_target(words)):
+    if "policy" not in chosen and (target := _user_target(words)):
         # The default policy's settings would mean nothing to the user's class.
         chosen["policy"] = [target]
-        words = [word for word in words if _own_target([word]) is None]
+        words = [word for word in words if _user_target([word]) is None]
     selections = [
         f"{group}={','.join(_option(group, choice, group in edited, config_dir) for choice in options)}"
         for group, options in chosen.items()
@@ -109,7 +109,7 @@ _labels: dict[str, str] = {}
 
 def _option(group: str, choice: str, edited: bool, config_dir: Path | None) -> str:
     """The name under which Hydra finds the user's choice."""
-    names = [*packaged_files(group), *(path.stem for path in _own_configs(config_dir) if path.parent.name == group)]
+    names = [*packaged_files(group), *(path.stem for path in _user_configs(config_dir) if path.parent.name == group)]
     if choice in names and not (group == "topology" and choice == "local" and edited):
         return choice
     path = Path(choice)
@@ -153,12 +153,12 @@ def _escaped(data: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", data) if isinstance(data, str) else data
 
 
-def _own_target(words: Sequence[str]) -> str | None:
+def _user_target(words: Sequence[str]) -> str | None:
     settings = dict(word.lstrip("+").partition("=")[::2] for word in words)
     return settings.get("policy._target_")
 
 
-def _own_configs(config_dir: Path | None) -> list[Path]:
+def _user_configs(config_dir: Path | None) -> list[Path]:
     return sorted(config_dir.glob("*/*.yaml")) if config_dir else []
 
 
@@ -167,7 +167,7 @@ def _search_path(config_dir: Path | None) -> list[str]:
         return []
     if not config_dir.is_dir():
         raise InputError(f"{config_dir}: no such config directory")
-    for path in _own_configs(config_dir):
+    for path in _user_configs(config_dir):
         if (CONF / path.relative_to(config_dir)).exists():
             raise InputError(f"{path} has the name of a packaged config, which Hydra would use instead; rename it")
     _append_to_path(config_dir)

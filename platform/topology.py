@@ -22,7 +22,7 @@ class Document(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
 
 
 class DeviceGroup(Document, frozen=True):
-    """Like devices on one node. A `cpu` device is a cluster of like cores that works as one unit."""
+    """Identical devices on one node. A `cpu` device is a cluster of identical cores that works as one unit."""
 
     kind: DeviceKind
     model: Name
@@ -49,11 +49,11 @@ class SharedResource(Document, frozen=True):
     gpus: Numbers = ()
     fpgas: Numbers = ()
     slowdown: Annotated[float, Meta(ge=1, le=100)] | None = None  # when fully used; the default depends on the kind
-    hidden_load: Annotated[float, Meta(ge=0, le=0.8)] = 0.0  # mean use by outsiders, in simulation only
+    hidden_load: Annotated[float, Meta(ge=0, le=0.8)] = 0.0  # mean use by other programs, in simulation only
 
 
 class Node(Document, frozen=True):
-    """One machine or, with `count`, several that are alike."""
+    """One machine or, with `count`, several identical ones."""
 
     name: Name
     count: Annotated[int, Meta(ge=1, le=MAX_NODES)] | None = None
@@ -64,7 +64,7 @@ class Node(Document, frozen=True):
     labels: dict[str, str] = {}
     speed: Positive = 1.0
     cpu_price: NonNegative = 0.0  # per CPU-hour
-    hidden_speed: Positive = 1.0  # known to the simulator's world alone
+    hidden_speed: Positive = 1.0  # known only to the simulator
     devices: tuple[DeviceGroup, ...] = ()
     shared: tuple[SharedResource, ...] = ()
     emulated: bool = False

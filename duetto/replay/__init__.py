@@ -2,6 +2,6 @@
 
 from duetto.replay.comparison import Comparison, compare
 from duetto.replay.inputs import Inputs
-from duetto.replay.single import Replay, simulate
+from duetto.replay.single_policy import Replay, simulate
 
 __all__ = ["Comparison", "Inputs", "Replay", "compare", "simulate"]

@@ -61,11 +61,11 @@ def log_notes(scenario: Scenario) -> list[str]:
         return []
     notes = list(log.notes)
     if log.steps:
-        notes.append(f"{counted(log.steps, 'row')} of the log: steps or parts of jobs, which are not counted as jobs.")
+        notes.append(f"Rows that are steps or parts of jobs ({log.steps:,}) are not counted as jobs.")
     if log.ignored_columns:
-        notes.append(f"These columns mean nothing to Duetto, and are ignored: {', '.join(log.ignored_columns)}.")
+        notes.append(f"Duetto does not know these columns, and ignores them: {', '.join(log.ignored_columns)}.")
     if "limit" in log.table.columns and (late := log.table.filter(pl.col("runtime") > pl.col("limit")).height):
-        notes.append(f"Runs are cut at their time limits, which {counted(late, 'job')} would outlast at speed 1.")
+        notes.append(f"Runs are cut at their time limits, which {counted(late, 'job')} would exceed at speed 1.")
     return notes
 
 

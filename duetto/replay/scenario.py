@@ -20,8 +20,8 @@ from duetto.platform.formats.components import build
 from duetto.platform.formats.documents import validate
 from duetto.platform.formats.topologies import topology_from_config
 from duetto.platform.formats.traces.drafting import draft_topology
-from duetto.platform.formats.traces.fitting import fit_log
 from duetto.platform.formats.traces.log import JobLog, Skipped
+from duetto.platform.formats.traces.onto_topology import put_on_topology
 from duetto.platform.formats.traces.reader import read_trace
 from duetto.platform.simulation.results import Result
 from duetto.platform.simulation.simulator import simulate
@@ -191,5 +191,5 @@ def _of_log(log: JobLog, name: str, topology: Topology | None, rules: Rules, see
     if topology is None:
         topology, basis = draft_topology(log)
         notes.append(f"The topology is {basis}.")
-    fitted = fit_log(log, topology)
+    fitted = put_on_topology(log, topology)
     return Scenario(log.path.name, name, fitted.topology, fitted.jobs, rules, seed, log, notes + fitted.notes)

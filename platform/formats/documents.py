@@ -1,4 +1,4 @@
-"""The one way in for YAML and JSON input: parse it, then validate it against a msgspec type."""
+"""Reads every YAML and JSON input: parses it, and then validates it against a msgspec type."""
 
 import re
 from collections.abc import Hashable
@@ -11,7 +11,7 @@ import msgspec.inspect
 import yaml
 
 from duetto.platform.errors import InputError
-from duetto.platform.formats.respelling import MisspeltError, respelt
+from duetto.platform.formats.normalise import UnknownFieldError, normalised
 from duetto.platform.units import Bytes, Seconds, format_size, parse_duration, parse_size
 
 T = TypeVar("T")
@@ -102,9 +102,9 @@ def validate(data: object, schema: type[T], source: str | Path) -> T:
     with suppress(msgspec.ValidationError):
         return msgspec.convert(data, schema, strict=False, dec_hook=_decode_unit)
     try:
-        data = respelt(data, msgspec.inspect.type_info(schema))
+        data = normalised(data, msgspec.inspect.type_info(schema))
         return msgspec.convert(data, schema, strict=False, dec_hook=_decode_unit)
-    except MisspeltError as error:
+    except UnknownFieldError as error:
         cause, key = str(error), error.place
     except msgspec.ValidationError as error:
         cause, _, key = str(error).partition(" - at `$")

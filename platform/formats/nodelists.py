@@ -79,7 +79,11 @@ def _read(
 
 
 def _amounts(cells: Cells, column: str) -> pl.Series:
-    cells.refuse(column, cells.text(column).str.ends_with("+"), f"sums up unlike nodes; use: {SINFO_COMMAND}")
+    cells.refuse(
+        column,
+        cells.text(column).str.ends_with("+"),
+        f"stands for several nodes of different sizes; use: {SINFO_COMMAND}",
+    )
     grouped = cells.text(column).str.contains(r"^\d{1,3}[.,]\d{3}$")
     cells.refuse(column, grouped, "may have a mark between its thousands; write it without one")
     amounts = cells.number(column)

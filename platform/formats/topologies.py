@@ -1,4 +1,4 @@
-"""From what a user gives as `--topology` to a `Topology`."""
+"""Loads the `Topology` that a user names with `--topology`, and writes one as YAML."""
 
 import math
 from collections.abc import Mapping

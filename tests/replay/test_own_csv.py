@@ -108,6 +108,7 @@ def test_what_is_ambiguous_is_asked_about_and_can_be_answered(read, refusal):
         ("c,0,1,1,1,ann,0", "line 5, limit: '0' must be above 0"),
         ("c,0,1,1,1,Lee, Ann,60,1", "line 5: 9 cells under 8 columns"),
         ('c,0,1,1,1,"ann', "line 5: a quotation is not closed"),
+        ("Total,30,1260.5", "line 5: 'Total' is a sum, not a job"),
         ("b,0,1", "line 5, id: 'b' is a duplicate"),
     ],
 )

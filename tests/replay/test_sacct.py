@@ -5,7 +5,7 @@ from duetto.platform.core.jobs import Request
 from duetto.platform.formats.tables import text
 from duetto.platform.formats.topologies import load_topology
 from duetto.platform.formats.traces.drafting import draft_topology
-from duetto.platform.formats.traces.fitting import fit_log
+from duetto.platform.formats.traces.onto_topology import put_on_topology
 from duetto.platform.formats.traces.sacct import COMMAND, XDMOD_FIELDS
 
 GIB = 1024**3
@@ -174,7 +174,7 @@ def test_a_job_on_unlike_nodes_fits_the_nodes_that_it_ran_on(read, write):
     nodes = load_topology(write("NODELIST|CPUS|MEMORY|GRES\nbig|64|9000|gpu:4\nsmall|32|9000|gpu:1\n", "nodes"))
     log = read(jobs_with(("1", "", "cpu=96,gres/gpu=5,node=2", "big,small"), ("2", "", "cpu=8,node=2", "big,small")))
     assert "1 jobs had GPUs that do not divide evenly" in log.notes[0]
-    fitted = fit_log(log, nodes)
+    fitted = put_on_topology(log, nodes)
     assert [entry.job.request for entry in fitted.jobs] == [Request(2, 32000, milligpus=1000), Request(2, 4000)]
     assert "1 jobs were spread unevenly" in fitted.notes[0]
 
@@ -188,7 +188,7 @@ def test_shards_and_mps_are_parts_of_a_gpu(read, write):
     )
 
     def amounts(log, topology):
-        fitted = fit_log(log, topology)
+        fitted = put_on_topology(log, topology)
         return [entry.job.request.milligpus for entry in fitted.jobs], len(fitted.notes)
 
     drafted = draft_topology(read(content)).topology

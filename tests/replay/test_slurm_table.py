@@ -40,3 +40,10 @@ def test_resources_with_the_sites_own_numbers_are_asked_about(read, refusal):
 
 def test_a_wrong_value_is_refused_under_its_own_column(refusal):
     assert "line 2, time_end: 'soon'" in refusal(TABLE.replace("1700000620", "soon"))
+    assert "line 3, mem_req: '9.22E+18' is not plain digits" in refusal(TABLE.replace(str(PER_CPU + 1024), "9.22E+18"))
+
+
+def test_times_in_milliseconds_need_their_unit(read, refusal):
+    content = "id_job,time_submit,time_start,time_end\n1,1700000000000,1700000000000,1700000060000\n"
+    assert "trace.time_unit=ms" in refusal(content)
+    assert read(content, time_unit="ms").jobs()[0].runtime == 60

@@ -55,7 +55,7 @@ def test_sinfo_becomes_a_topology(write, separator):
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [
-        (SINFO.replace("|64|", "|64+|"), "nodes", r"line 5, CPUS: '64\+' sums up unlike nodes"),
+        (SINFO.replace("|64|", "|64+|"), "nodes", r"line 5, CPUS: '64\+' stands for several nodes"),
         ("PARTITION AVAIL NODES NODELIST\ngpu up 2 g[1-2]\n", "nodes", "lacks CPUS or MEMORY; make it with: sinfo"),
         (SINFO.replace("[08-09]", "[1-999999]"), "nodes", "line 2: .* more than the limit"),
         ("nodes:\n  - {name: a, cpu: 4}", "t.yaml", r"t.yaml, at nodes\[0\]: .*unknown field `cpu`"),

@@ -1,4 +1,4 @@
-"""From a block of text cells to numbers. What cannot be read is refused with its line, column and value."""
+"""Turns a block of text cells into numbers. What cannot be read is refused with its line, column and value."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from typing import Literal
 import polars as pl
 
 from duetto.platform.errors import InputError
-from duetto.platform.formats.tables.dates import is_date, needs_order, order_shown, parse_dates, parse_spelt
+from duetto.platform.formats.tables.dates import is_date, is_day_first, needs_order, parse_dates, parse_in_format
 from duetto.platform.formats.tables.rows import LINE
 from duetto.platform.units import parse_duration, parse_size
 
@@ -23,7 +23,7 @@ _MARKS = {"point": (r"\.", ","), "comma": (",", r"\.")}  # the decimal mark, and
 
 @dataclass
 class Spelling:
-    """How one file writes numbers and dates: given by the user, or learnt from the first values that tell."""
+    """How one file writes numbers and dates: given by the user, or learnt from the first values that show it."""
 
     decimal: Literal["point", "comma"] | None = None
     date_format: str | None = None
@@ -70,7 +70,7 @@ class Cells:
         return self._checked(column, sizes, "is not a size, such as 512M or 16GiB")
 
     def holds_dates(self, column: str) -> bool:
-        """Judged by its first value."""
+        """Whether the column's first value is a date."""
         first = self._given(column).drop_nulls().head(1)
         if self._spelling.date_format is not None:
             return self._dates(first).count() > 0
@@ -103,7 +103,7 @@ class Cells:
     def _checked(self, column: str, values: pl.Series, cause: str) -> pl.Series:
         if values.null_count() > self.text(column).null_count():
             self.refuse(column, values.is_null() & self._given(column).is_not_null(), cause)
-        self.refuse(column, values.abs() >= _LARGEST, "is too large")  # as is NaN, to polars
+        self.refuse(column, values.abs() >= _LARGEST, "is too large")  # polars counts NaN as large too
         return values
 
     def _numbers(self, column: str) -> pl.Series:
@@ -125,7 +125,7 @@ class Cells:
             return
         everything = pl.concat([self.frame[name].alias("") for name in {column, *self._values}])
         shown: list[Literal["point", "comma"]] = [
-            name for name in ("point", "comma") if everything.str.contains(_proof(*_MARKS[name])).any()
+            name for name in ("point", "comma") if everything.str.contains(_only_with_mark(*_MARKS[name])).any()
         ]
         if len(shown) == 1:
             self._spelling.decimal = shown[0]
@@ -164,24 +164,24 @@ class Cells:
         )
 
     def _dates(self, text: pl.Series) -> pl.Series:
-        if (spelling := self._spelling.date_format) is None:
+        if (date_format := self._spelling.date_format) is None:
             return parse_dates(text, self._spelling.day_first)
         try:
-            return parse_spelt(text, spelling)
+            return parse_in_format(text, date_format)
         except pl.exceptions.PolarsError as error:
-            raise InputError(f"trace.date_format: {spelling!r} is not a strptime format for dates") from error
+            raise InputError(f"trace.date_format: {date_format!r} is not a strptime format for dates") from error
 
     def _learn_date_order(self, column: str, text: pl.Series) -> None:
         if needs_order(text.drop_nulls()[0]):
             everything = pl.concat([self.frame[name].alias("") for name in {column, *self._values}])
-            self._spelling.day_first = order_shown(everything)
+            self._spelling.day_first = is_day_first(everything)
             if self._spelling.day_first is None:
                 self.refuse(
                     column, text.is_not_null(), "has its day or its month first; say trace.day_first=true or =false"
                 )
 
 
-def _proof(mark: str, between: str) -> str:
+def _only_with_mark(mark: str, between: str) -> str:
     """Matches the numbers that can be read only if `mark` is the decimal mark."""
     return (
         rf"^[+-]?(?:\d*{mark}(?:\d{{1,2}}|\d{{4,}})|(?:0|\d{{4,}}){mark}\d+"

@@ -1,4 +1,4 @@
-"""Dates in the spellings that logs and spreadsheets use."""
+"""Dates in the formats that logs and spreadsheets use."""
 
 import re
 from contextlib import suppress
@@ -17,11 +17,11 @@ _TIME = re.compile(
     r"(?:(?P<offset> ?(?:Z|[+-]\d\d(?::?\d\d)?))|(?P<utc> (?:UTC|GMT)))?$"
 )
 _OTHERS = ("%a %b %d %H:%M:%S %Y", "%Y%m%dT%H%M%S", "%Y%m%dT%H%M%S%z")
-_MOST_SPELLINGS = 8  # in one column
+_MOST_FORMATS = 8  # in one column
 
 
-def order_shown(dates: pl.Series) -> bool | None:
-    """Whether the day comes first in dates such as 01/02/2024; None if none of them tells."""
+def is_day_first(dates: pl.Series) -> bool | None:
+    """Whether the day comes first in dates such as 01/02/2024; None if none of them shows it."""
     parts = dates.str.extract_groups(_SLASHED).struct.unnest().drop_nulls()
     if (parts["1"].cast(pl.Int8) > 12).any() or (parts["2"] == ".").any():
         return True
@@ -33,31 +33,31 @@ def needs_order(text: str) -> bool:
 
 
 def is_date(text: str) -> bool:
-    return needs_order(text) or _spelling_of(text, None) is not None
+    return needs_order(text) or _format_of(text, None) is not None
 
 
 def parse_dates(text: pl.Series, day_first: bool | None) -> pl.Series:
     """Seconds since 1970, taking dates without a zone as UTC; null from the first date that cannot be read."""
     seconds, unread = pl.Series(text.name, [None], pl.Float64).new_from_index(0, len(text)), text.drop_nulls()
-    for _ in range(_MOST_SPELLINGS):
-        if unread.is_empty() or (spelling := _spelling_of(unread[0], day_first)) is None:
+    for _ in range(_MOST_FORMATS):
+        if unread.is_empty() or (date_format := _format_of(unread[0], day_first)) is None:
             break
-        seconds = seconds.fill_null(parse_spelt(text, spelling))
+        seconds = seconds.fill_null(parse_in_format(text, date_format))
         if seconds.count() == text.count():
             break
         unread = text.filter(seconds.is_null()).drop_nulls()
     return seconds
 
 
-def parse_spelt(text: pl.Series, spelling: str) -> pl.Series:
-    """The same, for dates in one `strptime` format."""
-    spelling = spelling.replace(".%f", "%.f").replace("%z", "%#z")
-    dates = text.str.to_datetime(spelling, time_unit="us", strict=False, cache=False)
+def parse_in_format(text: pl.Series, date_format: str) -> pl.Series:
+    """Seconds since 1970, for dates in one `strptime` format."""
+    date_format = date_format.replace(".%f", "%.f").replace("%z", "%#z")
+    dates = text.str.to_datetime(date_format, time_unit="us", strict=False, cache=False)
     microseconds = dates.dt.epoch("us")  # below 0 where polars took 24 for a year under %Y
     return microseconds.to_frame().select(pl.when(pl.first() >= 0).then(pl.first() / 1e6)).to_series()
 
 
-def _spelling_of(sample: str, day_first: bool | None) -> str | None:
+def _format_of(sample: str, day_first: bool | None) -> str | None:
     days = list(_DAYS)
     if day_first is not None:
         order = ("%d", "%m") if day_first else ("%m", "%d")
@@ -67,14 +67,14 @@ def _spelling_of(sample: str, day_first: bool | None) -> str | None:
     if (day := _first_that_reads(sample[: time.start()], tuple(days))) is None:
         return None
     parts = {"seconds": ":%S", "fraction": ".%f", "half": " %p", "offset": " %z", "utc": time["utc"]}
-    rest = "".join(spelling for part, spelling in parts.items() if time[part])
+    rest = "".join(date_format for part, date_format in parts.items() if time[part])
     return f"{day}{time['gap']}{'%I' if time['half'] else '%H'}:%M{rest}"
 
 
 @lru_cache(256)
-def _first_that_reads(sample: str, spellings: tuple[str, ...]) -> str | None:
-    for spelling in spellings:
+def _first_that_reads(sample: str, formats: tuple[str, ...]) -> str | None:
+    for date_format in formats:
         with suppress(ValueError):
-            datetime.strptime(sample, spelling)
-            return spelling
+            datetime.strptime(sample, date_format)
+            return date_format
     return None

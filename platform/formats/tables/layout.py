@@ -14,12 +14,12 @@ _SEPARATORS = (",", "|", "\t", ";", SPACES)
 _RULER = re.compile(r"(?:-+ +)+-* *")
 _LONGEST_HEADER = 20_000
 _MOST_TITLE_LINES = 50
-_REMARK = re.compile(r"\s*(?:$|#(?:\s|$)|;[^;]*$|;\s)")
+_COMMENT = re.compile(r"\s*(?:$|#(?:\s|$)|;[^;]*$|;\s)")
 
 
 @lru_cache(4096)
 def key(name: str) -> str:
-    """A column's name without what people vary: `Job ID`, `job_id` and `JobID` are one column."""
+    """A name without case, spaces or dashes, so that `Job ID`, `job_id` and `JobID` are one column."""
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
@@ -46,7 +46,7 @@ class Layout:
 def possible_layouts(head: Sequence[str]) -> Iterator[Layout]:
     """Each line as if it were the header, under each separator. A format picks the first that it recognises."""
     lines = enumerate(head, 1)
-    plausible = ((number, line) for number, line in lines if len(line) <= _LONGEST_HEADER and not _REMARK.match(line))
+    plausible = ((number, line) for number, line in lines if len(line) <= _LONGEST_HEADER and not _COMMENT.match(line))
     for number, line in islice(plausible, _MOST_TITLE_LINES):
         below = head[number] if number < len(head) else ""
         if _RULER.fullmatch(below):

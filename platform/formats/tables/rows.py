@@ -61,7 +61,7 @@ def _split_plain(text: str, first: int, layout: Layout, places: Mapping[str, int
         separator, text = "\t", "\n".join(map("\t".join, cut))
     elif separator == SPACES:
         text = _single_spaced(text)
-    full_row = separator * (width - 1)  # around the text, it sets the width and keeps blank lines at either end
+    full_row = separator * (width - 1)  # Put around the text, it sets the width and keeps outer blank lines.
     cells = pl.read_csv(
         f"{full_row}\n{text}\n{full_row}".encode(),
         has_header=False,

@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
 
 class TextFile:
-    """`head` has the first lines, to tell the format by; `blocks` then gives the file a piece at a time."""
+    """`head` has the first lines, from which the format is detected; `blocks` then gives the file a piece at a time."""
 
     def __init__(self, path: Path, stream: TextIO) -> None:
         self.path = path

@@ -1,5 +1,7 @@
 """Reads Duetto's own CSV, and any other through a column mapping."""
 
+import math
+import re
 from collections.abc import Iterator
 
 import polars as pl
@@ -9,7 +11,7 @@ from duetto.platform.errors import InputError
 from duetto.platform.formats.tables.cells import BLANKS, Cells, Spelling
 from duetto.platform.formats.tables.layout import Layout, key
 from duetto.platform.formats.tables.rows import LINE, refuse_overfull
-from duetto.platform.formats.traces.escaping import ESCAPED
+from duetto.platform.formats.traces.formula_escape import ESCAPED
 from duetto.platform.formats.traces.log import SKIP, SPEED, TRUE_SPEED, JobLog, divide_among_nodes
 from duetto.platform.formats.traces.mapping import DERIVED_FIELDS, OWN_FIELDS, Column, ColumnMapping, Kind, kind_of
 from duetto.platform.formats.traces.recorded_runs import summarise_runs
@@ -43,7 +45,7 @@ def read_mapped(source: Source, name: str, mapping: ColumnMapping) -> JobLog:
 
 
 def _own_mapping(layout: Layout) -> tuple[ColumnMapping, list[str]]:
-    """Also gives the columns that mean nothing to Duetto."""
+    """The mapping for a file in Duetto's own CSV, and the columns that Duetto does not know."""
     fields = {key(field): field for field in OWN_FIELDS}
     prefixes = {key(prefix): prefix for prefix in (SPEED, TRUE_SPEED)}
     columns: dict[str, str | Column] = {}
@@ -68,9 +70,9 @@ def _read(source: Source, name: str, mapping: ColumnMapping, *, strict: bool) ->
         rows = 0
         for frame in source.rows(mapping.needs()):
             refuse_overfull(source.file, source.layout, frame)
-            block = _Block(source, frame, sources, spelling, strict)
-            table = pl.DataFrame({field: block.read(field) for field in sources})
-            dated.update(block.submit_is_dated())
+            reader = _FieldReader(source, frame, sources, spelling, strict)
+            table = pl.DataFrame({field: reader.read(field) for field in sources})
+            dated.update(reader.submit_is_dated())
             if len(dated) > 1:
                 raise InputError(f"{source.file.path}: some submission times are dates and others are numbers")
             table = _derive(table, mapping, first_number=rows + 1)
@@ -78,13 +80,14 @@ def _read(source: Source, name: str, mapping: ColumnMapping, *, strict: bool) ->
                 if True in dated:
                     raise InputError(f"{source.file.path}: `runs` counts seconds, so `submit` cannot hold dates")
                 table = table.drop("runs", "wait", strict=False).hstack(
-                    summarise_runs(*block.cells("runs"), table["submit"])
+                    summarise_runs(*reader.cells("runs"), table["submit"])
                 )
             rows += frame.height
-            yield table.with_columns(frame[LINE], source.first_reason(frame, _reasons(table)).alias(SKIP))
+            yield table.with_columns(frame[LINE], source.first_reason(frame, _skip_reasons(table)).alias(SKIP))
 
     log = source.gather(name, frames())
     log.table = log.table.drop(*DERIVED_FIELDS, strict=False)
+    _refuse_total_row(log)
     if True in dated:
         start_from_zero(log)
     elif (
@@ -97,12 +100,18 @@ def _read(source: Source, name: str, mapping: ColumnMapping, *, strict: bool) ->
     return log
 
 
+def _refuse_total_row(log: JobLog) -> None:
+    line, name, runtime = log.table[LINE, "id", "runtime"].row(-1)
+    if re.fullmatch(r"(?i)(grand )?(totals?|sum):?", name) and math.isclose(2 * runtime, log.table["runtime"].sum()):
+        raise InputError(f"{log.path}, line {line}: {name!r} is a sum, not a job; delete it")
+
+
 def _like_day_numbers(times: pl.Series) -> bool:
-    """Whether all are, as a spreadsheet counts days, in the years 2000 to 2049, and some have a time of day."""
+    """Whether the times look like a spreadsheet's dates: day counts for 2000 to 2049, some with a time of day."""
     return len(times) > 1 and times.is_between(36526, 54789).all() and (times != times.floor()).any()
 
 
-class _Block:
+class _FieldReader:
     """Reads and checks one block's fields."""
 
     def __init__(
@@ -186,7 +195,7 @@ def _derive(table: pl.DataFrame, mapping: ColumnMapping, first_number: int) -> p
     return divide_among_nodes(table.with_columns(**derived))
 
 
-def _reasons(table: pl.DataFrame) -> dict[str, pl.Series]:
+def _skip_reasons(table: pl.DataFrame) -> dict[str, pl.Series]:
     unknown = table["runtime"].is_null()
     reasons = {"no submission time": table["submit"].is_null()}
     for field, reason in (("start", "never started"), ("end", "not finished")):

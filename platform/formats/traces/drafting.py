@@ -41,7 +41,7 @@ def draft_topology(log: JobLog) -> Draft:
         return Draft(log.machine, "the one that the log or its format describes")
     if {"wait", "hosts"} <= has:
         nodes = _by_host(jobs.drop_nulls(["wait", "hosts"]))
-        basis = "drafted from the log: each node that it names, as large as its fullest moment"
+        basis = "drafted from the log: each node that it names, as large as its peak use"
     else:
         groups = jobs.sort("partition").partition_by("partition", as_dict=True)
         nodes = [node for (partition,), part in groups.items() for node in _by_load(part, str(partition))]

@@ -34,8 +34,8 @@ it held its devices, if that is not `runtime`), `stops`, `hosts` (a Slurm host l
 A Slurm log has `shards` if its reader had to assume how many of them make a GPU."""
 
 _AMOUNTS = ("nodes", "cpus", "memory", "gpus", "gpu_memory", "fpgas", "cpu_units")
-_SHAPE = (*_AMOUNTS, "bitstream", "models", "partition", "labels", "allowed_nodes")
-_TERMS = ("priority", "limit", "preemptible", "startup", "restart", "reports")
+_REQUEST = (*_AMOUNTS, "bitstream", "models", "partition", "labels", "allowed_nodes")
+_SHARED_SETTINGS = ("priority", "limit", "preemptible", "startup", "restart", "reports")
 _SLICE = 100_000
 _INDEX = "#index"
 
@@ -78,25 +78,38 @@ class JobLog:
         return [name.removeprefix(prefix) for name in self.table.columns if name.startswith(prefix)]
 
     def jobs(self, topology: Topology | None = None) -> list[TraceJob]:
-        """The jobs, numbered from 1. Given a topology, models are spelt as it spells them, and if its nodes are
+        """The jobs, numbered from 1. Given a topology, models get its letter case, and if its nodes are
         labelled with partitions, each job is confined to its own."""
         nodes = topology.nodes if topology else ()
-        spelt = {group.model.casefold(): group.model for node in nodes for group in node.devices}
+        model_names = {group.model.casefold(): group.model for node in nodes for group in node.devices}
         confined = bool(topology and partitions_of(topology))
         jobs: list[TraceJob] = []
-        requests = cache(lambda *shape: _request(shape, spelt, confined))
+        requests = cache(lambda *cells: _request(cells, model_names, confined))
         for part in self.table.iter_slices(_SLICE):
             own = part.select("id", "submit", "runtime", *map(self.column, ("estimate", "user", "name", "program")))
             rows = zip(
                 range(len(jobs) + 1, len(jobs) + 1 + part.height),
                 *(column.to_list() for column in own),
-                _by_distinct_row(part, _SHAPE, requests),
-                _by_distinct_row(part, _TERMS, lambda priority, *rest: (int(priority), *rest)),
-                *(self._speeds(part, prefix, spelt) for prefix in (SPEED, TRUE_SPEED)),
+                _by_distinct_row(part, _REQUEST, requests),
+                _by_distinct_row(part, _SHARED_SETTINGS, lambda priority, *rest: (int(priority), *rest)),
+                *(self._speeds(part, prefix, model_names) for prefix in (SPEED, TRUE_SPEED)),
                 strict=True,
             )
-            for number, trace_id, submit, runtime, estimate, user, name, program, request, terms, told, true in rows:
-                priority, limit, preemptible, startup, restart, reports = terms
+            for (
+                number,
+                trace_id,
+                submit,
+                runtime,
+                estimate,
+                user,
+                name,
+                program,
+                request,
+                settings,
+                known,
+                true,
+            ) in rows:
+                priority, limit, preemptible, startup, restart, reports = settings
                 job = Job(
                     id=number,
                     request=request,
@@ -107,7 +120,7 @@ class JobLog:
                     priority=priority,
                     limit=limit,
                     estimate=estimate,
-                    speeds=told,
+                    speeds=known,
                     preemptible=preemptible,
                     resumable=restart is not None,
                     restart=restart or 0.0,
@@ -116,11 +129,11 @@ class JobLog:
         return jobs
 
     def _speeds(
-        self, part: pl.DataFrame, prefix: str, spelt: dict[str, str]
+        self, part: pl.DataFrame, prefix: str, model_names: dict[str, str]
     ) -> Iterable[tuple[tuple[str, float], ...]]:
         if not (written := self.speed_models(prefix)):
             return repeat((), part.height)
-        models = [spelt.get(model.casefold(), model) for model in written]
+        models = [model_names.get(model.casefold(), model) for model in written]
         return _by_distinct_row(
             part,
             [prefix + model for model in written],
@@ -149,11 +162,11 @@ def partitions_of(topology: Topology) -> set[str]:
     return {label.removeprefix(PARTITION_LABEL) for label in labels if label.startswith(PARTITION_LABEL)}
 
 
-def _request(shape: tuple[Any, ...], spelt: dict[str, str], confined: bool) -> Request:
-    nodes, cpus, memory, gpus, gpu_memory, fpgas, cpu_units, bitstream, models, partition, labels, hosts = shape
+def _request(cells: tuple[Any, ...], model_names: dict[str, str], confined: bool) -> Request:
+    nodes, cpus, memory, gpus, gpu_memory, fpgas, cpu_units, bitstream, models, partition, labels, hosts = cells
     named = _items(models)
     # A job that accepts several models can run as long as the topology has one of them.
-    named = [model for model in named if model.casefold() in spelt] or named
+    named = [model for model in named if model.casefold() in model_names] or named
     required = [(name, value) for name, _, value in (label.partition("=") for label in _items(labels))]
     if confined and partition:
         required.append((PARTITION_LABEL + partition, "yes"))
@@ -166,7 +179,7 @@ def _request(shape: tuple[Any, ...], spelt: dict[str, str], confined: bool) -> R
         fpgas=int(fpgas),
         cpu_units=int(cpu_units),
         bitstream=bitstream or None,
-        models=tuple(dict.fromkeys(spelt.get(model.casefold(), model) for model in named)),
+        models=tuple(dict.fromkeys(model_names.get(model.casefold(), model) for model in named)),
         labels=tuple(required),
         hosts=tuple(_items(hosts)),
     )

@@ -1,4 +1,4 @@
-"""Reads a job log, telling its format from its content unless it is named."""
+"""Reads a job log, detecting its format from its content unless it is named."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -10,7 +10,7 @@ from duetto.platform.topology import Document
 
 
 class TraceSettings(Document, frozen=True):
-    format: str | None = None  # a name, or a file with a column mapping; by default, told from the content
+    format: str | None = None  # a name, or a file with a column mapping; detected by default
     where: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by column, the values of the rows to keep
     fields: tuple[str, ...] = ()  # the columns of a file without a header
     decimal: Literal["point", "comma"] | None = None

@@ -10,6 +10,7 @@ from duetto.platform.formats.tables.rows import LINE
 from duetto.platform.formats.traces.log import SKIP, JobLog, divide_among_nodes
 from duetto.platform.formats.traces.source import Source, drop_skipped, number_repeats, start_from_zero
 from duetto.platform.formats.traces.tres import TOTALS, ResourceParser
+from duetto.platform.units import parse_duration
 
 TIME_FIELDS = (
     *("Submit", "Eligible", "Start", "End"),
@@ -41,7 +42,7 @@ def read_slurm_jobs(source: Source, format_name: str, spelling: Spelling, frames
 
 def _jobs(source: Source, frame: pl.DataFrame, spelling: Spelling, resources: ResourceParser) -> pl.DataFrame:
     cells = Cells(source.file.path, frame, spelling, TIME_FIELDS, _BLANKS)
-    submit, eligible, start, end = (_date(cells, column) for column in TIME_FIELDS[:4])
+    submit, eligible, start, end = (_date(cells, column, source.settings.time_unit) for column in TIME_FIELDS[:4])
     between = end - start - _duration(cells, "Suspended").fill_null(0)  # Elapsed leaves out suspended time too
     runtime = cells.duration("ElapsedRaw").fill_null(_duration(cells, "Elapsed")).fill_null(between)
     limit = _duration(cells, "Timelimit").fill_null(cells.duration("TimelimitRaw", unit=60))
@@ -137,9 +138,12 @@ def _divide(log: JobLog, shards_per_gpu: int | None) -> None:
         log.table = log.with_shards_as_gpus(pl.col("shards").max()).table
 
 
-def _date(cells: Cells, column: str) -> pl.Series:
+def _date(cells: Cells, column: str, unit: str | None) -> pl.Series:
+    if unit:
+        return cells.instant(column, parse_duration(f"1{unit}"))
     seconds = cells.instant(column)
-    cells.refuse(column, (seconds > 0) & (seconds < 1e8), "is not a date; set SLURM_TIME_FORMAT=standard for sacct")
+    cause = "is not a date; set SLURM_TIME_FORMAT=standard for sacct, or give its unit, as in trace.time_unit=ms"
+    cells.refuse(column, (seconds > 0) & ~seconds.is_between(1e8, 1e11), cause)
     return seconds
 
 

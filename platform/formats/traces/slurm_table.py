@@ -37,7 +37,7 @@ def read_slurm_table(source: Source) -> JobLog:
 
     def as_sacct_fields(frame: pl.DataFrame) -> pl.DataFrame:
         refuse_overfull(source.file, source.layout, frame)
-        cells = Cells(source.file.path, frame, spelling, [*_TIMES, "timelimit"])
+        cells = Cells(source.file.path, frame, spelling, [*_TIMES, "timelimit", "state"])
         cells.refuse("id_job", frame["id_job"].is_null(), "is missing")
         limit, leader = cells.number("timelimit"), cells.number("het_job_id")
         component = cells.text("het_job_id") + "+" + cells.text("het_job_offset")
@@ -74,7 +74,8 @@ def _time(cells: Cells, column: str) -> pl.Series:
 
 def _state(cells: Cells) -> pl.Series:
     """A query may have turned the numbers into names already."""
-    code = cells.text("state").cast(pl.Float64, strict=False).cast(pl.Int64, strict=False)
+    named = cells.text("state").str.contains("^[A-Za-z]").fill_null(False)
+    code = cells.rewritten(cells.text("state").set(named, None)).number("state").cast(pl.Int64)
     flagged = (pl.when((code & flag) > 0).then(pl.lit(name)) for flag, name in _STATE_FLAGS.items())
     base = (code & 0xFF).replace_strict(_STATES, default=None, return_dtype=pl.String)
     return pl.select(pl.coalesce(*flagged, base, cells.text("state"))).to_series()
@@ -82,7 +83,12 @@ def _state(cells: Cells) -> pl.Series:
 
 def _memory(cells: Cells) -> pl.Series:
     """As `sacct` used to print it: `4000Mn` for each node, or `500Mc` for each CPU."""
-    amount = cells.text("mem_req").str.replace(r"\.0*$", "").cast(pl.UInt64, strict=False)
+    # A float would round away the amount beside the highest bit.
+    text = cells.text("mem_req").replace("NULL", None)
+    amount = text.str.replace(r"\.0$", "").cast(pl.UInt64, strict=False)
+    cells.refuse(
+        "mem_req", amount.is_null() & text.is_not_null(), "is not plain digits; was it saved by a spreadsheet?"
+    )
     per_cpu = (
         pl.when(amount >= pl.lit(bit, pl.UInt64)).then(pl.format("{}Mc", pl.lit(amount) - pl.lit(bit, pl.UInt64)))
         for bit in _PER_CPU

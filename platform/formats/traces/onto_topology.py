@@ -12,20 +12,20 @@ from duetto.platform.simulation.trace import TraceJob
 from duetto.platform.topology import Node, Topology
 
 
-class FittedLog(NamedTuple):
+class JobsOnTopology(NamedTuple):
     jobs: list[TraceJob]
     topology: Topology  # with the nodes that the jobs may use
     notes: list[str]
 
 
-def fit_log(log: JobLog, topology: Topology) -> FittedLog:
+def put_on_topology(log: JobLog, topology: Topology) -> JobsOnTopology:
     notes: list[str] = []
     log = _within_recorded_nodes(_with_shard_sizes(log, topology, notes), topology, notes)
     topology = _with_partitions(log, topology, notes)
     models = {"cpu", *(group.model.casefold() for node in topology.nodes for group in node.devices)}
-    if (told := log.speed_models()) and not models & {model.casefold() for model in told}:
-        notes.append(f"The log gives speeds on {', '.join(told)}, but the topology has none of these models.")
-    return FittedLog(log.jobs(topology), topology, notes)
+    if (known := log.speed_models()) and not models & {model.casefold() for model in known}:
+        notes.append(f"The log gives speeds on {', '.join(known)}, but the topology has none of these models.")
+    return JobsOnTopology(log.jobs(topology), topology, notes)
 
 
 def _with_shard_sizes(log: JobLog, topology: Topology, notes: list[str]) -> JobLog:
@@ -48,7 +48,7 @@ def _with_shard_sizes(log: JobLog, topology: Topology, notes: list[str]) -> JobL
 
 
 def _within_recorded_nodes(log: JobLog, topology: Topology, notes: list[str]) -> JobLog:
-    """A job on unlike nodes had more of the larger ones. Asking each for an equal part, it might fit nowhere."""
+    """A job on nodes of different sizes had more of the larger ones, so equal parts of it might fit nowhere."""
     if not {"hosts", "nodes"} <= set(log.table.columns):
         return log
     lists = log.table.filter(pl.col("nodes") > 1, ~pl.col("hosts").str.ends_with("+"))["hosts"].unique()
@@ -68,8 +68,8 @@ def _within_recorded_nodes(log: JobLog, topology: Topology, notes: list[str]) ->
     if not caps or not (jobs := log.table.filter(pl.any_horizontal(too_large.values())).height):
         return log
     notes.append(
-        f"{jobs:,} jobs were spread unevenly over unlike nodes. A replayed job asks the same of each node, so these "
-        "ask for no more than the smallest of their nodes has, and hold less in all than they did."
+        f"{jobs:,} jobs were spread unevenly over nodes of different sizes. A replayed job asks the same of each node, "
+        "so these ask for no more than the smallest of their nodes has, and hold less in all than they did."
     )
     cut = {amount: pl.when(too_large[amount]).then(cap).otherwise(amount) for amount, cap in caps.items()}
     return replace(log, table=log.table.with_columns(**cut))

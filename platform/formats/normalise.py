@@ -1,4 +1,4 @@
-"""Rewrites what people type in a document as its schema spells it: `Kind: GPU`, `yes`, `1_000`, an empty `devices:`."""
+"""Rewrites what people type in a document, such as `Kind: GPU`, `yes` or `1_000`, in the form that its schema has."""
 
 import re
 from difflib import get_close_matches
@@ -13,36 +13,36 @@ _GROUPED = re.compile(r"\+?\d+(?:_\d{3})*(?:\.\d*)?(?:[eE][+-]?\d+)?")
 _LISTS = (inspect.ListType, inspect.VarTupleType, inspect.SetType, inspect.FrozenSetType)
 
 
-class MisspeltError(ValueError):
-    """A key that is not a field. `place` is the way to it from the top of the document."""
+class UnknownFieldError(ValueError):
+    """A key that is not a field, or is given twice. `place` is the way to it from the top of the document."""
 
     def __init__(self, message: str, place: str) -> None:
         super().__init__(message)
         self.place = place
 
 
-def respelt(data: Any, schema: inspect.Type, place: str = "") -> Any:
-    """Whatever cannot be mended is left as it is, for validation to refuse."""
+def normalised(data: Any, schema: inspect.Type, place: str = "") -> Any:
+    """Whatever cannot be corrected is left as it is, for validation to refuse."""
     if isinstance(schema, inspect.Metadata):
-        return respelt(data, schema.type, place)
+        return normalised(data, schema.type, place)
     if isinstance(schema, inspect.UnionType):
         shapes = (inspect.StructType, inspect.DictType) if isinstance(data, dict) else _LISTS
         options = [option for option in schema.types if not isinstance(option, inspect.NoneType)]
         if isinstance(data, dict | list):
             options = [option for option in options if isinstance(option, shapes)]
-        return respelt(data, options[0], place) if len(options) == 1 else data
+        return normalised(data, options[0], place) if len(options) == 1 else data
     if isinstance(data, dict) and isinstance(schema, inspect.StructType):
         return _fields(data, schema, place)
     if isinstance(data, dict) and isinstance(schema, inspect.DictType):
-        return {name: respelt(value, schema.value_type, f"{place}.{name}") for name, value in data.items()}
+        return {name: normalised(value, schema.value_type, f"{place}.{name}") for name, value in data.items()}
     if isinstance(data, list) and isinstance(schema, _LISTS):
-        return [respelt(item, schema.item_type, f"{place}[{number}]") for number, item in enumerate(data)]
+        return [normalised(item, schema.item_type, f"{place}[{number}]") for number, item in enumerate(data)]
     return _scalar(data, schema) if isinstance(data, str) else data
 
 
 def _fields(data: dict[Any, Any], schema: inspect.StructType, place: str) -> dict[Any, Any]:
     fields = {key(field.encode_name): field for field in schema.fields}
-    mended = {}
+    result = {}
     for name, value in data.items():
         field = fields.get(key(str(name)))
         if field is None:
@@ -50,13 +50,13 @@ def _fields(data: dict[Any, Any], schema: inspect.StructType, place: str) -> dic
                 names = [field.encode_name for field in schema.fields]
                 close = get_close_matches(str(name).lower(), names, 1)
                 advice = f"did you mean `{close[0]}`?" if close else f"the fields are {', '.join(names)}"
-                raise MisspeltError(f"unknown field `{name}`; {advice}", place)
-            mended[name] = value
-        elif field.encode_name in mended:
-            raise MisspeltError(f"`{field.encode_name}` is given twice", place)
+                raise UnknownFieldError(f"unknown field `{name}`; {advice}", place)
+            result[name] = value
+        elif field.encode_name in result:
+            raise UnknownFieldError(f"`{field.encode_name}` is given twice", place)
         elif value is not None or not isinstance(field.type, (*_LISTS, inspect.DictType)) or field.required:
-            mended[field.encode_name] = respelt(value, field.type, f"{place}.{field.encode_name}")
-    return mended
+            result[field.encode_name] = normalised(value, field.type, f"{place}.{field.encode_name}")
+    return result
 
 
 def _scalar(text: str, schema: inspect.Type) -> object:
