@@ -2,7 +2,8 @@
 
 python -m benchmarks.chaos [--jobs 2000] [--faults 50] [--seed 0]
 
-The nodes are three `duetto` processes on this machine, on loopback; their GPUs and FPGAs are emulated.
+The nodes are three `duetto` processes on this machine, on loopback; their GPUs and FPGAs are emulated. The
+policy stops and moves resumable jobs at random.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from tests.support.nodes import JoinedNode
 from tests.support.service import Service, eventually
 
 JOB = Path(__file__).with_name("chaos_job.sh")
-KINDS = {"plain": 68, "detaches": 12, "fails": 5, "flaky": 7, "overruns": 4, "cancelled": 4}
+KINDS = {"plain": 56, "resumes": 12, "detaches": 12, "fails": 5, "flaky": 7, "overruns": 4, "cancelled": 4}
 ENDINGS = {"fails": "failed", "overruns": "timed_out", "cancelled": "cancelled"}
 SHAPES = [{}, {}, {"gpus": 1}, {"gpus": 1}, {"gpus": 0.5}, {"gpus": 2}, {"fpgas": 1}, {"gpus": 1, "nodes": 2}]
 LOST_AFTER = 15
@@ -59,6 +60,12 @@ class Faults:
 
     def kill_the_scheduler(self):
         return each(self._service.processes("ray::Scheduler"), psutil.Process.kill)
+
+    def kill_the_scheduler_during_a_stop(self):
+        return self._a_job_is_stopping() and self.kill_the_scheduler()
+
+    def kill_the_service_during_a_stop(self):
+        return self._a_job_is_stopping() and self.kill_the_service()
 
     def kill_rays_head(self):
         return each(self._service.processes("gcs_server"), psutil.Process.kill)
@@ -103,6 +110,12 @@ class Faults:
             each(frozen, psutil.Process.resume)
         return True
 
+    def _a_job_is_stopping(self):
+        """Whether a job has had its signal, and has not yet saved its work."""
+        records = (self._service.home.parent / "records").iterdir()
+        recent = (path for path in records if time.time() - path.stat().st_mtime < 1)
+        return any(path.read_text().endswith("signalled\n") for path in recent)
+
     def _any_machine(self):
         return self._chance.choice([self._service, *self._nodes])
 
@@ -122,8 +135,8 @@ class Faults:
         return []
 
 
-def deal(faults, kind):
-    """The fault that was dealt. If its target does not turn up, there is always the service."""
+def inject(faults, kind):
+    """Returns the kind of fault that was injected. If its target does not turn up, the service is killed instead."""
     deadline = time.monotonic() + 20
     while not getattr(faults, kind)():
         time.sleep(0.2)
@@ -146,7 +159,8 @@ def submit(client, folder, numbers, chance):
             retries=retries,
             retry_delay=0.1,
             time_limit=1 if kind == "overruns" else None,
-            grace=0.3,
+            grace=5 if kind == "resumes" else 0.3,
+            resumable=kind == "resumes",
             **chance.choice(SHAPES),
         )
         acknowledged.append((job, kind, retries))
@@ -156,7 +170,7 @@ def submit(client, folder, numbers, chance):
 
 
 def submit_burst(client, folder, numbers, chance):
-    """Like short jobs that each fill a node, so that the scheduler hands them to the workers ahead of time."""
+    """Identical short jobs that each fill a node, so that they go to the workers' prefetch queues."""
     job = {"command": ["sh", JOB, "plain", "0.1"], "cwd": folder, "env": {"CHAOS_RUN": str(folder)}, "retries": 5}
     shape = {"cpus": 8, "gpus": chance.choice([1, 4]), "retry_delay": 0.1}
     return [(job, "plain", 5) for job in client.submit_many([job | shape] * len(numbers))]
@@ -177,8 +191,12 @@ def judge(acknowledged, statuses, folder):
             continue
         history = {attempt.number: attempt.outcome for attempt in status.history}
         ran = {attempt for attempt, _ in own}
-        retried = all(history.get(attempt) in ("lost", "failed") for attempt in ran - {max(history, default=0)})
-        if not retried or len(ran) > retries + 1 or any(lines.count("start") > 1 for lines in own.values()):
+        earlier = [history.get(attempt) for attempt in ran - {max(history, default=0)}]
+        failures = [outcome for outcome in earlier if (kind, outcome) != ("resumes", "stopped")]
+        retried = set(failures) <= {"lost", "failed"} and len(failures) <= retries
+        # A node that is cut off may still be running an attempt that was given up as lost.
+        at_once = "lost" not in history.values() and any("at-once" in lines for lines in own.values())
+        if not retried or at_once or any(lines.count("start") > 1 for lines in own.values()):
             wrong["run twice"].append(job)
         if any(line.startswith("shared") for lines in own.values() for line in lines):
             wrong["devices shared"].append(job)
@@ -205,7 +223,9 @@ def start_cluster(stack, folder):
     (folder / "topology.yaml").write_text(yaml.safe_dump({"nodes": declared}))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         settings = [f"ray_port={probe.getsockname()[1]}", f"node.lost_after={LOST_AFTER}"]
-    service = stack.enter_context(Service(folder, "--topology", folder / "topology.yaml", *settings))
+    settings += ["--policy", "benchmarks.faults.stopping.RandomStops", "rules.resume.min_run=0.5s"]
+    importable = {"PYTHONPATH": str(JOB.parents[1])}
+    service = stack.enter_context(Service(folder, "--topology", folder / "topology.yaml", *settings, env=importable))
     return service, [stack.enter_context(JoinedNode(service, name)) for name in ("second", "third")]
 
 
@@ -217,20 +237,23 @@ def run(folder, jobs, faults, seed):
     with ExitStack() as stack:
         service, nodes = start_cluster(stack, folder)
         client = stack.enter_context(service.client(patience=600))
-        submitter, breaker = stack.enter_context(ThreadPoolExecutor(1)), Faults(service, nodes, chance)
+        submitter, injector = stack.enter_context(ThreadPoolExecutor(1)), Faults(service, nodes, chance)
         for number, kind in enumerate(plan):
-            if "supervisor" in kind:  # so that jobs are running
+            if "supervisor" in kind or "stop" in kind:  # These need running jobs.
                 eventually(lambda: has_recovered(client), 600)
-            how, numbers = submit_burst if number % 4 == 3 else submit, range(number, jobs, faults)
+            how, numbers = (
+                submit_burst if number % 4 == 3 and "stop" not in kind else submit,
+                range(number, jobs, faults),
+            )
             batch = submitter.submit(how, client, folder, numbers, random.Random(chance.random()))
             time.sleep(chance.uniform(0.3, 2))
-            dealt = deal(breaker, kind)
-            done[dealt] += 1
+            injected = inject(injector, kind)
+            done[injected] += 1
             acknowledged += batch.result()
-            print(f"{number + 1}/{faults}: {dealt.replace('_', ' ')}", file=sys.stderr)
-            if chance.random() < 0.6:  # otherwise the next fault falls during the recovery
+            print(f"{number + 1}/{faults}: {injected.replace('_', ' ')}", file=sys.stderr)
+            if chance.random() < 0.6:  # Otherwise the next fault falls during the recovery.
                 eventually(lambda: has_recovered(client), 600)
-        with suppress(AssertionError):  # a node fences its stale attempts when it is back
+        with suppress(AssertionError):  # A node stops its stale attempts when it is back.
             eventually(lambda: has_recovered(client) and not any(client.jobs(states=["pending", "running"])), 900)
         statuses = {job.id: client.status(job.id) for job in client.jobs()}
         left = processes_with("CHAOS_RUN", folder)

@@ -18,7 +18,25 @@ done
 case $1 in
 detaches | overruns | cancelled) (setsid sh -c 'trap "" TERM; exec sleep 3600' &) ;;
 esac
+# Works in 30 steps, of which no two attempts may do any at once. It takes a while to save them after the signal.
+resume() {
+    saved="locks/job$DUETTO_JOB_ID.${DUETTO_RANK:-0}" done=0 stop=
+    trap 'stop=yes; echo signalled >>"$record"' TERM
+    exec 9>>"$saved.lock"
+    flock --nonblock --conflict-exit-code 9 9
+    [ $? != 9 ] || echo at-once >>"$record"
+    [ -e "$saved" ] && read -r done <"$saved"
+    while echo "$done 30" >"$DUETTO_PROGRESS"; [ "$done" -lt 30 ] && [ -z "$stop" ]; do
+        sleep 0.1 && done=$((done + 1))
+    done
+    [ -z "$stop" ] || sleep 0.7
+    echo "$done" >"$saved.$DUETTO_ATTEMPT" && mv "$saved.$DUETTO_ATTEMPT" "$saved"
+    trap '' TERM
+    [ "$done" = 30 ] || { echo saved >>"$record"; exit 0; }
+}
+
 case $1 in
+resumes) resume ;;
 overruns | cancelled) trap '' TERM; sleep 3600 ;;
 *) sleep "$2" || exit ;;
 esac

@@ -15,6 +15,8 @@ MOVED_MODULES = {
     "duetto.client_history": "duetto.client.history",
     "duetto.client_specs": "duetto.client.job_options",
     "duetto.client_types": "duetto.client.results",
+    "duetto.platform.chains.stages": "duetto.platform.chains.pipeline_cost",
+    "duetto.policies.colocation.zoo": "duetto.policies.inference.builtin_networks",
     "duetto.policies.dual.spaces": "duetto.policies.priced.spaces",
     "duetto.policies.dual.task": "duetto.policies.priced.task",
     "duetto.policies.heuristics.priced": "duetto.policies.priced.policy",

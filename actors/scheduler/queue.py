@@ -14,7 +14,7 @@ from duetto.actors.scheduler.views import node_views
 from duetto.platform.api.access import Authenticator, Caller, new_secret, token_hash
 from duetto.platform.api.errors import NotFoundError, UnavailableError
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.api.specs import STATES, check_names
+from duetto.platform.api.specs import STATES, check_names, check_words
 from duetto.platform.errors import InputError
 from duetto.platform.store.store import DAY
 from duetto.platform.units import MILLI
@@ -22,6 +22,7 @@ from duetto.platform.units import MILLI
 log = logging.getLogger(__name__)
 
 _REPAIRS_SHOWN_FOR = 7 * DAY
+_LONGEST_PATH = 4096
 
 
 class Queue(JobCalls):
@@ -138,6 +139,7 @@ class Queue(JobCalls):
         caller.require_admin()
         if not request.policy and not request.roll_back:
             raise InputError("name a policy, or ask for a roll-back")
+        check_words("the policy's name", [request.policy.encode()], _LONGEST_PATH)
         self.scheduler.set_policy(await self._policies.switch(request.policy or None))
         log.info("policy switched", extra={"user": caller.user, "policy": self._policies.info().name})
         self.loop.settle()

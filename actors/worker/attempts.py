@@ -17,7 +17,7 @@ class LaunchedAttempt:
     stop: StopRequest | None = None
     results: dict[int, AttemptResult] = field(default_factory=dict)  # by rank
     given_up: tuple[int, ...] = ()  # the ranks whose nodes were out of reach
-    progress: dict[int, float] = field(default_factory=dict)  # by rank; the lowest rank counts for the gang
+    progress: dict[int, float] = field(default_factory=dict)  # the latest report of each rank that has made any
 
     @property
     def has_ended(self) -> bool:
@@ -29,7 +29,7 @@ class LaunchedAttempt:
     def result(self) -> AttemptResult:
         """A gang ends as its first member to fail did, unless it was interrupted."""
         results = self.results
-        if self.progress and self.progress[min(self.progress)] >= 1:
+        if min(self.progress.values(), default=0) >= 1:
             results = {rank: self._with_own_outcome(result) for rank, result in results.items()}
         if len(results) == 1:
             return results[0]

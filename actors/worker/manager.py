@@ -201,7 +201,7 @@ class WorkerManager:
         for (job, number, rank), report in reply.progress.items():
             if (attempt := self._attempts.get((job, number))) and not attempt.has_ended:
                 attempt.progress[rank] = report.done
-                if rank == min(attempt.progress):
+                if rank == min(attempt.progress):  # The lowest rank that reports counts for the gang.
                     reports.append(report)
         if reports:
             self._listener.progressed(reports)

@@ -16,6 +16,8 @@ def first_failure(seeds: range) -> str | None:
         for seed in seeds:
             run_seed(seed)
     except BrokenPromiseError as error:
+        if not isinstance(error.__cause__, BrokenPromiseError):
+            raise  # A crash shows only that the bug was planted wrongly.
         return str(error).partition("; to see")[0]
     return None
 

@@ -31,13 +31,17 @@ def _act_before_commit(scheduler: Scheduler) -> None:
 def _acknowledge_at_once(scheduler: Scheduler, results: Any) -> None:
     _ended(scheduler, results)
     for result in results:
-        scheduler._recorder._executor.acknowledge(result.job, result.attempt)
+        scheduler._recorder._runner.acknowledge(result.job, result.attempt)
 
 
 def _report_a_stop_at_once(workers: WorkerManager, stop: StopRequest) -> None:
     _stop(workers, stop)
     if stop.outcome is Outcome.STOPPED:
         workers._listener.ended([AttemptResult(stop.job, stop.attempt, Outcome.STOPPED)])
+
+
+def _requeue_without_failures(writer: JobWriter, job: int, _: int, not_before: float, history: str | None) -> None:
+    _requeued(writer, job, 0, not_before, history)
 
 
 def _requeue_without_history(writer: JobWriter, job: int, failures: int, not_before: float, _: str | None) -> None:
@@ -54,7 +58,7 @@ PLANTED: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "a restart forgets what was running": lambda: patch.object(Queries, "open_attempts", lambda _: []),
     "the cancelling of a running job is not stored": lambda: patch.object(JobWriter, "stopping"),
     "a hold is not stored": lambda: patch.object(JobWriter, "set_held"),
-    "retries used are not stored": lambda: patch.object(JobWriter, "requeued"),
+    "retries used are not stored": lambda: patch.object(JobWriter, "requeued", _requeue_without_failures),
     "a stopped job runs again before its processes are gone": lambda: patch.object(
         WorkerManager, "stop", _report_a_stop_at_once
     ),

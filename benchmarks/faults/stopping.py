@@ -10,9 +10,9 @@ from duetto.policy import Proposal, StopProposal, View
 class RandomStops(Fifo):
     stops_jobs = True
 
-    def __init__(self, chance: Random) -> None:
+    def __init__(self, chance: Random | None = None) -> None:
         super().__init__()
-        self._chance = chance
+        self._chance = chance or Random(0)
 
     def propose(self, view: View) -> Iterator[Proposal | StopProposal]:
         yield from super().propose(view)
@@ -23,3 +23,6 @@ class RandomStops(Fifo):
                 job, sites = (waiting, run.sites) if waiting else (run.job, elsewhere or run.sites)
                 if not view.refusal(proposal := StopProposal(job, sites, (run.job.id,))):
                     yield proposal
+
+    def wake_at(self, view: View) -> float | None:
+        return view.now + 0.5 if view.running else None

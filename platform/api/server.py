@@ -21,10 +21,10 @@ from duetto.platform.errors import DuettoError, InputError
 log = logging.getLogger(__name__)
 
 _OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or two servers would share a port silently
+    ("grpc.so_reuseport", 0),  # Otherwise two servers would share a port silently.
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-    ("grpc.keepalive_time_ms", 120_000),  # frees the calls of clients that vanished
+    ("grpc.keepalive_time_ms", 120_000),  # This ends the calls of clients that have vanished.
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _LONGEST_DETAILS = 2000  # gRPC drops a reply whose trailers pass 8 KiB
@@ -66,7 +66,7 @@ class GrpcServer:
         await self._server.stop(grace=0.2)
 
     def _bind(self, method: MethodDescriptor, calls: object) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        serve: Callable[..., Any] = getattr(calls, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower())
+        serve: Callable[..., Any] = getattr(calls, method_name(method.name))
         parse = GetMessageClass(method.input_type).FromString
 
         # The token is checked again before each reply, so that revoking it also ends calls that wait or follow.
@@ -90,6 +90,11 @@ class GrpcServer:
         if method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(streaming)
         return grpc.unary_unary_rpc_method_handler(unary)
+
+
+def method_name(rpc: str) -> str:
+    """Such as `list_jobs` for `ListJobs`."""
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", rpc).lower()
 
 
 def _secret(context: Any) -> str:

@@ -44,7 +44,10 @@ def write_home(target, scratch):
     from duetto.workflows import Task, Variant, Workflow, WorkflowClient
 
     def workflow(name, first):
-        tasks = [Task("first", cpu=Variant(["/bin/sh", "-c", first])), Task("second", after="first", cpu=Variant("true"))]
+        tasks = [
+            Task("first", cpu=Variant(["/bin/sh", "-c", first])),
+            Task("second", after="first", cpu=Variant("true")),
+        ]
         return client.submit_workflow(Workflow(tasks, name=name), policy="heft", inherit_env=False)
 
     def submit(script, **options):

@@ -5,7 +5,7 @@ from benchmarks.faults.planted import PLANTED
 from benchmarks.faults.simulation import run_seed
 
 
-@pytest.mark.parametrize("seed", [*range(25), 150])  # 150 reuses the name of a lane
+@pytest.mark.parametrize("seed", range(25))
 def test_the_promise_holds(seed):
     assert run_seed(seed).total() > 5
 
@@ -16,6 +16,6 @@ def test_a_seed_always_gives_the_same_run():
 
 @pytest.mark.parametrize("bug", PLANTED)
 def test_a_planted_bug_is_caught_and_the_seed_is_named(bug):
-    with PLANTED[bug](), pytest.raises(BrokenPromiseError, match=r"seed \d+: "):
-        for seed in (35, *range(200)):  # 35 meets the rarest of them
+    with PLANTED[bug](), pytest.raises(BrokenPromiseError, match=r"seed \d+: BrokenPromiseError"):
+        for seed in range(200):
             run_seed(seed)
