@@ -1,6 +1,7 @@
-"""Tunes the priced planner's weights for mean JCT: python -m benchmarks.tune_priced
+"""Tunes the prices of `priced` for mean JCT: python -m benchmarks.tune_priced
 
-Evolution strategies on generated GPU clusters, from the shipped weights on. Prints the weights to use instead.
+Evolution strategies on generated GPU clusters, from the default prices on. Prints the prices to use instead.
+Only those above 0 are tuned, since the search multiplies them.
 """
 
 import argparse
@@ -12,7 +13,8 @@ from msgspec import structs
 from duetto.cli.output import print_json, progress_bar
 from duetto.platform.simulation.simulator import simulate
 from duetto.platform.workloads.varied import gpu_cluster
-from duetto.policies.heuristics.priced import PricedPlanner, Prices
+from duetto.policies.priced.policy import Priced
+from duetto.policies.priced.prices import Prices
 
 SPREAD, STEP, LARGEST_GAP = 0.25, 15, 0.1  # all in logarithms
 
@@ -23,7 +25,8 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=48, help="of episodes, for each step")
     parser.add_argument("--jobs", type=int, default=400, help="in an episode")
     options = parser.parse_args()
-    shipped, rng = structs.asdict(Prices()), np.random.default_rng(0)
+    shipped = {name: price for name, price in structs.asdict(Prices()).items() if price > 0}
+    rng = np.random.default_rng(0)
     logs, history = np.log(list(shipped.values())), []
 
     def prices(logs: np.ndarray) -> dict[str, float]:
@@ -35,7 +38,7 @@ def main() -> None:
             for _ in range(options.pairs):
                 topology, trace = gpu_cluster(int(rng.integers(10**6, 10**9)), options.jobs)
                 noise = rng.normal(0, SPREAD, len(logs))
-                more, less = (simulate(trace, topology, PricedPlanner(prices(logs + n))) for n in (noise, -noise))
+                more, less = (simulate(trace, topology, Priced(prices(logs + n))) for n in (noise, -noise))
                 gap = math.log(more.metrics()["mean_jct"] / less.metrics()["mean_jct"])
                 gradient += noise * np.clip(gap, -LARGEST_GAP, LARGEST_GAP) / options.pairs
             logs = logs - STEP * gradient

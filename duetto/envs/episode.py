@@ -17,8 +17,8 @@ from duetto.platform.simulation.simulator import Simulation
 from duetto.platform.simulation.trace import TraceJob
 from duetto.platform.topology import Topology
 from duetto.policies.objective import Objective
-from duetto.policies.priced.policy import BookingPolicy
 from duetto.policies.priced.spaces import Actions, Observation
+from duetto.policies.priced.trained import AgentPricesPolicy
 
 
 class Turn(NamedTuple):
@@ -63,7 +63,7 @@ class _StandIn:
     def play(self, topology: Topology, jobs: Sequence[TraceJob], objective: Objective) -> None:
         try:
             work = sum(entry.runtime for entry in jobs)
-            simulation = Simulation(jobs, topology, BookingPolicy(self, objective))
+            simulation = Simulation(jobs, topology, AgentPricesPolicy(self, objective))
             present, since = 0, simulation.now
             while work and simulation.advance():
                 self._cost += present * (simulation.now - since) / work

@@ -18,8 +18,8 @@ from duetto.platform.formats.topologies import load_topology
 from duetto.platform.workloads.sessions import Workload
 from duetto.policies.objective import Objective
 from duetto.policies.priced import spaces
-from duetto.policies.priced.market import MOST_COLUMNS
-from duetto.policies.priced.policy import WINDOW
+from duetto.policies.priced.policy import DEPTH
+from duetto.policies.priced.site_groups import MOST_COLUMNS
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -47,15 +47,15 @@ class SchedulingEnv(gymnasium.Env[Arrays, Arrays]):
             self.workload = workload
         self.objective = validate(objective or {}, Objective, "objective")
         self.observation_space: Any = Dict(
-            jobs=_box(_MAX_FEATURE, WINDOW, len(spaces.JOB_FEATURES)),
-            job_mask=MultiBinary(WINDOW),
+            jobs=_box(_MAX_FEATURE, DEPTH, len(spaces.JOB_FEATURES)),
+            job_mask=MultiBinary(DEPTH),
             sites=_box(_MAX_FEATURE, MOST_COLUMNS, len(spaces.SITE_FEATURES)),
             site_mask=MultiBinary(MOST_COLUMNS),
             context=_box(_MAX_FEATURE, len(spaces.CONTEXT_FEATURES)),
         )
         self.action_space: Any = Dict(
-            ordering=_box(spaces.MAX_OUTPUT, WINDOW, len(spaces.ORDERING_TERMS)),
-            placement=_box(spaces.MAX_OUTPUT, WINDOW, len(spaces.PLACEMENT_TERMS)),
+            ordering=_box(spaces.MAX_OUTPUT, DEPTH, len(spaces.ORDERING_TERMS)),
+            placement=_box(spaces.MAX_OUTPUT, DEPTH, len(spaces.PLACEMENT_TERMS)),
             sites=_box(spaces.MAX_OUTPUT, MOST_COLUMNS, len(spaces.SITE_TERMS)),
         )
         self._episode: Episode | None = None
@@ -94,8 +94,8 @@ class SchedulingEnv(gymnasium.Env[Arrays, Arrays]):
         if seen is None:
             return {name: np.zeros(space.shape or (), space.dtype) for name, space in self.observation_space.items()}
         return {
-            "jobs": _resized(seen.jobs, WINDOW),
-            "job_mask": _resized(np.ones(len(seen.jobs), np.int8), WINDOW),
+            "jobs": _resized(seen.jobs, DEPTH),
+            "job_mask": _resized(np.ones(len(seen.jobs), np.int8), DEPTH),
             "sites": _resized(seen.sites, MOST_COLUMNS),
             "site_mask": _resized(np.ones(len(seen.sites), np.int8), MOST_COLUMNS),
             "context": seen.context.copy(),

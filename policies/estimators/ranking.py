@@ -9,7 +9,7 @@ from itertools import chain, count, islice
 from sortedcontainers import SortedList
 
 from duetto.platform.core.jobs import Job
-from duetto.platform.core.policy import View
+from duetto.platform.core.policy import Proposal, View
 from duetto.policies.estimators.beliefs import Beliefs
 from duetto.policies.heuristics.correction import name_of
 
@@ -26,7 +26,7 @@ def expected_area(beliefs: Beliefs, job: Job, view: View) -> float:
 
 def likeness(job: Job) -> Hashable:
     """Equal for jobs that a scheduler cannot tell apart before they have run."""
-    return job.user, name_of(job), job.request, job.limit, job.estimate, job.speeds
+    return job.user, name_of(job), job.request, job.limit, job.estimate, job.speeds, job.priority
 
 
 @dataclass(slots=True, eq=False)
@@ -89,6 +89,15 @@ class Ranking:
                 if not self._by_history[history]:
                     del self._by_history[history]
                     self._changed_histories.pop(history, None)
+
+    def earliest_like(self, proposal: Proposal, view: View) -> Proposal:
+        """The same start for the earliest waiting job that is like the proposal's, if the core allows that one."""
+        group = self._groups.get(likeness(proposal.job))
+        member = self._members.get(proposal.job.id)
+        if group is None or (member is not None and (member[4] is not group or group.size == 1)):
+            return proposal
+        earliest = proposal._replace(job=next(self._members_of(group))[3])
+        return proposal if earliest.job is proposal.job or view.refusal(earliest) else earliest
 
     def learnt_from(self, job: Job) -> None:
         """Call when the job has ended or reported progress, which changes forecasts for its user and its name."""

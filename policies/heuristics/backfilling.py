@@ -18,7 +18,7 @@ class Easy(Policy):
         self.depth = depth
         self.default_runtime = default_runtime
         self._spans: dict[int, tuple[float, float]] = {}  # by running job: its guessed end, and its latest
-        self._reserved: tuple[int, int, Vacancy] | None = None  # job, layout, vacancy; good until a job ends
+        self._reserved: tuple[int, int, Vacancy] | None = None  # job, layout, vacancy; kept until a job starts or ends
 
     def propose(self, view: View) -> Iterable[Proposal]:
         if len(view.waiting) == 1:  # the commonest case, and there is nothing to backfill
@@ -45,6 +45,7 @@ class Easy(Policy):
     def started(self, run: Run, view: View) -> None:
         job, begins = run.job, run.started + run.setup
         speed = 1.0 if job.limit is not None else float(view.speeds(job)[list(run.sites)].min())
+        begins += run.restart - run.used  # as if its earlier runs had come just before this one
         self._spans[job.id] = (begins + self._guess(job, speed), begins + self._longest(job, speed))
         self._reserved = None
 
@@ -64,24 +65,24 @@ class Easy(Policy):
         return view.vacancy(job, expected_end)
 
     def _schedule(self, jobs: list[Job], with_room: list[Request], view: View) -> Iterator[Proposal]:
-        hopeful, has_started = set(with_room), False
+        may_fit, has_started = set(with_room), False
         rest = iter(self._queue_order(jobs, view.now))
         for job in rest:
-            if job.request in hopeful and (sites := view.place(job)):
+            if job.request in may_fit and (sites := view.place(job)):
                 has_started = True
                 yield Proposal(job, sites)
                 continue
-            if has_started and not (hopeful := set(view.with_room(hopeful))):
+            if has_started and not (may_fit := set(view.with_room(may_fit))):
                 return
             # A job whose nodes are all away gets no reservation, and so holds nobody up.
             if vacancy := self._vacancy(job, view):
-                later = [each for each in rest if each.request in hopeful]
-                yield from self._backfill(self._backfill_order(later), hopeful, vacancy, view)
+                later = [each for each in rest if each.request in may_fit]
+                yield from self._backfill(self._backfill_order(later), may_fit, vacancy, view)
                 self._reserved = (job.id, view.layout_version, vacancy)
 
-    def _backfill(self, jobs: list[Job], hopeful: set[Request], vacancy: Vacancy, view: View) -> Iterator[Proposal]:
+    def _backfill(self, jobs: list[Job], may_fit: set[Request], vacancy: Vacancy, view: View) -> Iterator[Proposal]:
         now, start = view.now, vacancy.start
-        shut_out: set[Request] = set()  # shapes that have room only where they must end in time
+        blocked: set[Request] = set()  # shapes that have room only where a job would have to end in time
 
         def ends_in_time(site: int) -> bool:
             speed = 1.0 if job.limit is not None else view.speeds(job).item(site)
@@ -93,20 +94,20 @@ class Easy(Policy):
 
         for job in jobs:
             request = job.request
-            if request not in hopeful:
+            if request not in may_fit:
                 continue
             too_long = job.limit is not None and now + self._guess(job, 1.0) > start
-            if too_long and request in shut_out:
+            if too_long and request in blocked:
                 continue
             if sites := view.place(job, allowed):
                 for site in sites:
                     if not ends_in_time(site):
                         vacancy.take(request, site)
                 yield Proposal(job, sites)
-                if not (hopeful := set(view.with_room(hopeful))):
+                if not (may_fit := set(view.with_room(may_fit))):
                     return
             elif too_long and not job.speeds:
-                shut_out.add(request)
+                blocked.add(request)
 
 
 class Saf(Easy):
@@ -125,7 +126,7 @@ class Saf(Easy):
         return in_passes(view, by_arrival, self.depth, self._schedule_with_smallest)
 
     def _schedule_with_smallest(self, jobs: list[Job], with_room: list[Request], view: View) -> Iterator[Proposal]:
-        if len(jobs) < len(view.waiting):  # the oldest of a long backlog; its smallest belong among them
+        if len(jobs) < len(view.waiting):  # These are the oldest jobs of a long backlog, so add its smallest.
             smallest = zip(view.waiting.by_rank(), jobs, strict=False)
             jobs = [job for _, job in sorted({job.id: job for pair in smallest for job in pair}.items())]
         return self._schedule(jobs, with_room, view)
@@ -157,7 +158,7 @@ class Saf(Easy):
 
     def ended(self, run: Run, outcome: Outcome, view: View) -> None:
         super().ended(run, outcome, view)
-        if outcome in (Outcome.SUCCEEDED, Outcome.FAILED, Outcome.TIMED_OUT):
+        if outcome in (Outcome.SUCCEEDED, Outcome.FAILED, Outcome.TIMED_OUT) and not run.resumed:
             user = run.job.user
             self._recent[user] = [*self._recent.pop(user, ())[-1:], view.now - run.started - run.setup]
             if len(self._recent) > _MOST_USERS:

@@ -58,7 +58,7 @@ class RidgeCorrection:
         return self._features[key]
 
     def observe(self, name: str, nodes: Sequence[str], ratio: float) -> None:
-        """A job ran `ratio` times as long as it was told to. A gang's nodes share the blame equally."""
+        """A job ran `ratio` times as long as its submitter said. A gang's nodes count equally."""
         if len(self._features) > _MOST_FEATURES:
             self._clear()
         indices = [self._feature(f"name:{name}"), *(self._feature(f"node:{node}") for node in nodes)]

@@ -2,8 +2,8 @@
 
 After Weng et al., "Beware of Fragmentation" (FGD), USENIX ATC 2023. For each common shape of GPU job, weighted by its
 frequency, a node's fragmentation is the free GPU capacity that a job of that shape could not use. That measure sees a
-node's CPUs and memory only once they are nearly gone, so a part of the GPU capacity that they could no longer feed, at
-the typical ratio, is added to it.
+node's CPUs and memory only once they are nearly gone, so a share of the stranded GPU capacity is added to it: that for
+which typical jobs would no longer find CPUs or memory.
 """
 
 from collections import Counter
@@ -16,14 +16,15 @@ from duetto.platform.core.jobs import Job, Request
 from duetto.platform.core.policy import Proposal, View
 from duetto.platform.units import MILLI
 from duetto.policies.heuristics.greedy import Fifo
+from duetto.policies.heuristics.site_rules import SiteRules
 
 Integers = NDArray[np.int64]
 
 _MOST_SHAPES = 4096  # that are counted
-_MEMORY = 20_000  # jobs, after which old counts are halved
+_HALVED_AFTER = 20_000  # jobs, after which the counts of shapes are halved
 _CACHED_NUMBERS = 2_000_000
 _TINY = 1e-9
-_UNFED = 0.3  # the part just described
+_STRANDED_SHARE = 0.3
 
 
 class Growth(NamedTuple):
@@ -33,8 +34,8 @@ class Growth(NamedTuple):
     part: Integers  # for a part of a GPU, the best one to take it from, for `Proposal.part`
 
 
-class _Mix(NamedTuple):
-    """The common shapes, one entry for each."""
+class _CommonShapes(NamedTuple):
+    """Each array has one entry for each shape."""
 
     weight: NDArray[np.float64]
     part: Integers  # of each GPU
@@ -45,11 +46,11 @@ class _Mix(NamedTuple):
     gpus_per_cpu: float
     gpus_per_byte: float
 
-    def unfed(self, gpus: Integers, cpus: Integers, memory: Integers) -> NDArray[np.float64]:
+    def stranded(self, gpus: Integers, cpus: Integers, memory: Integers) -> NDArray[np.float64]:
         """Free GPU capacity for which typical jobs would find no CPUs or memory."""
-        fed = np.minimum((cpus + _TINY) * self.gpus_per_cpu, (memory + _TINY) * self.gpus_per_byte)
-        unfed: NDArray[np.float64] = np.maximum(gpus - fed, 0.0)
-        return unfed
+        usable = np.minimum((cpus + _TINY) * self.gpus_per_cpu, (memory + _TINY) * self.gpus_per_byte)
+        stranded: NDArray[np.float64] = np.maximum(gpus - usable, 0.0)
+        return stranded
 
 
 class Fragmentation:
@@ -59,7 +60,7 @@ class Fragmentation:
         self.common = common
         self._counts: Counter[Request] = Counter()
         self._seen = self._seen_by_mix = 0
-        self._mix: _Mix | None = None
+        self._mix: _CommonShapes | None = None
         self._layout_version = -1
         self._gpu_site = np.zeros(0, np.int64)  # for each site: itself, or its node's first GPU site; -1 with no GPUs
         self._parts = np.zeros((0, 1), np.int64)
@@ -72,7 +73,7 @@ class Fragmentation:
             return
         self._counts[request] += request.nodes
         self._seen += 1
-        if self._seen > _MEMORY or len(self._counts) > _MOST_SHAPES:
+        if self._seen > _HALVED_AFTER or len(self._counts) > _MOST_SHAPES:
             self._counts = Counter({each: -(-n // 2) for each, n in self._counts.most_common(_MOST_SHAPES // 2)})
             self._seen //= 2
             self._mix = None
@@ -94,7 +95,7 @@ class Fragmentation:
             stamps[stale] = view.stamps[stale]
         return Growth(known.amount[sites], known.part[sites])
 
-    def _refresh(self, view: View) -> _Mix:
+    def _refresh(self, view: View) -> _CommonShapes:
         if self._layout_version != view.layout_version:
             self._layout_version, self._mix = view.layout_version, None
             own = {index: site for index, site in enumerate(view.sites) if site.kind == "gpu"}
@@ -111,12 +112,12 @@ class Fragmentation:
             part, gpus, cpus, memory = np.array(rows, np.int64).reshape(-1, 4).T
             suits = np.array([view.speeds(Job(0, request, 0.0)) > 0 for request, _ in common], np.bool_).T
             ratios = (float(counts @ (part * gpus)) / (float(counts @ each) + _TINY**2) for each in (cpus, memory))
-            self._mix = _Mix(counts / counts.sum(), part, gpus, cpus, memory, suits, *ratios)
+            self._mix = _CommonShapes(counts / counts.sum(), part, gpus, cpus, memory, suits, *ratios)
             self._seen_by_mix = self._seen
             self._cache.clear()
         return self._mix
 
-    def _compute(self, request: Request, mix: _Mix, view: View, sites: Integers) -> Growth:
+    def _compute(self, request: Request, mix: _CommonShapes, view: View, sites: Integers) -> Growth:
         gpu_sites, stamps = self._gpu_site[sites], view.stamps
         for site in gpu_sites[self._parts_stamps[gpu_sites] != stamps[gpu_sites]].tolist():
             parts = view.free_parts(site)
@@ -136,9 +137,9 @@ class Fragmentation:
         gpus, capacity = large.sum(axis=1, keepdims=True), (large * free).sum(axis=1, keepdims=True)
         before = usable(gpus, capacity, cpus, memory)
         total, taken = free.sum(axis=1, keepdims=True), request.milligpus
-        unfed = mix.unfed(total, cpus, memory)
+        stranded = mix.stranded(total, cpus, memory)
         cpus, memory = cpus - request.millicpus, memory - request.memory
-        before += _UNFED * (mix.unfed(total - taken, cpus, memory) - unfed)[:, 0]
+        before += _STRANDED_SHARE * (mix.stranded(total - taken, cpus, memory) - stranded)[:, 0]
         if not 0 < taken < MILLI:
             after = usable(gpus - taken // MILLI, capacity - taken, cpus, memory)
             return Growth((before - after)[:, 0] - taken, np.zeros(len(sites), np.int64))
@@ -146,7 +147,7 @@ class Fragmentation:
         still_large = rest >= mix.part
         after = usable(gpus - large + still_large, capacity - large * free + still_large * rest, cpus, memory)
         growth = np.where(rest[:, :, 0] >= 0, before - after - taken, np.inf)
-        # Of equally good GPUs, the tightest.
+        # Ties go to the GPU with the least left.
         return Growth(growth.min(axis=1), (growth.round(6) + rest[:, :, 0] * 1e-10).argmin(axis=1))
 
 
@@ -156,6 +157,7 @@ class Fgd(Fifo):
     def __init__(self, common: int = 64) -> None:
         super().__init__()
         self.fragmentation = Fragmentation(common)
+        self._rules = SiteRules()
 
     def rank(self, job: Job, view: View) -> float:
         self.fragmentation.observe(job.request)
@@ -166,5 +168,7 @@ class Fgd(Fifo):
         if job.request.nodes > 1 or not len(sites):
             return super()._place(job, view)
         growth = self.fragmentation.growth(job.request, view, sites)
-        best = np.lexsort((view.free[sites], -view.speeds(job)[sites], growth.amount.round(6)))[0]
+        self._rules.survey(view)
+        ties = (view.free[sites], self._rules.accelerators_per_cpu[sites], -view.speeds(job)[sites])
+        best = np.lexsort((*ties, growth.amount.round(6)))[0]
         return Proposal(job, (sites.item(best),), growth.part.item(best))

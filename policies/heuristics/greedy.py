@@ -18,15 +18,15 @@ class Fifo(Policy):
         return in_passes(view, by_rank, self.depth, self._start_all)
 
     def _start_all(self, jobs: list[Job], with_room: list[Request], view: View) -> Iterator[Proposal]:
-        hopeful = set(with_room)
+        may_fit = set(with_room)
         for job in jobs:
-            if job.request not in hopeful:
+            if job.request not in may_fit:
                 continue
             if proposal := self._place(job, view):
                 yield proposal
             elif not view.any_room(job.request):
-                hopeful.remove(job.request)
-                if not hopeful:
+                may_fit.remove(job.request)
+                if not may_fit:
                     return
 
     def _place(self, job: Job, view: View) -> Proposal | None:

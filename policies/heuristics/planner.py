@@ -1,4 +1,4 @@
-"""The strongest hand-written baseline for mixed devices: it books every waiting job, and waits for the right node."""
+"""The reference baseline for mixed devices: it books every waiting job on the node where it would end first."""
 
 import math
 from collections import deque
@@ -11,38 +11,45 @@ from numpy.typing import NDArray
 from duetto.platform.core.jobs import Job, Outcome, Request, Run
 from duetto.platform.core.placement import nearest, one_per_node
 from duetto.platform.core.policy import Policy, Proposal, Site, View
+from duetto.policies.estimators.ranking import Ranking
 from duetto.policies.heuristics.candidates import DEPTH, by_rank, in_passes
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME, RidgeCorrection, name_of, told_runtime
 from duetto.policies.heuristics.run_table import RunTable
+from duetto.policies.heuristics.site_rules import SiteRules
 from duetto.policies.heuristics.timeline import Timeline
 
 Times = NDArray[np.float64]
 
-_MOMENT = 1e-3  # the least that a job is expected to take, and to go on for
+_LEAST_SECONDS = 1e-3  # no job is expected to take less, or to have less left
 _NOWHERE = ((), math.inf, math.inf)
 _MOST_NEW_ENDS = 1024
 _CACHED_NUMBERS = 4_000_000
 
 
 class Planner(Policy):
-    """Takes jobs by expected shortest time × size, and books each on the node where it would end first.
-
-    A subclass can change the order (`order`), and what a booking is chosen by (`costs`).
-    """
+    """Takes jobs by expected shortest time × size, and books each on the node where it would end first."""
 
     def __init__(self, depth: int = DEPTH, default_runtime: float = DEFAULT_RUNTIME, penalty: float = 0.5) -> None:
         self.depth = depth
         self.default_runtime = default_runtime
         self.correction = RidgeCorrection(penalty)
         self._table = RunTable()
-        # Starts and ends are only noted until a decision needs them, so standing by as a fall-back costs little.
+        self._ranking = Ranking(self._area, window=depth)
+        self._rules = SiteRules()
+        # Starts and ends are processed only when a decision needs them, so a planner that is a fall-back costs little.
         self._new_runs: dict[int, Run] = {}
         self._new_ends: deque[tuple[Run, float, Sequence[Site]]] = deque(maxlen=_MOST_NEW_ENDS)
         self._paces: dict[object, tuple[Times, float]] = {}  # by request and speeds
         self._paces_basis: tuple[int, bytes] | None = None
 
     def rank(self, job: Job, view: View) -> float:
-        """Only chooses the candidates from a long backlog; `order` uses the latest correction."""
+        """Ranks only choose the candidates from a long backlog. Those are ordered by the latest correction."""
+        return self._ranking.add(job, view)
+
+    def revised_ranks(self, view: View) -> Iterable[tuple[int, float]]:
+        return self._ranking.revised(view)
+
+    def _area(self, job: Job, view: View) -> float:
         fastest = float(view.speeds(job).max(initial=0.0)) or 1.0
         return self.work(job) / fastest * job.request.amount * job.request.nodes
 
@@ -51,7 +58,7 @@ class Planner(Policy):
         if self._new_ends:
             self._learn()
         work = told_runtime(job, self.default_runtime) * self.correction.name_factor(name_of(job))
-        return work if work > _MOMENT else _MOMENT
+        return work if work > _LEAST_SECONDS else _LEAST_SECONDS
 
     def pace(self, job: Job, view: View) -> tuple[Times, float]:
         """Seconds for each second of `work` on each site, infinite where the job cannot run, and the least of them."""
@@ -75,20 +82,16 @@ class Planner(Policy):
 
         return sorted(jobs, key=area)
 
-    def costs(self, job: Job, behind: int, starts: Times, durations: Times, timeline: Timeline, view: View) -> Times:
-        """The job is booked where this is least. `behind` jobs are still to be booked after it."""
-        return starts + durations
-
     def timeline(self, view: View) -> Timeline:
         """With running jobs only. One that is overdue is expected to go on for half as long as it has run."""
         table, now, factor = self._table, view.now, self.correction.name_factor
         for run in self._new_runs.values():
-            table.add(run, self._told_length(run, view.sites))
+            table.add(run, max(self._told_length(run, view.sites) - run.used, 0) + run.restart)
         self._new_runs.clear()
         sites = table.sites
         factors = np.array([factor(run.job.name or run.job.program) for run in table.runs])
         ends = table.began + table.seconds * factors * self.correction.site_factors(view.sites)[sites]
-        ends = np.where(ends > now, ends, now + np.maximum((now - table.began) / 2, _MOMENT))
+        ends = np.where(ends > now, ends, now + np.maximum((now - table.began) / 2, _LEAST_SECONDS))
         return Timeline(now, view.free, sites, ends, table.amounts)
 
     def propose(self, view: View) -> Iterable[Proposal]:
@@ -101,57 +104,69 @@ class Planner(Policy):
             self._paces.clear()
             self._paces_basis = basis
         timeline = self.timeline(view)
-        # The least that any of the jobs needs on each site that has room for one. Once that is booked, none can start.
+        self._rules.survey(view)
+        idle_types = self._rules.types_with_idle_sites(timeline.unbooked)
+        # A site is open while its unbooked devices are enough for the smallest job that has room there.
         least = np.full(len(view.sites), np.inf)
         for request in {job.request for job in jobs}.intersection(with_room):
             np.minimum(least, request.amount, out=least, where=view.has_room(request))
-        hopeful = set((timeline.unbooked >= least).nonzero()[0].tolist())
-        for position, job in enumerate(self.order(jobs, view), 1):
-            if not hopeful:
+        open_sites = set((timeline.unbooked >= least).nonzero()[0].tolist())
+        for job in self.order(jobs, view):
+            if not open_sites:
                 return
-            sites, start = self._book(job, len(jobs) - position, timeline, view)
+            sites, start = self._book(job, idle_types, timeline, view)
             for site in sites:
-                if site in hopeful and timeline.unbooked[site] < least[site]:
-                    hopeful.remove(site)
+                if site in open_sites and timeline.unbooked[site] < least[site]:
+                    open_sites.remove(site)
             if sites and start <= view.now:
-                yield Proposal(job, sites)
+                yield self._ranking.earliest_like(Proposal(job, sites), view)
 
-    def _book(self, job: Job, behind: int, timeline: Timeline, view: View) -> tuple[tuple[int, ...], float]:
+    def _book(self, job: Job, idle_types: set[int], timeline: Timeline, view: View) -> tuple[tuple[int, ...], float]:
         """Returns the job's sites and start; no sites if it cannot be booked."""
         amount = job.request.amount
         starts, durations = timeline.ready(amount), self.durations(job, view)
-        sites, start, duration = self._choose(job, behind, starts, durations, timeline, view)
+        sites, start, duration = self._choose(job, starts, durations, timeline, view)
         if start <= view.now and not view.fits(job)[list(sites)].all():
             # The timeline counts only the main device. These sites lack something else, or are reserved.
             starts = np.where((starts <= view.now) & ~view.fits(job), np.inf, starts)
-            sites, start, duration = self._choose(job, behind, starts, durations, timeline, view)
+            sites, start, duration = self._choose(job, starts, durations, timeline, view)
+        rules, chosen = self._rules, sites
+        may_have_twins = start > view.now and not idle_types.isdisjoint(map(rules.type_of, sites))
+        # With estimates, the correction finds real differences between racks, so their nodes are not identical.
+        same_rack = job.estimate is not None
+        if may_have_twins and (twins := rules.idle_twins(job, sites, timeline.unbooked, view, same_rack)):
+            sites, start = twins, view.now
+        if start <= view.now and rules.may_strand(sites):
+            sites = rules.sparing_accelerators(job, sites, timeline.unbooked, view)
+        if sites != chosen:
+            duration = float(durations[list(sites)].max())
         for site in sites:
             timeline.book(site, amount, start + duration)
         return sites, start
 
     def _choose(
-        self, job: Job, behind: int, starts: Times, durations: Times, timeline: Timeline, view: View
+        self, job: Job, starts: Times, durations: Times, timeline: Timeline, view: View
     ) -> tuple[tuple[int, ...], float, float]:
-        costs = self.costs(job, behind, starts, durations, timeline, view)
+        ends = starts + durations
         if job.request.nodes > 1:
-            if sites := list(self._gang_sites(job.request.nodes, starts, durations, costs, timeline, view)):
+            if sites := list(self._gang_sites(job.request.nodes, starts, durations, ends, timeline, view)):
                 return tuple(sites), float(starts[sites].max()), float(durations[sites].max())
             return _NOWHERE
-        site = int(costs.argmin())
-        least = costs.item(site)
+        site = int(ends.argmin())
+        least = ends.item(site)
         if least == math.inf:
             return _NOWHERE
-        ties = (costs == least).nonzero()[0]
+        ties = (ends == least).nonzero()[0]
         if len(ties) > 1:
             site = ties.item(timeline.unbooked[ties].argmin())
         return (site,), starts.item(site), durations.item(site)
 
     @staticmethod
     def _gang_sites(
-        count: int, starts: Times, durations: Times, costs: Times, timeline: Timeline, view: View
+        count: int, starts: Times, durations: Times, ends: Times, timeline: Timeline, view: View
     ) -> tuple[int, ...]:
-        usable = np.isfinite(costs).nonzero()[0]
-        preferred = one_per_node(view.sites, usable[np.lexsort((timeline.unbooked[usable], costs[usable]))].tolist())
+        usable = np.isfinite(ends).nonzero()[0]
+        preferred = one_per_node(view.sites, usable[np.lexsort((timeline.unbooked[usable], ends[usable]))].tolist())
         if len(preferred) < count:
             return ()
         # Any node that is ready by the gang's start, and no slower than its slowest, will do as well as the best.
@@ -165,12 +180,17 @@ class Planner(Policy):
 
     def started(self, run: Run, view: View) -> None:
         self._new_runs[run.job.id] = run
+        self._ranking.remove(run.job)
+
+    def withdrawn(self, job: Job, view: View) -> None:
+        self._ranking.remove(job)
 
     def ended(self, run: Run, outcome: Outcome, view: View) -> None:
         if not self._new_runs.pop(run.job.id, None):
             self._table.remove(run.job.id)
-        if outcome is Outcome.SUCCEEDED:
+        if outcome is Outcome.SUCCEEDED and not run.resumed:
             self._new_ends.append((run, view.now, view.sites))
+            self._ranking.learnt_from(run.job)
 
     def _learn(self) -> None:
         while self._new_ends:

@@ -28,7 +28,7 @@ class Timeline:
         self._times = ends[order]
         self._amounts = np.concatenate((np.maximum(free, 0), amounts))[order]
         self._totals = self._amounts.cumsum()
-        self._bounds = sites[order].searchsorted(np.arange(count + 1))  # of each site's stretch in the arrays above
+        self._bounds = sites[order].searchsorted(np.arange(count + 1))  # of each site's part in the arrays above
         self._before = (self._totals - self._amounts)[self._bounds[:-1]]
         self._releases: dict[int, list[tuple[float, int]]] = {}  # of the sites that have been looked at singly
         self._ready: dict[int, NDArray[np.float64]] = {}
@@ -38,8 +38,8 @@ class Timeline:
         """The times at which the site's devices come free, with the amounts, earliest first."""
         releases = self._releases.get(site)
         if releases is None:
-            stretch = slice(self._bounds[site], self._bounds[site + 1])
-            pairs = zip(self._times[stretch].tolist(), self._amounts[stretch].tolist(), strict=True)
+            part = slice(self._bounds[site], self._bounds[site + 1])
+            pairs = zip(self._times[part].tolist(), self._amounts[part].tolist(), strict=True)
             releases = self._releases[site] = list(pairs)
         return releases
 

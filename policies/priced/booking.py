@@ -1,168 +1,209 @@
-"""Books each job, in order, where and when its prices are lowest. A booking for now is a proposal."""
+"""Books each job, in order, where and when it costs least. A booking for now is a proposal."""
 
 import math
 from collections.abc import Iterator
 from itertools import accumulate
 
-from duetto.platform.core.jobs import Request
+import numpy as np
+from numpy.typing import NDArray
+
+from duetto.platform.core.jobs import Job, Request
 from duetto.platform.core.policy import Proposal, View
 from duetto.platform.units import MILLI
-from duetto.policies.priced.auction import Auction
-from duetto.policies.priced.lanes import Lane
-from duetto.policies.priced.market import Market
-from duetto.policies.priced.outlook import ModelQueues
-from duetto.policies.priced.pricing import Quote
+from duetto.policies.estimators.ranking import Ranking
+from duetto.policies.heuristics.site_rules import SiteRules
+from duetto.policies.priced.pricing import PriceList
 from duetto.policies.priced.releases import Releases
 from duetto.policies.priced.room import RoomFinder
-from duetto.policies.priced.siting import Offer, Positions, Siting
+from duetto.policies.priced.search import BookingSearch
+from duetto.policies.priced.site_choice import FreeSite, Positions, SiteChooser
+from duetto.policies.priced.site_groups import SiteGroup
+from duetto.policies.priced.timelines import ModelTimelines, SiteTimeline
 
-_OVERDUE, _LEAST_SLEEP = 1.5, 1.0
-# In a large market a device comes free soon, so of the jobs with no room only a few wide or urgent ones are booked.
+_OVERDUE, _LEAST_SLEEP = 1.5, 1.0  # a job that has room is booked again after this many times its expected wait
+# In a large group a device comes free soon, so of the jobs without room only a few wide or urgent ones are booked.
 _RESERVATIONS, _URGENT = 2, 100.0
-# The leading jobs would all rather wait for their best model. In a deep backlog only one may, or the others would idle.
-_DEEP, _HOLDS_IF_DEEP = 0.5, 1  # waiting jobs for each that the market runs at once
+# If every leading job of a long backlog waited for its best model, the other models would be idle, so only one may.
+_LONG_BACKLOG, _HOLDS_IF_LONG = 0.5, 1  # the former is in waiting jobs for each job that the group runs at once
 
 
-class Plan:
-    """The timeline of one pass. Several lists of quotes may be booked on it."""
+class Booker:
+    """Call `begin` for each pass, and then `book` for any number of price lists."""
 
-    def __init__(self, view: View, releases: Releases, room: RoomFinder, siting: Siting) -> None:
-        self._view, self._releases, self._room, self._siting = view, releases, room, siting
-        self._lanes: dict[int, Lane] = {}
-        self._claimed: list[int] = []  # sites with a booking for later
-        self._promised: list[tuple[Quote, Market]] = []  # their sites are claimed, but their lanes not yet booked
-        self._queues: dict[Market, ModelQueues] = {}
-        self._free_worth = 0.0
-        self._holds = 0
-        self.seen: set[int] = set()  # jobs
-        self.wake_at = math.inf  # to look again, if nothing happens before
+    def __init__(self, releases: Releases, chooser: SiteChooser, ranking: Ranking) -> None:
+        self._releases, self._chooser, self._ranking = releases, chooser, ranking
+        self.room = RoomFinder()
+        self.wake_at = math.inf  # when to book again, if nothing happens before
+        self.seen: set[int] = set()  # the jobs that this pass has considered
+        self._rules = SiteRules()
+        self._models: dict[SiteGroup, ModelTimelines] = {}
+        self._timelines: dict[int, SiteTimeline] = {}
+        self._reserved: list[int] = []  # the sites that have a booking for later
+        self._deferred: list[tuple[PriceList, SiteGroup]] = []  # their sites are reserved, but not yet booked
+        self._holds = 0  # the jobs that have room, but are booked for later
 
-    def book(self, market: Market, quotes: list[Quote]) -> Iterator[Proposal]:
-        if not quotes:
+    def forget_layout(self) -> None:
+        self.room = RoomFinder()
+        self._models.clear()
+
+    def begin(self, view: View) -> None:
+        self._view, self._holds = view, 0
+        self._releases.update(view.now)
+        self._rules.survey(view)
+        self._idle_types: set[int] | None = None
+        for bookings in (self.seen, self._timelines, self._reserved, self._deferred):
+            bookings.clear()
+        for models in self._models.values():
+            models.clear_bookings()
+
+    def book(self, group: SiteGroup, lists: list[PriceList]) -> Iterator[Proposal]:
+        if not lists:
             return iter(())
-        self.seen.update(quote.candidate.job.id for quote in quotes)
-        return self._book_by_model(market, quotes) if market.large else self._book_by_site(market, quotes)
+        self.seen.update(prices.candidate.job.id for prices in lists)
+        return self._book_by_model(group, lists) if group.large else self._book_by_site(group, lists)
 
-    def leaves_room(self, market: Market, request: Request) -> bool:
-        """Whether so much may still be free and promised to nobody."""
-        return market.large or any(self._lane(site).unclaimed >= request.amount for site in market.sites.tolist())
+    def leaves_room(self, group: SiteGroup, request: Request) -> bool:
+        """Whether so much may still be free and unbooked."""
+        return group.large or any(self._timeline(site).unbooked >= request.amount for site in group.sites.tolist())
 
-    def _book_by_site(self, market: Market, quotes: list[Quote]) -> Iterator[Proposal]:
-        auction, models = self._auction(market, slice(None))
-        smallest = list(accumulate((quote.candidate.job.request.amount for quote in reversed(quotes)), min))
-        most_free = max(lane.free for lane in auction.lanes)
-        for quote in quotes:
+    def _book_by_site(self, group: SiteGroup, lists: list[PriceList]) -> Iterator[Proposal]:
+        search = self._search(group, slice(None))
+        smallest = list(accumulate((prices.candidate.job.request.amount for prices in reversed(lists)), min))
+        most_free = max(timeline.free for timeline in search.timelines)
+        for prices in lists:
             if most_free < smallest.pop():
-                return  # the rest could only be booked for later, which the next pass does afresh
-            fits = most_free >= quote.candidate.job.request.amount
-            if proposal := self._settle(auction, models, self._siting.adjusted(quote, market, self._view), fits):
-                most_free = max(lane.free for lane in auction.lanes)
+                return  # The rest could only be booked for later, and the next pass starts afresh.
+            has_room = most_free >= prices.candidate.job.request.amount
+            if proposal := self._book_cheapest(search, self._chooser.adjusted(prices, group, self._view), has_room):
+                most_free = max(timeline.free for timeline in search.timelines)
                 yield proposal
 
-    def _book_by_model(self, market: Market, quotes: list[Quote]) -> Iterator[Proposal]:
-        view, passed_over, reservations = self._view, [], _RESERVATIONS
-        deep = len(view.waiting) > _DEEP * market.slots()
-        for quote in quotes:
-            request = quote.candidate.job.request
+    def _book_by_model(self, group: SiteGroup, lists: list[PriceList]) -> Iterator[Proposal]:
+        view, without_room, reservations = self._view, [], _RESERVATIONS
+        is_long = len(view.waiting) > _LONG_BACKLOG * group.slots()
+        for prices in lists:
+            request = prices.candidate.job.request
             wide = request.amount * request.nodes > MILLI
-            if not self._room.exists(request, view):
-                if reservations and (wide or quote.weight > _URGENT):
+            if not self.room.exists(request, view):
+                if reservations and (wide or prices.weight > _URGENT):
                     reservations -= 1
-                    passed_over.append(quote)
+                    without_room.append(prices)
                 continue
-            while passed_over:  # only now could a later job get in their way
-                self._promise(passed_over.pop(0), market)
-            patient = len(market.models) > 1 and not (deep and self._holds >= _HOLDS_IF_DEEP)
-            if request.nodes == 1 and request.bitstream is None and not (wide and patient):
-                offer = self._siting.best_free(quote, market, view, self._claimed)
-                if offer is None or (patient and self._waits_for_model(quote, market, offer)):
+            while without_room:  # They need no sites until a later job, such as this one, could take them.
+                self._reserve(without_room.pop(0), group)
+            may_wait = len(group.models) > 1 and not (is_long and self._holds >= _HOLDS_IF_LONG)
+            if request.nodes == 1 and request.bitstream is None and not (wide and may_wait):
+                free = self._chooser.best_free(prices, group, view, self._reserved)
+                if free is None or (may_wait and self._waits_for_model(prices, group, free)):
                     continue
-                if offer.site not in self._claimed:
-                    yield self._start_at_once(quote, offer)
+                if free.site not in self._reserved:
+                    if proposal := self._start(prices, (free.site,), prices.seconds[free.model]):
+                        yield proposal
                     continue
-            if proposal := self._book_on_shortlist(quote, market, patient):
+            if proposal := self._book_on_shortlist(prices, group, may_wait):
                 yield proposal
 
-    def _promise(self, quote: Quote, market: Market) -> None:
-        """Keep sites for a job that has no room. They stay the same while its quote does."""
-        candidate = quote.candidate
-        if candidate.promised_for is not quote:
-            positions = self._siting.shortlist(quote, market, self._view, self._claimed, patient=True)
-            candidate.promised_for, candidate.promised = quote, positions[: candidate.job.request.nodes]
-        self._promised.append((quote, market))
-        self._claimed += market.sites[candidate.promised].tolist()
+    def _reserve(self, prices: PriceList, group: SiteGroup) -> None:
+        """Keeps sites for a job that has no room. They stay the same for as long as its price list does."""
+        candidate = prices.candidate
+        if candidate.reserved_by is not prices:
+            positions = self._chooser.shortlist(prices, group, self._view, self._reserved, may_wait=True)
+            candidate.reserved_by, candidate.reserved = prices, positions[: candidate.job.request.nodes]
+        self._deferred.append((prices, group))
+        self._reserved += group.sites[candidate.reserved].tolist()
 
-    def _book_on_shortlist(self, quote: Quote, market: Market, patient: bool) -> Proposal | None:
-        view, siting = self._view, self._siting
-        while self._promised:  # most passes never come here, and so never need their lanes
-            earlier, its_market = self._promised.pop(0)
-            fitted = siting.fitted(earlier, its_market, view, earlier.candidate.promised)
-            self._settle(*self._auction(its_market, earlier.candidate.promised), fitted, has_room=False)
-        positions = siting.shortlist(quote, market, view, self._claimed, patient)
-        fitted = siting.fitted(quote, market, view, positions)
-        return self._settle(*self._auction(market, positions), fitted, has_room=True)
+    def _book_on_shortlist(self, prices: PriceList, group: SiteGroup, may_wait: bool) -> Proposal | None:
+        view, chooser = self._view, self._chooser
+        while self._deferred:  # Most passes never come here, and so never need these timelines.
+            earlier, its_group = self._deferred.pop(0)
+            sites = earlier.candidate.reserved
+            self._book_cheapest(
+                self._search(its_group, sites), chooser.for_sites(earlier, its_group, view, sites), False
+            )
+        sites = chooser.shortlist(prices, group, view, self._reserved, may_wait)
+        return self._book_cheapest(self._search(group, sites), chooser.for_sites(prices, group, view, sites), True)
 
-    def _waits_for_model(self, quote: Quote, market: Market, offer: Offer) -> bool:
-        if market not in self._queues:
-            self._queues[market] = ModelQueues(self._siting.outlook(market), self._view.now)
-        booking = self._queues[market].book_if_cheaper(quote, offer.by_model, offer.cost)
+    def _waits_for_model(self, prices: PriceList, group: SiteGroup, free: FreeSite) -> bool:
+        """A job never waits for a model that has an idle site, however slow that site is believed to be."""
+        if group not in self._models:
+            self._models[group] = ModelTimelines(group, self._releases)
+        view, costs = self._view, free.by_model
+        if min(costs) < free.cost:
+            idle = view.fits(prices.candidate.job)[group.sites] & (view.free[group.sites] >= group.size)
+            with_idle = set(group.model[idle].tolist())
+            costs = [math.inf if model in with_idle else cost for model, cost in enumerate(costs)]
+        booking = self._models[group].book_if_cheaper(prices, costs, free.cost, view.now)
         if booking:
-            quote.candidate.booked_model, wait = booking
-            self._note_hold(wait, quote.seconds[booking[0]])
+            prices.candidate.booked_model, wait = booking
+            self._note_hold(wait, prices.seconds[booking[0]])
         return booking is not None
 
-    def _start_at_once(self, quote: Quote, offer: Offer) -> Proposal:
-        job = quote.candidate.job
-        if lane := self._lanes.get(offer.site):
-            lane.start(job.request.amount, quote.seconds[offer.model])
-        return Proposal(job, (offer.site,), self._siting.part(job.request, offer.site, self._view))
-
     def _note_hold(self, wait: float, seconds: float) -> None:
-        """A job with room is to wait. What it waits for may never end."""
+        """A job that has room is to wait. It needs a wake-up, because the run that it waits for may go on and on."""
         self._holds += 1
         self.wake_at = min(self.wake_at, self._view.now + max(_OVERDUE * wait, _LEAST_SLEEP, seconds / 20))
 
-    def _auction(self, market: Market, positions: Positions | slice) -> tuple[Auction, list[int]]:
-        """Over these of the market's sites, and the model of each."""
-        sites, models = market.sites[positions], market.model[positions]
-        worth = market.worth[models] * self._siting.hidden_speeds(self._view)[sites]
-        lanes = [self._lane(site) for site in sites.tolist()]
-        self._free_worth = market.free_worth(self._view)
-        usual_amount = math.exp(market.demand.log_amount)
-        return Auction(self._view, sites.tolist(), lanes, worth.tolist(), usual_amount), models.tolist()
+    def _search(self, group: SiteGroup, positions: Positions | slice) -> BookingSearch:
+        view, sites, models = self._view, group.sites[positions], group.model[positions]
+        speeds = group.typical_speed[models] * self._chooser.hidden_speeds(view)[sites]
+        timelines = [self._timeline(site) for site in sites.tolist()]
+        free, usual_amount = group.free_capacity(view), math.exp(group.arrivals.log_amount)
+        return BookingSearch(view, sites.tolist(), models.tolist(), timelines, speeds.tolist(), free, usual_amount)
 
-    def _lane(self, site: int) -> Lane:
-        lane = self._lanes.get(site)
-        if lane is None:
-            lane = self._lanes[site] = Lane(self._view.now, self._view.free.item(site), self._releases.on(site))
-        return lane
+    def _timeline(self, site: int) -> SiteTimeline:
+        timeline = self._timelines.get(site)
+        if timeline is None:
+            view = self._view
+            timeline = self._timelines[site] = SiteTimeline(view.now, view.free.item(site), self._releases.on(site))
+        return timeline
 
-    def _settle(self, auction: Auction, models: list[int], quote: Quote, has_room: bool) -> Proposal | None:
-        """Make the job's cheapest booking. Returns a proposal if that is for now."""
-        view, job = self._view, quote.candidate.job
-        amount = job.request.amount
-        wait, members = auction.best(quote, self._free_worth)
+    def _book_cheapest(self, search: BookingSearch, prices: PriceList, has_room: bool) -> Proposal | None:
+        """Returns a proposal if the cheapest booking is for now."""
+        job, amount = prices.candidate.job, prices.candidate.job.request.amount
+        wait, members = search.best(prices)
         if not members:
             return None
-        quote.candidate.booked_model = models[members[0]]
-        seconds = quote.seconds[members[0]] if len(members) == 1 else max(quote.seconds[at] for at in members)
-        if wait:
+        prices.candidate.booked_model = search.models[members[0]]
+        seconds = prices.seconds[members[0]] if len(members) == 1 else max(prices.seconds[at] for at in members)
+        if wait and not (has_room and (twins := self._idle_twins(job, [search.sites[at] for at in members]))):
             for at in members:
-                auction.lanes[at].book(amount, wait, seconds, quote.weight)
-                self._claimed.append(auction.sites[at])
+                search.timelines[at].book(amount, wait, seconds, prices.weight)
+                self._reserved.append(search.sites[at])
             if has_room:
                 self._note_hold(wait, seconds)
             return None
-
-        sites = tuple(auction.sites[at] for at in members)
-        proposal = Proposal(job, sites, self._siting.part(job.request, sites[0], view))
-        if len(sites) > 1 and view.refusal(proposal):  # a quota may allow each member, but not all
-            return None
         for at in members:
-            auction.lanes[at].start(amount, seconds)
-            self._free_worth -= amount * auction.worth[at]
-        if quote.not_before > view.now:
-            self.wake_at = min(self.wake_at, quote.not_before)
-            self._claimed += sites
+            search.free_capacity -= amount * search.typical_speeds[at]
+        return self._start(prices, twins if wait else tuple(search.sites[at] for at in members), seconds)
+
+    def _idle_twins(self, job: Job, sites: list[int]) -> tuple[int, ...]:
+        if self._idle_types is None:
+            self._idle_types = self._rules.types_with_idle_sites(self._view.free)
+        if self._idle_types.isdisjoint(map(self._rules.type_of, sites)):
+            return ()
+        return self._rules.idle_twins(job, sites, self._unbooked(), self._view) or ()
+
+    def _unbooked(self) -> NDArray[np.int64]:
+        unbooked = self._view.free.copy()
+        unbooked[self._reserved] = 0
+        for site, timeline in self._timelines.items():
+            unbooked[site] = timeline.unbooked
+        return unbooked
+
+    def _start(self, prices: PriceList, sites: tuple[int, ...], seconds: float) -> Proposal | None:
+        """Books the job for now. It is not proposed while it pauses for a burst."""
+        view, job = self._view, prices.candidate.job
+        if self._rules.may_strand(sites):
+            sites = self._rules.sparing_accelerators(job, sites, self._unbooked(), view)
+        proposal = Proposal(job, sites, self._chooser.part(job.request, sites[0], view))
+        proposal = self._ranking.earliest_like(proposal, view)
+        if len(sites) > 1 and view.refusal(proposal):  # A quota may allow each member, but not all of them.
+            return None
+        for site in sites:
+            if timeline := self._timelines.get(site):
+                timeline.start(job.request.amount, seconds)
+        if prices.not_before > view.now:
+            self.wake_at = min(self.wake_at, prices.not_before)
+            self._reserved += sites
             return None
         return proposal

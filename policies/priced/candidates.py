@@ -1,4 +1,4 @@
-"""The bounded set of waiting jobs that the agents look at."""
+"""The bounded set of waiting jobs that are priced."""
 
 import math
 from collections.abc import Container, Iterable
@@ -9,33 +9,29 @@ import numpy as np
 from duetto.platform.core.jobs import Job, Request
 from duetto.platform.core.policy import View
 from duetto.policies.estimators.beliefs import Beliefs
-from duetto.policies.priced.cohorts import length_is_told
-from duetto.policies.priced.market import Market
+from duetto.policies.priced.site_groups import SiteGroup
 
-OLDEST = 6
-"""So many of the oldest jobs are always looked at, whatever their rank."""
-
-_FILLERS = 16
-_NOWHERE = np.zeros(0, np.intp)
+_OLDEST = 6  # so many of the oldest jobs are always priced, whatever their rank
+_BACKFILLED = 16
 
 
 class Candidate:
     """A waiting job and what is believed of it. It is kept from round to round."""
 
-    __slots__ = ("booked_model", "forecast", "job", "profile", "promised", "promised_for", "row", "version")
+    __slots__ = ("booked_model", "forecast", "job", "reserved", "reserved_by", "row", "speeds", "version")
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.version = -1  # of the beliefs that the rest was derived from
         self.booked_model = -1  # where the last round booked it
-        self.promised = _NOWHERE  # positions in a large market, kept for it while it has no room
-        self.promised_for: object = None  # the quote that chose them
+        self.reserved = np.zeros(0, np.intp)  # positions in a large group that are kept for it while it has no room
+        self.reserved_by: object = None  # the price list that chose them
 
-    def refresh(self, market: Market, beliefs: Beliefs, view: View) -> None:
+    def refresh(self, group: SiteGroup, beliefs: Beliefs, view: View) -> None:
         job = self.job
         self.version = beliefs.run_times.version(job)
-        self.profile = market.profile(job, view, beliefs.model_speeds(job))
-        speed = self.profile.best or 1
+        self.speeds = group.speeds(job, view, beliefs.model_speeds(job))
+        speed = self.speeds.best or 1
         forecast = self.forecast = beliefs.run_times.forecast(job, speed)
         self.row = (
             forecast.mean / speed,
@@ -44,21 +40,21 @@ class Candidate:
             forecast.brevity * speed,
             forecast.sigma,
             math.inf if job.limit is None else job.limit,
-            length_is_told(job),
+            job.told is not None,
         )
 
 
-def leading_jobs(view: View, window: int) -> list[Job]:
+def leading_jobs(view: View, count: int) -> list[Job]:
     """The best by rank, and the oldest."""
-    waiting = view.waiting
-    if len(waiting) <= window:
+    waiting, oldest = view.waiting, min(_OLDEST, count // 2)
+    if len(waiting) <= count:
         return list(waiting.by_rank())
-    jobs = chain(islice(waiting.by_rank(), window - OLDEST), islice(waiting.by_arrival(), OLDEST))
+    jobs = chain(islice(waiting.by_rank(), count - oldest), islice(waiting.by_arrival(), oldest))
     return list({job.id: job for job in jobs}.values())
 
 
-def fillers(view: View, shapes: Iterable[Request], seen: Container[int]) -> list[Job]:
-    """The best few jobs of these shapes, for room that the leading jobs have left."""
-    waiting, shapes = view.waiting.shapes(), list(islice(shapes, _FILLERS))
+def backfill_jobs(view: View, shapes: Iterable[Request], seen: Container[int]) -> list[Job]:
+    """The best few jobs of these shapes, for the room that the leading jobs have left."""
+    waiting, shapes = view.waiting.shapes(), list(islice(shapes, _BACKFILLED))
     unseen = ((job for job in waiting[request].by_rank() if job.id not in seen) for request in shapes)
-    return [job for jobs in unseen for job in islice(jobs, _FILLERS // len(shapes))]
+    return [job for jobs in unseen for job in islice(jobs, _BACKFILLED // len(shapes))]

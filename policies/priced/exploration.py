@@ -1,4 +1,4 @@
-"""Trying other outputs than the network's, consistently through a whole episode.
+"""Perturbs the network's outputs in the same way throughout an episode.
 
 One booking changes an episode's cost far less than chance does, so noise drawn anew for each would teach nothing.
 As in state-dependent exploration (Raffin et al., 2021), the noise is a random function of the inputs, drawn once
@@ -16,7 +16,7 @@ from duetto.policies.priced.spaces import Actions, Agents, Array, Observation
 _SHARED = 0.85  # of the noise's variance is the same for every job or site; the rest follows their features
 
 
-class Step(NamedTuple):
+class RecordedRound(NamedTuple):
     observation: Observation
     means: Actions
     actions: Actions
@@ -51,14 +51,14 @@ class ExploringAgents:
 
     def __init__(self, agents: Agents, noise: Noise) -> None:
         self._agents, self._noise = agents, noise
-        self.steps: list[Step] = []
+        self.rounds: list[RecordedRound] = []
 
     def act(self, observation: Observation) -> Actions:
         means = self._agents.act(observation)
         jobs, sites = _directions(observation.jobs), _directions(observation.sites)
         parts = zip(means, (jobs, jobs, sites), self._noise, strict=True)
         actions = Actions(*(mean + noise[0] + features @ noise[1:] for mean, features, noise in parts))
-        self.steps.append(Step(observation, means, actions))
+        self.rounds.append(RecordedRound(observation, means, actions))
         return actions
 
 

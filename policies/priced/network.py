@@ -1,4 +1,4 @@
-"""The two agents' network, written once for numpy, which serves, and torch, which trains."""
+"""The network that sets prices. The same code runs on numpy for serving and on torch for training."""
 
 from collections.abc import Mapping
 from types import ModuleType
@@ -14,7 +14,7 @@ from duetto.policies.priced.spaces import Actions, Observation
 from duetto.policies.training.task import Weights
 
 OUTPUT_LAYERS = ("ordering_out", "placement_out", "site_out", "critic_out")
-"""They start at zero, so an untrained network follows the hand-written prices exactly."""
+"""They start at zero, so an untrained network gives every term its base value."""
 
 
 _BIAS_GAIN = 8
@@ -54,8 +54,10 @@ class Outputs(NamedTuple):
 
 
 def effective(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """The weights that `forward` takes. What holds for every job is surer than what depends on its features, so the
-    outputs' biases are stored small, which makes an optimiser move them faster."""
+    """The weights that `forward` takes. The outputs' biases are stored small, so that an optimiser moves them faster.
+
+    They apply to every job, so their gradients are less noisy than the others.
+    """
     fast = [f"{name}_bias" for name in OUTPUT_LAYERS]
     return {name: value * _BIAS_GAIN if name in fast else value for name, value in parameters.items()}
 
@@ -109,15 +111,17 @@ def parameter_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
 
 
 class NetworkAgents:
-    """Both agents, from trained weights. An agent that is switched off says 0, which is its heuristic."""
+    """Both agents, from trained weights. An agent that is switched off gives 0, and so the base prices."""
 
     def __init__(
         self, weights: Weights, architecture: Architecture, ordering: bool = True, placement: bool = True
     ) -> None:
         if {name: array.shape for name, array in weights.items()} != parameter_shapes(architecture):
-            raise InputError("the weights do not have the shapes of the dual agents' network")
-        silenced = (() if ordering else ("ordering_out",)) + (() if placement else ("placement_out", "site_out"))
-        self._weights = {name: array * (not name.startswith(silenced)) for name, array in effective(weights).items()}
+            raise InputError("the weights do not have the shapes of a format-1 network")
+        switched_off = (() if ordering else ("ordering_out",)) + (() if placement else ("placement_out", "site_out"))
+        self._weights = {
+            name: array * (not name.startswith(switched_off)) for name, array in effective(weights).items()
+        }
 
     def act(self, observation: Observation) -> Actions:
         return Actions(*forward(np, self._weights, *observation)[:3])

@@ -1,136 +1,148 @@
 """The booking rule as a `Policy`."""
 
+import logging
 import math
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Generator, Iterator
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Annotated, Any
 
 import msgspec
 
 from duetto.platform.core.jobs import Job, Outcome, Run
 from duetto.platform.core.policy import Policy, Proposal, View
+from duetto.platform.errors import InputError
+from duetto.platform.formats.documents import validate
 from duetto.policies.estimators.beliefs import Beliefs
+from duetto.policies.estimators.ranking import Ranking
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME
 from duetto.policies.objective import Objective
-from duetto.policies.priced.booking import Plan
-from duetto.policies.priced.candidates import Candidate, fillers, leading_jobs
-from duetto.policies.priced.cohorts import Cohorts
-from duetto.policies.priced.market import MOST_COLUMNS, Demand, Market, market_of
-from duetto.policies.priced.pricing import Quote, quotes
+from duetto.policies.priced.arrivals import ArrivalStatistics
+from duetto.policies.priced.booking import Booker
+from duetto.policies.priced.candidates import Candidate, backfill_jobs, leading_jobs
+from duetto.policies.priced.price_cache import PriceCache
+from duetto.policies.priced.prices import Prices, configured_prices
+from duetto.policies.priced.pricing import PriceList, price_lists
+from duetto.policies.priced.pricing_inputs import PricingInputs
 from duetto.policies.priced.releases import Releases
-from duetto.policies.priced.room import RoomFinder
-from duetto.policies.priced.rounds import Round
-from duetto.policies.priced.siting import Siting
-from duetto.policies.priced.spaces import Agents
-from duetto.policies.priced.standing import StandingQuotes
+from duetto.policies.priced.site_choice import SiteChooser
+from duetto.policies.priced.site_groups import GROUPS, MOST_COLUMNS, SiteGroup, group_of
 
-WINDOW = 96
-"""The most jobs that the agents see in one round: enough bookings to reach the sites that are least wanted."""
+log = logging.getLogger(__name__)
 
-_FEW_SITES = 8  # half as many do for these, and for large markets, where few jobs are booked for later
-_MARKETS = ("gpu", "fpga", "unit", "cpu")  # accelerators first, so that CPU jobs do not take the CPUs that they need
-_KEPT_CANDIDATES = 1024
+DEPTH = 96
+"""The most jobs that are priced in one round. That is enough for bookings to reach the least wanted sites."""
+
+_FEW_SITES = 8  # half the depth is enough for so few, and also for a large group, where few jobs are booked for later
+_SPARE_CANDIDATES = 1024
 
 
 class BookingPolicy(Policy):
-    """Lets any `Agents` order and place bookings on a timeline of what it believes."""
+    """Books the waiting jobs in order, each where and when it costs least. A subclass sets the prices."""
 
     def __init__(
-        self,
-        agents: Agents,
-        objective: Objective,
-        default_runtime: float = DEFAULT_RUNTIME,
-        gaussian_process: bool = True,
+        self, objective: Objective, default_runtime: float, gaussian_process: bool = True, depth: int = DEPTH
     ) -> None:
-        self.agents, self.objective = agents, objective
+        if not 0 < default_runtime < math.inf:
+            raise InputError("policy.default_runtime must be a positive number of seconds")
+        self.objective = objective
         self.beliefs = Beliefs(default_runtime, gaussian_process)
-        self._releases = Releases(self.beliefs)
-        self._demands = {name: Demand() for name in _MARKETS}
-        self._worths: dict[str, dict[str, float]] = {name: {} for name in _MARKETS}
-        self._markets: dict[str, Market] = {}
+        self.releases = Releases(self.beliefs)
+        self._arrivals = {name: ArrivalStatistics() for name in GROUPS}
+        self._typical_speeds: dict[str, dict[str, float]] = {name: {} for name in GROUPS}
+        self._groups: dict[str, SiteGroup] = {}
         self._candidates: dict[int, Candidate] = {}
-        self._standing: dict[str, StandingQuotes] = defaultdict(StandingQuotes)
-        self._room = RoomFinder()
-        self._cohorts = Cohorts()
-        self._siting = Siting(self.beliefs, self._releases)
+        self._caches: dict[str, PriceCache] = defaultdict(PriceCache)
+        self._ranking = Ranking(self._weighted_area, window=depth // 2)
+        self._chooser = SiteChooser(self.beliefs, self.releases)
+        self._booker = Booker(self.releases, self._chooser, self._ranking)
         self._layout_version: int | None = None
         self._known_sites = 0
-        self._window = WINDOW
-        self._wake_at = math.inf
+        self._full_depth = self._depth = depth
+
+    @abstractmethod
+    def prices(self, inputs: PricingInputs) -> Prices:
+        """The prices for one round in one group."""
 
     def rank(self, job: Job, view: View) -> float:
         self._survey(view)
-        market = self._markets[market_of(job.request)]
-        profile = market.profile(job, view, self.beliefs.model_speeds(job))
-        speed = profile.best or 1
+        group = self._groups[group_of(job.request)]
+        speeds = group.speeds(job, view, self.beliefs.model_speeds(job))
+        self._chooser.fragmentation.observe(job.request)
+        group.count_arrival(view.now, job, self.beliefs.run_times.forecast(job, speeds.best or 1), speeds)
+        return self._ranking.add(job, view)
+
+    def revised_ranks(self, view: View) -> Iterable[tuple[int, float]]:
+        self._survey(view)
+        return self._ranking.revised(view)
+
+    def _weighted_area(self, job: Job, view: View) -> float:
+        group = self._groups[group_of(job.request)]
+        speed = group.speeds(job, view, self.beliefs.model_speeds(job)).best or 1
         forecast = self.beliefs.run_times.forecast(job, speed)
-        self._siting.fragmentation.observe(job.request)
-        market.note(view.now, job, forecast, profile)
-        forecast = self._cohorts.join(job, forecast)
-        weight = 1 + self.objective.slowdown * market.demand.seconds * forecast.brevity * speed
-        return forecast.mean / speed * job.request.amount * job.request.nodes / weight
+        delay_cost = 1 + self.objective.slowdown * group.arrivals.seconds * forecast.brevity * speed
+        return forecast.mean / speed * job.request.amount * job.request.nodes / delay_cost
 
     def propose(self, view: View) -> Iterator[Proposal]:
         self._survey(view)
         while view.waiting and (yield from self._pass(view)):
             pass
-        self._room.settle(view)
+        self._booker.room.recheck(view)
 
     def _pass(self, view: View) -> Generator[Proposal, None, bool]:
-        """Book the leading jobs, then others in the room that is left. Returns whether to go again."""
-        waiting, jobs = len(view.waiting), leading_jobs(view, self._window)
+        """Books the leading jobs, then others in the room that is left. Returns whether another pass is needed."""
+        waiting, jobs, booker = len(view.waiting), leading_jobs(view, self._depth), self._booker
         others = waiting - len(jobs)
-        self._releases.update(view.now)
-        plan = Plan(view, self._releases, self._room, self._siting)
-        for market, own in self._by_market(jobs, view):
-            standing = self._standing[market.name]
-            prices = standing.leading(own, view.now) if others else None
-            if prices is None:
-                prices = self._price(own, others * len(own) / len(jobs), market, view)
+        booker.begin(view)
+        for group, own in self._by_group(jobs, view):
+            cache = self._caches[group.name]
+            lists = cache.leading(own, view.now) if others else None
+            if lists is None:
+                lists = self._price(own, others * len(own) / len(jobs), group, view)
                 if others:
-                    standing.keep_leading(prices, view.now, market.demand.seconds)
-            yield from plan.book(market, prices)
-        stale = others > 0 and 3 * (waiting - len(view.waiting)) > len(jobs)  # so many started that others lead now
-        if others and not stale:
-            waiting = len(view.waiting)
-            yield from self._fill(plan, view)
-            stale = len(view.waiting) < waiting and any(self._room.among(view.waiting.shapes(), view))
-        self._wake_at = min(self._wake_at, plan.wake_at)
-        return stale
+                    cache.keep_leading(lists, view.now, group.arrivals.seconds)
+            yield from booker.book(group, lists)
+        if not others:
+            return False
+        if 3 * (waiting - len(view.waiting)) > len(jobs):  # So many have started that other jobs lead now.
+            return True
+        waiting = len(view.waiting)
+        yield from self._backfill(view)
+        return len(view.waiting) < waiting and any(booker.room.among(view.waiting.shapes(), view))
 
-    def _fill(self, plan: Plan, view: View) -> Iterator[Proposal]:
-        """Offer the room that is left to jobs from deeper in the backlog."""
-        with_room = self._room.among(view.waiting.shapes(), view)
-        shapes = (each for each in with_room if plan.leaves_room(self._markets[market_of(each)], each))
-        for market, own in self._by_market(fillers(view, shapes, plan.seen), view):
-            standing, waiting = self._standing[market.name], len(view.waiting)
-            yield from plan.book(market, standing.spare(own, view.now))
+    def _backfill(self, view: View) -> Iterator[Proposal]:
+        booker = self._booker
+        with_room = booker.room.among(view.waiting.shapes(), view)
+        shapes = (each for each in with_room if booker.leaves_room(self._groups[group_of(each)], each))
+        for group, own in self._by_group(backfill_jobs(view, shapes, booker.seen), view):
+            cache, waiting = self._caches[group.name], len(view.waiting)
+            yield from booker.book(group, cache.backfill(own, view.now))
             if len(view.waiting) == waiting:
-                # Priced as if last in the queue: nobody else wants this room, however many wait.
-                prices = self._price([job for job in own if job.id not in plan.seen], 0, market, view)
-                if market.large:
-                    standing.keep_spare(prices, view.now, market.demand.seconds)
-                yield from plan.book(market, prices)
+                # They are priced as if no job were behind them, since no leading job wants this room.
+                lists = self._price([job for job in own if job.id not in booker.seen], 0, group, view)
+                if group.large:
+                    cache.keep_backfill(lists, view.now, group.arrivals.seconds)
+                yield from booker.book(group, lists)
 
-    def _by_market(self, jobs: list[Job], view: View) -> Iterator[tuple[Market, list[Job]]]:
-        """The markets in which any of the jobs has room."""
+    def _by_group(self, jobs: list[Job], view: View) -> Iterator[tuple[SiteGroup, list[Job]]]:
+        """The groups in which any of the jobs has room, each with its jobs."""
         by_name: dict[str, list[Job]] = defaultdict(list)
         for job in jobs:
-            by_name[market_of(job.request)].append(job)
-        for name in filter(by_name.__contains__, _MARKETS):
-            if any(self._room.exists(job.request, view) for job in by_name[name]):
-                yield self._markets[name], by_name[name]
+            by_name[group_of(job.request)].append(job)
+        for name in filter(by_name.__contains__, GROUPS):
+            if any(self._booker.room.exists(job.request, view) for job in by_name[name]):
+                yield self._groups[name], by_name[name]
 
-    def _price(self, jobs: list[Job], others_waiting: float, market: Market, view: View) -> list[Quote]:
-        if not (candidates := self._refreshed(jobs, market, view)):
+    def _price(self, jobs: list[Job], others_waiting: float, group: SiteGroup, view: View) -> list[PriceList]:
+        if not (candidates := self._refreshed(jobs, group, view)):
             return []
-        round = Round(view, market, candidates, others_waiting, self.beliefs, self.objective)
-        return quotes(round, self.agents.act(round.observe(self._releases)))
+        inputs = PricingInputs(view, group, candidates, others_waiting, self.beliefs, self.objective)
+        return price_lists(inputs, self.prices(inputs))
 
-    def _refreshed(self, jobs: list[Job], market: Market, view: View) -> list[Candidate]:
+    def _refreshed(self, jobs: list[Job], group: SiteGroup, view: View) -> list[Candidate]:
         """Those of the jobs that some open site could run."""
         kept, version = self._candidates, self.beliefs.run_times.version
-        if len(kept) > _KEPT_CANDIDATES:
+        if len(kept) > self._depth + _SPARE_CANDIDATES:
             kept.clear()
         candidates = []
         for job in jobs:
@@ -138,33 +150,35 @@ class BookingPolicy(Policy):
             if candidate is None:
                 candidate = kept[job.id] = Candidate(job)
             if candidate.version != version(job):
-                candidate.refresh(market, self.beliefs, view)
-            if candidate.profile.best:
+                candidate.refresh(group, self.beliefs, view)
+            if candidate.speeds.best:
                 candidates.append(candidate)
         return candidates
 
     def started(self, run: Run, view: View) -> None:
         self._survey(view)
         candidate = self._stop_waiting(run.job)
-        self._releases.add(run, candidate.forecast if candidate else None, view.now)
-        self._room.note_taken()
+        self.releases.add(run, candidate.forecast if candidate else None, view.now)
+        self._booker.room.note_taken()
 
     def ended(self, run: Run, outcome: Outcome, view: View) -> None:
         self._survey(view)
-        self._releases.remove(run)
-        self._room.note_freed(run.sites, view)
-        self.beliefs.learn(run, outcome, view.now)
+        self.releases.remove(run)
+        self._booker.room.note_freed(run.sites, view)
+        if not run.resumed:
+            self.beliefs.learn(run, outcome, view.now)
+            self._ranking.learnt_from(run.job)
 
     def withdrawn(self, job: Job, view: View) -> None:
         self._stop_waiting(job)
 
     def _stop_waiting(self, job: Job) -> Candidate | None:
-        self._cohorts.leave(job)
-        self._standing[market_of(job.request)].forget(job)
+        self._ranking.remove(job)
+        self._caches[group_of(job.request)].forget(job)
         return self._candidates.pop(job.id, None)
 
     def wake_at(self, view: View) -> float | None:
-        wake_at, self._wake_at = self._wake_at, math.inf
+        wake_at, self._booker.wake_at = self._booker.wake_at, math.inf
         return wake_at if wake_at < math.inf else None
 
     def _survey(self, view: View) -> None:
@@ -174,26 +188,51 @@ class BookingPolicy(Policy):
         if len(sites) != self._known_sites:
             self._known_sites = len(sites)
             self.beliefs.survey(sites)
-            self._releases.grow(len(sites))
-        self._keep_worths()
-        self._markets = {name: Market(name, sites, self._demands[name], self._worths[name]) for name in _MARKETS}
-        most_sites = max(len(market.sites) for market in self._markets.values())
-        self._window = WINDOW if _FEW_SITES < most_sites <= MOST_COLUMNS else WINDOW // 2
+            self.releases.grow(len(sites))
+        self._keep_typical_speeds()
+        self._groups = {
+            name: SiteGroup(name, sites, self._arrivals[name], self._typical_speeds[name]) for name in GROUPS
+        }
+        most_sites = max(len(group.sites) for group in self._groups.values())
+        self._depth = self._full_depth if _FEW_SITES < most_sites <= MOST_COLUMNS else -(-self._full_depth // 2)
         self._candidates.clear()
-        self._standing.clear()
-        self._room = RoomFinder()
+        self._caches.clear()
+        self._booker.forget_layout()
 
-    def _keep_worths(self) -> None:
-        for name, market in self._markets.items():
-            self._worths[name].update(zip(market.models, market.worth.tolist(), strict=True))
+    def _keep_typical_speeds(self) -> None:
+        for name, group in self._groups.items():
+            self._typical_speeds[name].update(zip(group.models, group.typical_speed.tolist(), strict=True))
 
     def memory(self) -> dict[str, Any]:
-        self._keep_worths()
-        return {"beliefs": self.beliefs.dump(), "demand": msgspec.to_builtins(self._demands), "worth": self._worths}
+        self._keep_typical_speeds()
+        arrivals = msgspec.to_builtins(self._arrivals)
+        return {"beliefs": self.beliefs.dump(), "demand": arrivals, "worth": self._typical_speeds}
 
     def recall(self, memory: dict[str, Any]) -> None:
         if "beliefs" in memory:
             self.beliefs.load(memory["beliefs"])
-            self._demands = msgspec.convert(memory["demand"], dict[str, Demand])
-            self._worths = msgspec.convert(memory["worth"], dict[str, dict[str, float]])
-            self._markets, self._layout_version = {}, None
+        if "demand" in memory:
+            self._arrivals = msgspec.convert(memory["demand"], dict[str, ArrivalStatistics])
+            self._typical_speeds = msgspec.convert(memory["worth"], dict[str, dict[str, float]])
+            self._groups, self._layout_version = {}, None
+
+
+class Priced(BookingPolicy):
+    """The `priced` baseline, whose prices are constants. `prices` and `objective` hold changes to their defaults."""
+
+    def __init__(
+        self,
+        prices: Mapping[str, float] | None = None,
+        depth: int = DEPTH,
+        default_runtime: float = DEFAULT_RUNTIME,
+        penalty: float | None = None,
+        objective: Mapping[str, float] | None = None,
+    ) -> None:
+        depth = validate(depth, Annotated[int, msgspec.Meta(ge=1)], "policy.depth")  # type: ignore[arg-type]
+        super().__init__(validate(objective or {}, Objective, "policy.objective"), default_runtime, depth=depth)
+        self._prices = configured_prices(prices or {})
+        if penalty is not None:
+            log.warning("policy.penalty is ignored, because `priced` no longer uses a ridge regression")
+
+    def prices(self, inputs: PricingInputs) -> Prices:
+        return self._prices

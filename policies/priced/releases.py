@@ -1,4 +1,4 @@
-"""When running jobs are expected to give their devices back, revised as they outlive their forecasts."""
+"""When running jobs are expected to give their devices back, revised as they run on."""
 
 import heapq
 import math
@@ -11,9 +11,9 @@ from duetto.policies.estimators.forecasts import Forecast
 
 Release = tuple[float, int]  # a time, and thousandths of a device
 
-_SURE = 0.05  # a forecast with a smaller sigma is not revised until it is overdue
-_MANY_RUNS = 256  # nor is any among more runs than this, where one more or less hardly matters
-_SOON = 1e-3  # nothing is expected sooner than this
+_SMALL_SIGMA = 0.05  # a forecast with a smaller sigma is not revised until it is overdue
+_MANY_RUNS = 256  # with more runs than this, no forecast is revised until it is overdue, since each matters little
+_LEAST_SECONDS = 1e-3  # no run is expected to end sooner than this
 
 
 class Releases:
@@ -65,14 +65,15 @@ class Releases:
         if forecast is None or (elapsed > 0 and job.estimate is not None):  # its estimate's bias may be better known
             forecast = self._beliefs.run_times.forecast(job, speed)
             self._runs[job.id] = (run, forecast)
-        left = max(run.setup - elapsed, 0) + forecast.remaining((elapsed - run.setup) * speed) / speed
-        if job.limit is not None:
-            left = min(left, job.limit + run.setup - elapsed)
-        left = max(left, _SOON, 4 * math.ulp(now))
+        setup = run.setup + run.restart
+        left = max(setup - elapsed, 0) + forecast.remaining((run.used + elapsed - setup) * speed) / speed
+        if (limit := run.limit) is not None:
+            left = min(left, limit + run.setup - elapsed)
+        left = max(left, _LEAST_SECONDS, 4 * math.ulp(now))
         for site in run.sites:
             self._by_site[site][job.id] = (now + left, job.request.amount)
         self._changed.update(run.sites)
-        # Outliving the chance of an early crash is news too, so the first revisions come soon.
-        lazy = forecast.sigma < _SURE or len(self._runs) > _MANY_RUNS
+        # A job that has not crashed early is likely to run for long, so the first revisions come soon.
+        lazy = forecast.sigma < _SMALL_SIGMA or len(self._runs) > _MANY_RUNS
         until = left if lazy else min(left / 2, max(4 * elapsed, left / 50))
-        heapq.heappush(self._revisions, (now + max(until, _SOON, 2 * math.ulp(now)), job.id, run.attempt))
+        heapq.heappush(self._revisions, (now + max(until, _LEAST_SECONDS, 2 * math.ulp(now)), job.id, run.attempt))

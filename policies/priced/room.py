@@ -15,15 +15,15 @@ class RoomFinder:
     """A shape that had no room can have gained some only on a node where something has ended since."""
 
     def __init__(self) -> None:
-        self._cramped: set[Request] = set()  # these have no room, unless on the freed sites
+        self._without_room: set[Request] = set()  # these have no room, unless on the freed sites
         self._freed: set[int] = set()  # all the sites of those nodes
         self._bounds: tuple[int, int, int] | None = None  # the most CPUs, memory and GPUs free on any of them
 
     def note_freed(self, sites: tuple[int, ...], view: View) -> None:
-        if len(self._freed) >= _MOST_FREED or len(self._cramped) > _MOST_SHAPES:
-            self._cramped.clear()
+        if len(self._freed) >= _MOST_FREED or len(self._without_room) > _MOST_SHAPES:
+            self._without_room.clear()
             self._freed.clear()
-        if self._cramped:
+        if self._without_room:
             self._bounds, every = None, view.sites
             for index in sites:
                 node = every[index].node
@@ -37,28 +37,28 @@ class RoomFinder:
         self._bounds = None
 
     def exists(self, request: Request, view: View) -> bool:
-        if request in self._cramped:
+        if request in self._without_room:
             cpus, memory, gpus = self._bounds or self._measure(view)
             may_fit = request.milligpus <= gpus and request.millicpus <= cpus and request.memory <= memory
             return may_fit and view.room_on(request, self._freed)
         if view.any_room(request):
             return True
         if len(view.sites) > _FEW_SITES:
-            self._cramped.add(request)
+            self._without_room.add(request)
         return False
 
     def among(self, requests: Iterable[Request], view: View) -> Iterator[Request]:
         """Lazily, so it is void once a job has started."""
-        cramped, (cpus, memory, gpus) = self._cramped, self._bounds or self._measure(view)
+        without_room, (cpus, memory, gpus) = self._without_room, self._bounds or self._measure(view)
         for request in requests:
             may_fit = request.milligpus <= gpus and request.millicpus <= cpus and request.memory <= memory
-            if (may_fit or request not in cramped) and self.exists(request, view):
+            if (may_fit or request not in without_room) and self.exists(request, view):
                 yield request
 
-    def settle(self, view: View) -> None:
-        """Take in what has been freed, once the jobs that it lets start have started."""
+    def recheck(self, view: View) -> None:
+        """Finds the shapes that have room on the freed sites. Call it after the round's jobs have started."""
         if self._freed:
-            self._cramped.difference_update(list(self.among(self._cramped, view)))
+            self._without_room.difference_update(list(self.among(self._without_room, view)))
             self._freed.clear()
             self._bounds = None
 

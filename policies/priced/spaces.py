@@ -1,4 +1,7 @@
-"""What the agents see and say in one round. Every input is free of scale and of model names."""
+"""The inputs and outputs of a network that sets prices. No input depends on the scale of time or on a model's name.
+
+Policy files of format 1 and the environments depend on these names and on their order.
+"""
 
 from typing import NamedTuple, Protocol
 
@@ -29,7 +32,7 @@ class Term(NamedTuple):
 ORDERING_TERMS = (
     Term("place", 0, 0.3),  # added to the logarithm of the job's place in the order
     Term("width", 1, 0.2),  # exponent of its devices
-    Term("cheapest", 1, 0.6),  # of the least capacity that it could do with, given each model's worth
+    Term("cheapest", 1, 0.6),  # of the least capacity that it could use on any model
     Term("brevity", 1, 0.5),  # of its weight for slowdown
     Term("age", 0, 0.15),  # of its wait so far
     Term("pause", 0, 0.0015),  # share of its length to wait for the rest of a burst of submissions
@@ -53,7 +56,7 @@ PLACEMENT_TERMS = (
 )
 SITE_TERMS = (
     Term("markup", 0, 0.15),  # on the logarithm of the site's price
-    Term("worth", 1.5, 0.25),  # exponent of its worth in that price
+    Term("worth", 1.5, 0.25),  # exponent of its typical speed in that price
 )
 MAX_OUTPUT = 6.0
 

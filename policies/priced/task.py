@@ -1,4 +1,8 @@
-"""Training the dual agents: episodes in the simulator, compared in pairs on the same arrivals."""
+"""A search over the prices of the booking rule, which writes policy files of format 1.
+
+Each problem is played twice, with opposite perturbations of the prices that last for the whole episode. Although the
+trainers take the rounds, that makes it much like an evolution strategy: no single decision is credited.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,17 +25,16 @@ from duetto.platform.workloads.varied import FAMILIES, Scenario
 from duetto.policies.heuristics.backfilling import Saf
 from duetto.policies.heuristics.planner import Planner
 from duetto.policies.objective import Objective
-from duetto.policies.priced.exploration import ExploringAgents, Noise, Step, log_density
+from duetto.policies.priced.exploration import ExploringAgents, Noise, RecordedRound, log_density
 from duetto.policies.priced.network import Architecture, NetworkAgents
-from duetto.policies.priced.policy import BookingPolicy
 from duetto.policies.priced.trainable import TrainableAgents
-from duetto.policies.priced.trained import KIND
+from duetto.policies.priced.trained import KIND, AgentPricesPolicy
 from duetto.policies.training.task import Nest, Rollout, Task, Weights
 
 _ROUNDS_KEPT = 12  # of an episode; they share its noise and its return, so more would add little
 _JOB_ROWS, _SITE_ROWS = 6, 3  # of a round
 _ROW_WEIGHTS = np.array([1 / _JOB_ROWS] * _JOB_ROWS + [1 / _SITE_ROWS] * _SITE_ROWS, np.float32)
-_CLEAR_GAP = 0.02  # returns level off beyond this gap in cost, so that chaotic scenarios do not drown the others
+_CLEAR_GAP = 0.02  # returns level off beyond this gap in cost, so that chaotic scenarios do not dominate
 _REPORTED = ("mean_jct", "p99_jct", "mean_bounded_slowdown", "mean_fee", "max_wait")
 
 
@@ -84,22 +87,22 @@ class PricesTask(Task):
         rng = np.random.default_rng([seed, 1])
         noise, agents = Noise.draw(rng, self._deviation), NetworkAgents(weights, self.architecture)
         explorers = [ExploringAgents(agents, noise), ExploringAgents(agents, noise.mirrored())]
-        costs = [self._play(scenario, BookingPolicy(each, self.objective))["cost"] for each in explorers]
+        costs = [self._play(scenario, AgentPricesPolicy(each, self.objective))["cost"] for each in explorers]
         gain = (costs[1] - costs[0]) / (abs(costs[1] - costs[0]) + _CLEAR_GAP)
 
-        samples = [self._sample(step, rng) for each in explorers for step in _some_rounds(each.steps, rng)]
+        samples = [self._sample(each_round, rng) for each in explorers for each_round in _some_rounds(each.rounds, rng)]
         inputs, log_prob = tree.map_structure(_stack_padded, *samples)
         returns = np.repeat(np.array([gain, -gain], np.float32), _ROUNDS_KEPT)[:, None] * np.ones_like(log_prob)
         weight = np.ones_like(log_prob) * _ROW_WEIGHTS
-        decisions = sum(len(each.steps) for each in explorers)
+        decisions = sum(len(each.rounds) for each in explorers)
         metrics = {"cost_gap": abs(costs[1] - costs[0])}
         return Rollout(inputs, log_prob, returns - self._values(weights, inputs), returns, weight, decisions, metrics)
 
-    def _sample(self, step: Step, rng: np.random.Generator) -> tuple[Nest, Any]:
-        jobs, sites, context = step.observation
+    def _sample(self, each_round: RecordedRound, rng: np.random.Generator) -> tuple[Nest, Any]:
+        jobs, sites, context = each_round.observation
         job_rows, site_rows = rng.integers(len(jobs), size=_JOB_ROWS), rng.integers(len(sites), size=_SITE_ROWS)
-        job_actions, job_means = (np.hstack(each[:2])[job_rows] for each in (step.actions, step.means))
-        site_actions, site_means = step.actions.sites[site_rows], step.means.sites[site_rows]
+        job_actions, job_means = (np.hstack(each[:2])[job_rows] for each in (each_round.actions, each_round.means))
+        site_actions, site_means = each_round.actions.sites[site_rows], each_round.means.sites[site_rows]
         inputs = {
             "jobs": jobs,
             "sites": sites,
@@ -128,10 +131,10 @@ class PricesTask(Task):
         family, scenario = self.scenario(case, validation=True)
         if case not in self._baselines:
             only_limits = any(each.job.limit and each.job.estimate is None for each in scenario[1])
-            rivals = [Planner(), Saf()] if only_limits else [Planner()]
-            self._baselines[case] = min((self._play(scenario, each) for each in rivals), key=lambda m: m["cost"])
+            baselines = [Planner(), Saf()] if only_limits else [Planner()]
+            self._baselines[case] = min((self._play(scenario, each) for each in baselines), key=lambda m: m["cost"])
         baseline = self._baselines[case]
-        ours = self._play(scenario, BookingPolicy(NetworkAgents(weights, self.architecture), self.objective))
+        ours = self._play(scenario, AgentPricesPolicy(NetworkAgents(weights, self.architecture), self.objective))
         ratios = {name: ours[name] / baseline[name] for name in _REPORTED if ours[name] and baseline[name]}
         ratios["score"] = math.exp(ours["cost"] - baseline["cost"])
         return ratios | ({f"{family}_{name}": ratio for name, ratio in ratios.items()} if family else {})
@@ -152,10 +155,10 @@ class PricesTask(Task):
         }
 
 
-def _some_rounds(steps: Sequence[Step], rng: np.random.Generator) -> list[Step]:
-    """Rounds with more jobs are likelier, as more is at stake in them."""
-    stakes = np.sqrt([len(step.observation.jobs) for step in steps])
-    return [steps[index] for index in rng.choice(len(steps), _ROUNDS_KEPT, p=stakes / stakes.sum())]
+def _some_rounds(rounds: Sequence[RecordedRound], rng: np.random.Generator) -> list[RecordedRound]:
+    """Rounds with more jobs are likelier, because they matter more."""
+    weights = np.sqrt([len(each_round.observation.jobs) for each_round in rounds])
+    return [rounds[index] for index in rng.choice(len(rounds), _ROUNDS_KEPT, p=weights / weights.sum())]
 
 
 def _stack_padded(*arrays: Any) -> Any:

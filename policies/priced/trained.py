@@ -1,6 +1,5 @@
-"""The booking rule with the prices that the network of a format-1 policy file sets."""
+"""The booking rule with prices that agents set in each round, such as those of a format-1 policy file."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,13 +9,32 @@ from duetto.policies.files import read_policy_file
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME
 from duetto.policies.objective import Objective
 from duetto.policies.priced.network import Architecture, NetworkAgents
+from duetto.policies.priced.observation import observe, prices_of
 from duetto.policies.priced.policy import BookingPolicy
+from duetto.policies.priced.prices import Prices
+from duetto.policies.priced.pricing_inputs import PricingInputs
+from duetto.policies.priced.spaces import Agents
 
 KIND = "dual"
 """The kind that these policy files state. They were the dual agents of the release that introduced them."""
 
 
-class TrainedPricesPolicy(BookingPolicy):
+class AgentPricesPolicy(BookingPolicy):
+    def __init__(
+        self,
+        agents: Agents,
+        objective: Objective,
+        default_runtime: float = DEFAULT_RUNTIME,
+        gaussian_process: bool = True,
+    ) -> None:
+        super().__init__(objective, default_runtime, gaussian_process)
+        self.agents = agents
+
+    def prices(self, inputs: PricingInputs) -> Prices:
+        return prices_of(self.agents.act(observe(inputs, self.releases)))
+
+
+class TrainedPricesPolicy(AgentPricesPolicy):
     """`objective` changes the weights that the file was trained for. The three switches are for ablations."""
 
     def __init__(
@@ -37,6 +55,4 @@ class TrainedPricesPolicy(BookingPolicy):
             raise InputError(f"{file}: {error}") from error
         changes = {name: weight for name, weight in (objective or {}).items() if weight is not None}
         weights = validate(settings.get("objective", {}) | changes, Objective, "policy.objective")
-        if not 0 < default_runtime < math.inf:
-            raise InputError("policy.default_runtime must be a positive number of seconds")
         super().__init__(agents, weights, default_runtime, gaussian_process)

@@ -13,8 +13,8 @@ from duetto.policies.heuristics.backfilling import Easy, Saf
 from duetto.policies.heuristics.fragmentation import Fgd
 from duetto.policies.heuristics.greedy import Fifo, Sjf
 from duetto.policies.heuristics.planner import Planner
-from duetto.policies.heuristics.priced import PricedPlanner
 from duetto.policies.loading import build_policy
+from duetto.policies.priced.policy import Priced
 from tests.core.rig import GIB, Rig, node
 
 FPGAS = {"kind": "fpga", "model": "u280", "count": 2, "reconfiguration": 3}
@@ -172,7 +172,7 @@ def test_a_reckless_policy_cannot_break_a_rule(seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 103))
-@pytest.mark.parametrize("policy", [Fifo, Sjf, Planner, PricedPlanner, Easy, Saf, Fgd, dual])
+@pytest.mark.parametrize("policy", [Fifo, Sjf, Planner, Priced, Easy, Saf, Fgd, dual])
 def test_shipped_policies_finish_every_job_and_are_never_refused(policy, seed):
     assert play(policy, seed).core.refused == 0
 

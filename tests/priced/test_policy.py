@@ -1,12 +1,14 @@
 import json
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
+from duetto.config import compose
 from duetto.platform.core.core import Core
 from duetto.platform.core.events import NodeJoined, Submitted, Tick
 from duetto.platform.core.jobs import Job, Request
@@ -21,13 +23,13 @@ from duetto.platform.workloads.sessions import Sessions
 from duetto.platform.workloads.varied import FAMILIES, gpu_cluster
 from duetto.policies.files import PolicyFile, read_policy_file, write_policy_file
 from duetto.policies.guard import Guarded
-from duetto.policies.heuristics.greedy import Sjf
 from duetto.policies.heuristics.planner import Planner
-from duetto.policies.heuristics.priced import PricedPlanner
+from duetto.policies.loading import build_policy
 from duetto.policies.objective import Objective
-from duetto.policies.priced.policy import WINDOW, BookingPolicy
+from duetto.policies.priced.observation import prices_of
+from duetto.policies.priced.policy import DEPTH, Priced
 from duetto.policies.priced.spaces import MAX_OUTPUT, ORDERING_TERMS, PLACEMENT_TERMS, SITE_TERMS, Actions
-from duetto.policies.priced.trained import TrainedPricesPolicy
+from duetto.policies.priced.trained import AgentPricesPolicy, TrainedPricesPolicy
 
 GPU = Request(milligpus=1000)
 RELEASED_WEIGHTS = Path(__file__).parent / "fixtures" / "released.safetensors"
@@ -47,7 +49,7 @@ def known(*jobs):
 
 
 def starts(trace, topology, policy=None):
-    return {row.id: (row.node, row.start) for row in simulate(trace, topology, policy or released()).schedule()}
+    return {row.id: (row.node, row.start) for row in simulate(trace, topology, policy or Priced()).schedule()}
 
 
 class RandomAgents:
@@ -56,7 +58,7 @@ class RandomAgents:
 
     def act(self, observation):
         assert all(np.isfinite(part).all() for part in observation)
-        assert len(observation.jobs) <= WINDOW
+        assert len(observation.jobs) <= DEPTH
         jobs, sites = len(observation.jobs), len(observation.sites)
         shapes = ((jobs, len(ORDERING_TERMS)), (jobs, len(PLACEMENT_TERMS)), (sites, len(SITE_TERMS)))
         return Actions(*(self.rng.uniform(-MAX_OUTPUT, MAX_OUTPUT, shape).astype(np.float32) for shape in shapes))
@@ -67,7 +69,7 @@ class RandomAgents:
 def test_every_job_runs_whatever_the_agents_say(family, seed):
     topology, trace = FAMILIES[family](seed, 90)
     rules = replace(LIVE_RULES, lanes=NO_RULES.lanes) if seed else NO_RULES
-    metrics = simulate(trace, topology, Guarded(BookingPolicy(RandomAgents(seed), Objective())), rules).metrics()
+    metrics = simulate(trace, topology, Guarded(AgentPricesPolicy(RandomAgents(seed), Objective())), rules).metrics()
     assert (metrics["jobs"], metrics["fallbacks"]) == (90, 0)
 
 
@@ -76,7 +78,7 @@ def test_a_large_cluster_with_a_long_backlog_runs_every_kind_of_job(random):
     fpgas = Node("fpga", 40, cpus=2, devices=(DeviceGroup("fpga", "u280", reconfiguration=4),))
     topology = Topology((gpu_node("fast", 2, 2, count=70, rack="a"), gpu_node("slow", 1, 4, count=70, rack="b"), fpgas))
     trace = Sessions(jobs=500, load=60, gangs=0.2, parts=0.3).generate(topology, 1)
-    policy = BookingPolicy(RandomAgents(0), Objective()) if random else released()
+    policy = AgentPricesPolicy(RandomAgents(0), Objective()) if random else Priced()
     ours = simulate(trace, topology, Guarded(policy)).metrics()
     assert (ours["jobs"], ours["fallbacks"]) == (500, 0)
     assert random or ours["mean_jct"] < 1.05 * simulate(trace, topology, Planner()).metrics()["mean_jct"]
@@ -88,7 +90,7 @@ def test_on_a_large_cluster_long_jobs_wait_for_the_fast_model_and_a_deep_backlog
 
     def slow_starts(long_jobs):
         trace = known(*brief, *[(200.0, 500_000, GPU)] * long_jobs)
-        records = simulate(trace, topology, released()).records[len(brief) :]
+        records = simulate(trace, topology, Priced()).records[len(brief) :]
         return sum(record.runs[0].run.shares[0].model == "slow" and record.start == 200 for record in records)
 
     assert slow_starts(30) == 0
@@ -98,7 +100,7 @@ def test_on_a_large_cluster_long_jobs_wait_for_the_fast_model_and_a_deep_backlog
 def test_the_future_changes_no_earlier_decision():
     topology, trace = gpu_cluster(3, 120)
     moment = trace[70].job.submitted
-    records = simulate(trace, topology, released()).records
+    records = simulate(trace, topology, Priced()).records
     unfinished = {record.id for record in records if record.end >= moment}
     changed = [
         replace(each, runtime=3 * each.runtime) if each.id in unfinished else each
@@ -156,13 +158,13 @@ def test_a_wide_jobs_wait_does_not_depend_on_how_long_a_stream_of_narrow_ones_la
 
 def test_the_operators_weight_on_fee_chooses_the_cheaper_device():
     topology, trace = Topology((gpu_node("fast", price=10), gpu_node("cheap", 0.6, price=1))), known((0, 1000, GPU))
-    assert starts(trace, topology, released(objective={"fee": 0}))["1"][0] == "fast"
-    assert starts(trace, topology, released(objective={"fee": 2}))["1"][0] == "cheap"
+    assert starts(trace, topology, Priced(objective={"fee": 0}))["1"][0] == "fast"
+    assert starts(trace, topology, Priced(objective={"fee": 2}))["1"][0] == "cheap"
 
 
 @pytest.mark.parametrize("told", [{}, {"limit": 7200}, {"estimate": 7200}])
 def test_jobs_typed_one_after_another_start_at_once_while_there_is_room(told):
-    core = Core(released())
+    core = Core(Priced())
     core.step([NodeJoined(0, gpu_node("box", gpus=4))])
     for number in range(1, 5):
         core.step([Submitted(number, Job(number, GPU, number, **told))])
@@ -170,7 +172,7 @@ def test_jobs_typed_one_after_another_start_at_once_while_there_is_room(told):
 
 
 def test_a_long_backlog_of_one_kind_hides_no_job_of_another():
-    core = Core(released())
+    core = Core(Priced())
     core.step([NodeJoined(0, gpu_node("box"))])
     core.step([Submitted(0, Job(n, GPU, 0, estimate=10)) for n in range(1, 300)])
     core.step([Submitted(1, Job(300, Request(), 1, estimate=1e6))])
@@ -181,7 +183,7 @@ def test_a_long_backlog_of_one_kind_hides_no_job_of_another():
 @pytest.mark.parametrize("name", ["", "train"])
 def test_a_burst_that_follows_one_long_run_is_not_left_behind_its_later_like(name):
     """The burst arrives when the only precedent is long, and the later jobs when the precedents are short."""
-    burst, later = [(10_001, 10)] * 2 * WINDOW, [(10_300, 10)] * 2 * WINDOW
+    burst, later = [(10_001, 10)] * 2 * DEPTH, [(10_300, 10)] * 2 * DEPTH
     trace = [
         TraceJob(Job(number, GPU, submit, name=name), runtime, str(number))
         for number, (submit, runtime) in enumerate([(0, 10_000), *burst, *later], 1)
@@ -193,11 +195,11 @@ def test_a_burst_that_follows_one_long_run_is_not_left_behind_its_later_like(nam
 
 def test_what_it_has_learnt_survives_a_restart():
     topology, trace = gpu_cluster(2, 60)
-    taught, restarted = released(), released()
+    taught, restarted = Priced(), Priced()
     simulate(trace, topology, taught)
     memory = json.loads(json.dumps(taught.memory(), allow_nan=False))
     restarted.recall(memory)
-    assert restarted.memory() == taught.memory() != released().memory()
+    assert restarted.memory() == taught.memory() != Priced().memory()
     assert Simulation(trace, topology, restarted).advance()
 
 
@@ -208,9 +210,52 @@ def test_weights_of_another_network_are_refused(tmp_path):
         TrainedPricesPolicy(tmp_path / "odd")
 
 
-def test_the_shipped_agents_beat_the_heuristics_on_a_trace_that_they_never_saw(only_if_slow, scenarios):
-    assert read_policy_file(RELEASED_WEIGHTS).description.training_data.startswith("generated")
+def test_a_file_of_format_1_sets_other_prices_than_the_constants():
+    topology, trace = gpu_cluster(4, 60)
+    switched_off = released(ordering_agent=False, placement_agent=False)
+    schedules = [starts(trace, topology, policy) for policy in (released(), switched_off, Priced())]
+    assert all(len(each) == len(trace) for each in schedules)
+    assert schedules[1] != schedules[0] != schedules[2]
 
+
+def test_each_output_of_a_network_sets_the_price_that_it_is_named_for():
+    terms = (ORDERING_TERMS, PLACEMENT_TERMS, SITE_TERMS)
+    renamed = {
+        "place": {"order_shift"}, "width": {"order_width"}, "cheapest": {"order_capacity"}, "brevity": {"order_delay"},
+        "age": {"order_age"}, "queue": {"behind"}, "idle": {"idle_behind", "idle_arrivals"}, "rivals": {"contention"},
+        "caution": {"length_margin"}, "doubt": {"speed_margin"},
+    }  # fmt: skip
+
+    def prices(raised):
+        return asdict(prices_of(Actions(*(np.array([[t.name == raised for t in each]], float) for each in terms))))
+
+    for term in chain(*terms):
+        changed = {name for name, value in prices(term.name).items() if value != prices(None)[name]}
+        assert changed == renamed.get(term.name, {term.name})
+
+
+def test_the_released_config_keys_still_work_and_those_without_a_term_are_named(caplog):
+    topology = Topology((gpu_node("fast", 1, 4, count=2), gpu_node("slow", 0.5, 4)))
+    rng = np.random.default_rng(0)
+    trace = known(*((200.0 * n, rng.uniform(100, 4000), Request(milligpus=1000 << n % 3)) for n in range(40)))
+
+    def schedule(*overrides):
+        return starts(trace, topology, build_policy(compose("simulate", overrides, policy="priced")["policy"]))
+
+    usual = schedule()
+    for name in ("order_width", "worth", "wait", "behind", "arrivals", "idle_behind", "idle_arrivals", "drain"):
+        assert starts(trace, topology, Priced({name: 9})) != usual, name
+    assert schedule("policy.depth=1") != usual
+    assert not caplog.records
+    retired = [f"policy.prices.{name}" for name in ("memory", "width", "horizon", "busy")]
+    assert schedule(*(f"+{key}=2" for key in retired), "policy.penalty=1", "policy.default_runtime=60") == usual
+    assert [record.getMessage().split()[0] for record in caplog.records] == [*retired, "policy.penalty"]
+    with pytest.raises(InputError, match=r"policy\.prices.*dran"):
+        schedule("+policy.prices.dran=1")
+
+
+@pytest.mark.parametrize("policy", [Priced, released])
+def test_it_beats_the_planner_on_traces_that_its_prices_never_saw(only_if_slow, scenarios, policy):
     def mean_jct(policy):
         figures = []
         for name in ("known-11cb48-4", "uncertain-11cb48-4"):
@@ -219,8 +264,7 @@ def test_the_shipped_agents_beat_the_heuristics_on_a_trace_that_they_never_saw(o
             figures.append(simulate(trace, topology, policy()).metrics()["mean_jct"])
         return geometric_mean(figures)
 
-    planner = mean_jct(Planner)
-    assert mean_jct(released) < 0.95 * planner < mean_jct(Sjf)
+    assert mean_jct(policy) < 0.95 * mean_jct(Planner)
 
 
 def test_the_priced_planner_leaves_the_fast_device_to_the_jobs_that_gain_most_from_it():
@@ -229,4 +273,4 @@ def test_the_priced_planner_leaves_the_fast_device_to_the_jobs_that_gain_most_fr
     trace = known((0, 100, GPU), *[(0, 110, GPU)] * 6)
     trace[0].job.speeds = (("slow", 0.9),)
     assert starts(trace, topology, Planner())["1"] == ("fast", 0)
-    assert starts(trace, topology, PricedPlanner())["1"] == ("slow", 0)
+    assert starts(trace, topology, Priced())["1"] == ("slow", 0)
