@@ -3,12 +3,10 @@
 Start nodes through `ray_start`, which also sets their environment.
 """
 
-import fcntl
-import os
 import shlex
-import shutil
 import sys
-import tempfile
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +15,7 @@ from unittest import mock
 import psutil
 import ray
 from ray._private import ray_constants, services
+from ray._private.log_monitor import LogMonitor
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
@@ -30,6 +29,7 @@ from ray._raylet import (  # type: ignore[attr-defined]
 )
 from ray.exceptions import RayError
 
+from duetto.actors.ray_folder import RayFolder
 from duetto.platform.errors import DuettoError
 
 NAME_LABEL = "duetto-node"
@@ -37,17 +37,16 @@ NAME_LABEL = "duetto-node"
 HOME_VARIABLE = "DUETTO_NODE_HOME"
 """Tells the worker on a joined node where to keep its records and logs."""
 
-_LEAN: dict[str, Any] = {
+_SYSTEM_CONFIG: dict[str, Any] = {
     "enable_metrics_collection": False,
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
-    "task_events_report_interval_ms": 0,
     "agent_register_timeout_ms": 300_000,  # for the agent that starts on demand, when jobs keep the node busy
     "health_check_initial_delay_ms": 1000,
     "health_check_period_ms": 1000,
 }
-_TEMP_PREFIX = "duetto-ray-"
-_LONGEST_TEMP_DIR = 43  # Ray puts sockets below it, and their paths are limited
+_NO_TASK_EVENTS: dict[str, Any] = {"task_events_report_interval_ms": 0}
+_OUTPUT_POLL_SECONDS = 0.1  # a driver waits 0.5 s at its exit for the last output
 _stock_start_process = services.start_ray_process
 _stock_find_accelerator = ResourceAndLabelSpec._get_current_node_accelerator
 
@@ -55,16 +54,18 @@ _stock_find_accelerator = ResourceAndLabelSpec._get_current_node_accelerator
 class RayNode:
     """The Ray processes of one node, which this process started."""
 
-    def __init__(self, node: Node, folder: Path, lock: IO[bytes]) -> None:
+    def __init__(self, node: Node, folder: RayFolder, lock: IO[bytes]) -> None:
         self._lock = lock
         self._node = node
         self.folder = folder
         self._others: list[RayNode] = []
         self.address: str = node.gcs_address
         self.node_id: str = node.node_id
+        self._stopping = threading.Event()
+        threading.Thread(target=self._forward_output, name="ray-task-output", daemon=True).start()
 
     def pids(self) -> dict[str, int]:
-        """Of its live processes: `raylet` and, on a head, `gcs_server`."""
+        """The ids of its live processes: `raylet` and, on a head, `gcs_server`."""
         return {name: process.pid for name, process in self._node.live_processes()}
 
     def is_alive(self) -> bool:
@@ -81,11 +82,12 @@ class RayNode:
 
     def add_node(self, name: str, *, cpus: int = 1, home: Path | None = None) -> "RayNode":
         """Another node on this machine, which stops with this one."""
-        node = start_node(self.address, self._node.node_ip_address, name=name, cpus=cpus, home=home or self.folder)
+        node = start_node(self.address, self._node.node_ip_address, name=name, cpus=cpus, home=home or self.folder.path)
         self._others.append(node)
         return node
 
     def stop(self) -> None:
+        self._stopping.set()
         if self._node.head:
             ray.shutdown()
         for other in self._others:
@@ -93,8 +95,23 @@ class RayNode:
         if raylet := self.pids().get(ray_constants.PROCESS_TYPE_RAYLET):
             _kill_children(psutil.Process(raylet))
         self._node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.remove()
         self._lock.close()
+
+    def _forward_output(self) -> None:
+        """Sends what tasks and actors print to their drivers. As a process, Ray's log monitor would take 60 MB."""
+        node = self._node
+        monitor = LogMonitor(node.node_ip_address, node.get_logs_dir_path(), node.get_gcs_client(), psutil.pid_exists)
+        listed_at, published = None, False
+        while not self._stopping.wait(0 if published else _OUTPUT_POLL_SECONDS):
+            with suppress(OSError):  # the folder is removed when the node stops
+                # A file that appears within the same tick of the file system's clock does not change its time again.
+                changed_at = Path(monitor.logs_dir).stat().st_mtime
+                if listed_at is None or changed_at > listed_at - 1:
+                    listed_at = time.time()
+                    monitor.update_log_filenames()
+                monitor.open_closed_files()
+                published = monitor.check_log_files_and_publish_updates()
 
 
 def start_node(
@@ -106,8 +123,10 @@ def start_node(
     labels: dict[str, str] | None = None,
     cpus: int | None = None,
     home: Path | None = None,
+    task_events: bool = False,
 ) -> RayNode:
-    folder, lock = _temporary_folder()
+    """Starts a head if there is no `head_address`. With `task_events`, it records tasks for Ray's state API."""
+    folder, lock = RayFolder.create()
     parameters = RayParams(
         gcs_address=head_address,
         gcs_server_port=None if head_address else port,
@@ -115,11 +134,11 @@ def start_node(
         num_cpus=cpus,
         labels=(labels or {}) | ({NAME_LABEL: name} if name else {}),
         env_vars={HOME_VARIABLE: str(home.resolve())} if home else {},
-        temp_dir=str(folder),
+        temp_dir=str(folder.for_ray),
         include_dashboard=False,
         include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
-        _system_config={} if head_address else dict(_LEAN),
+        _system_config={} if head_address else (dict(_SYSTEM_CONFIG) if task_events else _SYSTEM_CONFIG | _NO_TASK_EVENTS),
     )
     try:
         with (
@@ -129,24 +148,7 @@ def start_node(
         ):
             return RayNode(Node(parameters, head=head_address is None, shutdown_at_exit=False), folder, lock)
     except Exception as error:  # Ray raises plain Exception too
-        raise DuettoError(f"Ray did not start: {first_line(error)} (its logs are in {folder})") from error
-
-
-def _temporary_folder() -> tuple[Path, IO[bytes]]:
-    """A folder for Ray's sockets and logs, and its lock. Those of nodes that were killed are removed."""
-    parent = Path(tempfile.gettempdir())
-    if len(bytes(parent / f"{_TEMP_PREFIX}12345678")) > _LONGEST_TEMP_DIR:
-        parent = Path("/tmp")
-    for old in parent.glob(f"{_TEMP_PREFIX}*"):
-        with suppress(OSError):
-            if old.lstat().st_uid == os.getuid() and (old / ray_constants.SESSION_LATEST).exists():
-                with (old / "lock").open("rb") as abandoned:
-                    fcntl.flock(abandoned, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(old)
-    folder = Path(tempfile.mkdtemp(prefix=_TEMP_PREFIX, dir=parent))
-    lock = (folder / "lock").open("wb")
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    return folder, lock
+        raise DuettoError(f"Ray did not start: {first_line(error)} (its logs are in {folder.path})") from error
 
 
 def _start_process(command: list[str], kind: str, **options: Any) -> Any:

@@ -31,7 +31,7 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray looks for a route out, and prefers that address to ours
 }
-KIND_TO_JOBS = {
+SETTINGS_FOR_JOBS = {
     "RAY_worker_niceness": "0",  # jobs would inherit 15
     "RAY_worker_oom_score_adjustment": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # one large job would get unrelated actors killed
@@ -46,6 +46,7 @@ def head(
     port: int = 0,
     cpus: int | None = None,
     name: str | None = None,
+    task_events: bool = False,
 ) -> Iterator[RayNode]:
     """Start a head and connect this process to it. Ray's token is made if `token_file` does not hold one yet."""
     with ExitStack() as stack:
@@ -55,9 +56,9 @@ def head(
             token_file.write_text(secrets.token_hex(32))
         stack.enter_context(_quiet(token_file))
         _check_bindable(node_address, port)
-        node = start_node(None, node_address, port=port, name=name, cpus=cpus)
+        node = start_node(None, node_address, port=port, name=name, cpus=cpus, task_events=task_events)
         stack.callback(node.stop)
-        _connect(node.address, node_address, _temp_dir=str(node.folder))
+        _connect(node.address, node_address, _temp_dir=str(node.folder.for_ray))
         yield node
 
 
@@ -117,22 +118,23 @@ def attached(address: str, *, token_file: Path | None = None, node_address: str 
 def job_environment() -> dict[str, str]:
     """What a job needs for its `ray.init()` to join this cluster, and never to start a stock head."""
     token = {key: value for key, value in os.environ.items() if key.startswith("RAY_AUTH_")}
-    return {**QUIET, **token, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    site = str(Path(__file__).with_name("job_site"))
+    return {**QUIET, **token, "RAY_ADDRESS": ray.get_runtime_context().gcs_address, "PYTHONPATH": site}
 
 
 def cluster_warnings() -> list[str]:
-    """About a cluster that somebody else started. Call it from an actor, which has its raylet's environment."""
-    missing = " ".join(f"{name}={value}" for name, value in KIND_TO_JOBS.items() if os.environ.get(name) != value)
-    return [f"Ray may lower jobs' priority, or kill actors when memory is short; start it with {missing}"] * bool(
-        missing
-    )
+    """Warnings about a cluster that somebody else started. Call it from an actor, which has its raylet's settings."""
+    missing = " ".join(f"{name}={value}" for name, value in SETTINGS_FOR_JOBS.items() if os.environ.get(name) != value)
+    if not missing:
+        return []
+    return [f"Ray may lower jobs' priority, or kill actors when memory is short; start it with {missing}"]
 
 
 @contextmanager
 def _quiet(token_file: Path | None) -> Iterator[None]:
     """Settings for this process and all that it starts; they are put back afterwards."""
     with (
-        mock.patch.dict(os.environ, QUIET | KIND_TO_JOBS),
+        mock.patch.dict(os.environ, QUIET | SETTINGS_FOR_JOBS),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         if token_file:
@@ -163,7 +165,7 @@ def _check_bindable(address: str, port: int) -> None:
 
 
 def _check_head(address: str) -> str:
-    """Fail at once where Ray would retry for minutes. Gives this machine's address as the head sees it."""
+    """Fail at once where Ray would retry for minutes. Returns this machine's address as the head sees it."""
     import grpc
     from ray.core.generated.gcs_service_pb2 import GetClusterIdRequest  # type: ignore[attr-defined]
     from ray.core.generated.gcs_service_pb2_grpc import NodeInfoGcsServiceStub

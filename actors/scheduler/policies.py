@@ -6,7 +6,7 @@ import json
 import logging
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 class _Substitute(Planner):
     """Takes the place of a policy that has been disabled."""
 
-    def propose(self, view: View) -> Iterator[Proposal]:
+    def propose(self, view: View) -> Iterable[Proposal]:
         self.fallbacks += 1
         return super().propose(view)
 

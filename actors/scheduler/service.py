@@ -1,136 +1,129 @@
-"""The process behind `duetto serve`: it holds the home, starts Ray and the scheduler actor, and restarts either."""
+"""The process behind `duetto serve`. It holds the home, and keeps a Ray driver running in a child process.
 
+Ray ends a driver's process without warning when its raylet dies, so this process never loads Ray itself.
+"""
+
+import ctypes
 import logging
+import logging.handlers
+import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
-import ray
 from msgspec import structs
-from ray.exceptions import GetTimeoutError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from duetto.actors import ray_start
-from duetto.actors.scheduler.actor import SchedulerActor
-from duetto.actors.scheduler.logs import relay
+from duetto.actors.ray_folder import RayFolder
+from duetto.actors.scheduler.policy_watchdog import PolicyWatchdog
 from duetto.actors.scheduler.settings import ServiceConfig
 from duetto.platform.errors import DuettoError
-from duetto.platform.home import Home
+from duetto.platform.home import Endpoint, Home
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.2
-_SILENCE_SECONDS = 120  # after which a scheduler counts as frozen
-_START_SECONDS = 900
+_POLL_SECONDS = 0.2
+_STOP_SECONDS = 30  # after which a driver that was told to stop is killed
 _MOST_FAILED_STARTS = 10  # in a row
+_PR_SET_PDEATHSIG = 1
 
 
-class _RayLostError(Exception):
-    """One of the Ray processes that this service started has died."""
-
-
-class _StopRequestedError(Exception):
-    pass
+class _DriverEnd(NamedTuple):
+    stop_requested: bool = False
+    error: str = ""
+    is_final: bool = False  # another start of Ray would meet the same error
 
 
 class Service:
     """Run it from the main thread, while holding the home's lock."""
 
-    def __init__(self, plan: ServiceConfig) -> None:
-        self._plan = plan
-        self._home = Home(plan.home)
+    def __init__(self, config: ServiceConfig) -> None:
+        self._watchdog = PolicyWatchdog(config.settings.decision_deadline)
+        self._config = structs.replace(config, policy_call_file=self._watchdog.path)
         self._stop = False
+        self._has_been_ready = False
         self._failed_starts = 0
-        self._ray_is_alive: Callable[[], bool] = lambda: True
-        self._ray_token_file = plan.settings.ray_token_file or ""
 
     def run(self) -> None:
-        """Until a signal or `duetto down`. Running jobs are left to go on."""
-        with suppress(_StopRequestedError):
-            while not self._stop:
-                try:
-                    with self._ray():
-                        log.info("Ray is up")
-                        while not self._stop:
-                            self._run_scheduler()
-                except _RayLostError:
-                    log.error("Ray died, and is started again")
+        """Returns after a signal or `duetto down`. Running jobs go on."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._request_stop)
+        while not self._stop:
+            self._failed_starts += 1
+            end = self._run_driver()
+            if self._stop or end.stop_requested:
+                break
+            if end.is_final or (end.error and not self._has_been_ready) or self._failed_starts >= _MOST_FAILED_STARTS:
+                cause = end.error or f"Ray died {self._failed_starts} times in a row while it was starting"
+                log.error("the service cannot go on", extra={"reason": cause})
+                raise DuettoError(cause)
+            log.error("Ray died, and is started again", extra={"reason": end.error} if end.error else None)
+            time.sleep(self._failed_starts)
         log.info("stopped")
 
-    @contextmanager
-    def _ray(self) -> Iterator[None]:
-        settings = self._plan.settings
-        token_file = Path(settings.ray_token_file) if settings.ray_token_file else None
-        self._catch_signals()
-        if settings.ray_address:
-            node_address = None if settings.is_local else settings.node_address
-            with ray_start.attached(settings.ray_address, token_file=token_file, node_address=node_address):
-                self._catch_signals()  # Ray has put its own handler in place
-                yield
-            return
-        token_file = token_file or self._home.root / "ray-token"
-        self._ray_token_file = str(token_file)
-        port = settings.ray_port if settings.ray_port is not None else 0 if settings.is_local else 6379
-        with ray_start.head(token_file, node_address=settings.node_address, port=port) as head:
-            self._catch_signals()
-            self._ray_is_alive = head.is_alive
-            yield
+    def _request_stop(self, *_: object) -> None:
+        self._stop = True
 
-    def _run_scheduler(self) -> None:
-        """One life of the actor."""
-        if not self._ray_is_alive():
-            raise _RayLostError
-        # On another node it would open an empty store.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor: Any = ray.remote(SchedulerActor).options(num_cpus=0, scheduling_strategy=here).remote()
-        self._failed_starts += 1
-        try:
-            started = self._get(actor.start.remote(self._plan, self._ray_token_file), _START_SECONDS)
-            if isinstance(started, str):
-                raise DuettoError(started)
-            self._failed_starts = 0
-            self._plan = structs.replace(self._plan, overrule_switches=False)
-            self._home.publish(started._replace(pid=os.getpid()))
-            log.info("ready", extra={"address": started.address, "http_address": started.http_address})
-            self._watch(actor)
-        except RayError as error:
-            cause = str(error).strip().splitlines()[-1]
-            log.error("the scheduler actor died, and is started again", extra={"reason": str(error)})
-            if self._failed_starts >= _MOST_FAILED_STARTS or isinstance(error, ray.exceptions.RayTaskError):
-                raise DuettoError(f"the scheduler cannot start: {cause}") from error
-        finally:
-            if self._ray_is_alive():
-                ray.kill(actor)
+    def _run_driver(self) -> _DriverEnd:
+        forking = multiprocessing.get_context("fork")
+        ours, theirs = forking.Pipe(duplex=False)
+        driver = forking.Process(target=_drive_ray, args=(self._config, self._watchdog, theirs, os.getpid()))
+        driver.start()
+        theirs.close()
+        end, kill_at = _DriverEnd(), None
+        ray_was_stopped: Callable[[], bool] | None = None
+        with ours, ExitStack() as cleanup:
+            try:
+                while True:
+                    if self._stop:  # sent again and again, because Ray ignores it at times while it starts
+                        kill_at = kill_at or time.monotonic() + _STOP_SECONDS
+                        driver.kill() if time.monotonic() > kill_at else driver.terminate()
+                    match ours.recv() if ours.poll(_POLL_SECONDS) else None:
+                        case logging.LogRecord() as record:
+                            logging.getLogger(record.name).handle(record)
+                        case RayFolder() as folder:
+                            cleanup.callback(folder.remove)
+                            ray_was_stopped = cleanup.enter_context(folder.watch_for_sigterm())
+                        case Endpoint() as endpoint:
+                            self._ready(endpoint)
+                        case _DriverEnd() as end:
+                            pass
+            except EOFError:
+                pass
+            finally:
+                driver.kill()
+                driver.join()
+            if ray_was_stopped and ray_was_stopped() and not (self._stop or end.stop_requested):
+                log.info("Ray was told to stop, as by `ray stop` or `ray down`, so the service stops too")
+                self._stop = True
+        return end
 
-    def _watch(self, actor: Any) -> None:
-        with suppress(_StopRequestedError):
-            while not self._stop:
-                news = self._get(actor.report.remote(), _SILENCE_SECONDS)
-                relay(news.lines)
-                if news.failed:
-                    time.sleep(1)  # the same failure may well happen again
-                    return
-                self._stop |= news.stopping
-        relay(ray.get(actor.close.remote(), timeout=10))
+    def _ready(self, endpoint: Endpoint) -> None:
+        self._has_been_ready, self._failed_starts = True, 0
+        self._config = structs.replace(self._config, overrule_switches=False)
+        Home(self._config.home).publish(endpoint._replace(pid=os.getpid()))
+        log.info("ready", extra={"address": endpoint.address, "http_address": endpoint.http_address})
 
-    def _get(self, reply: Any, patience: float) -> Any:
-        # Counts looks, not seconds, so that a suspended machine is not taken for a frozen actor.
-        for _ in range(round(patience / _LOOK_SECONDS)):
-            if self._stop:
-                raise _StopRequestedError
-            if not self._ray_is_alive():
-                raise _RayLostError
-            with suppress(GetTimeoutError):
-                return ray.get(reply, timeout=_LOOK_SECONDS)
-        raise GetTimeoutError(f"it has not answered for {patience:g} s")
 
-    def _catch_signals(self) -> None:
-        def stop(*_: object) -> None:
-            self._stop = True
+def _drive_ray(config: ServiceConfig, watchdog: PolicyWatchdog, service: Connection, service_pid: int) -> None:
+    """The child process. It dies with the service, and sends it everything that is to be logged."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != service_pid:
+        return
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    pipe_as_queue: Any = SimpleNamespace(put_nowait=service.send)
+    logging.getLogger("duetto").handlers = [logging.handlers.QueueHandler(pipe_as_queue)]
 
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, stop)
+    from duetto.actors.scheduler.ray_driver import RayDriver, SchedulerStartError
+
+    driver = RayDriver(config, watchdog, service.send)
+    try:
+        driver.run()
+    except DuettoError as error:
+        service.send(_DriverEnd(driver.stop_requested, str(error), isinstance(error, SchedulerStartError)))
+    else:
+        service.send(_DriverEnd(driver.stop_requested))

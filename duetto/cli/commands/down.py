@@ -4,16 +4,19 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from duetto.client import Client
-from duetto.platform.api.errors import UnavailableError
+from duetto.platform.api.errors import UnavailableError, WaitTimeoutError
 from duetto.platform.errors import InputError
 from duetto.platform.home import Home
 
 PANEL = "Service"
+
+_ASK_SECONDS = 0.5
 
 
 def command(
@@ -28,31 +31,55 @@ def command(
     home = Home()
     endpoint = home.endpoint()
     remote = os.environ.get("DUETTO_ADDRESS") not in (None, "", endpoint and endpoint.address)
-    if not remote and home.holder() is None:
+    holder = home.holder()
+    if not remote and holder is None:
         print(f"No service is running in {home.root}.", file=sys.stderr)
         return
-    with Client() as client:
-        try:
-            running = client.info()["jobs"]["running"]
-            client.shutdown(mode)
-        except UnavailableError:
-            if remote or mode != "leave":
-                raise
-            if holder := home.holder():  # it is still starting
-                os.kill(holder, signal.SIGTERM)
-            running = 0
-        if running and mode == "drain":
-            print(f"Waiting for {running:,} running job(s) to end.", file=sys.stderr)
-        while _answers(client) if remote else home.holder() is not None:
-            time.sleep(0.05)
-    left = f"; {running:,} running job(s) go on" if running and mode == "leave" else ""
+    with Client(patience=0) as client:
+        request = _StopRequest(client, mode)
+        if remote or holder is None:
+            _stop_remote(request)
+        else:
+            _stop_local(request, home, holder)
+    left = f"; {request.running:,} running job(s) go on" if request.running and mode == "leave" else ""
     print(f"The service has stopped{left}.", file=sys.stderr)
 
 
-def _answers(client: Client) -> bool:
-    time.sleep(0.5)
-    try:
-        client.info()
-    except UnavailableError:
-        return False
-    return True
+class _StopRequest:
+    """A scheduler that restarts forgets that it was stopping, so each new one is asked again."""
+
+    def __init__(self, client: Client, mode: str) -> None:
+        self.mode = mode
+        self.running = 0
+        self._client = client
+        self._asked: float | None = None  # the start time of the scheduler that has the request
+
+    def send(self) -> None:
+        info = self._client.info()
+        if info["started"] != self._asked:
+            self._client.shutdown(self.mode)
+            self._asked, self.running = info["started"], info["jobs"]["running"]
+            if self.running and self.mode == "drain":
+                print(f"Waiting for {self.running:,} running job(s) to end.", file=sys.stderr)
+
+
+def _stop_remote(request: _StopRequest) -> None:
+    request.send()
+    with suppress(UnavailableError):
+        while True:
+            time.sleep(_ASK_SECONDS)
+            request.send()
+
+
+def _stop_local(request: _StopRequest, home: Home, holder: int) -> None:
+    ask_at = 0.0
+    while home.holder() == holder:
+        if time.monotonic() >= ask_at:
+            try:
+                request.send()
+            except (UnavailableError, WaitTimeoutError):  # it is starting, restarting or already stopping
+                if request.mode == "leave":
+                    with suppress(ProcessLookupError):
+                        os.kill(holder, signal.SIGTERM)
+            ask_at = time.monotonic() + _ASK_SECONDS
+        time.sleep(0.05)

@@ -1,0 +1,1 @@
+"""This folder is first on every job's PYTHONPATH. Its modules run in the job's Python, which may not have Duetto."""
