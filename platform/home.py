@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from duetto.platform.errors import DuettoError
 
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "9p", "fuse.sshfs", "fuse.glusterfs")
+
 
 class Endpoint(NamedTuple):
     """How to reach the service that last ran in a home."""
@@ -39,6 +41,21 @@ class Home:
         except OSError as error:
             raise DuettoError(f"cannot use {self.root} as DUETTO_HOME: {error.strerror}") from error
 
+    def file_system(self) -> str:
+        """The type of the file system that holds the home, or would hold it."""
+        import psutil
+
+        path = self.root.resolve()
+        mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+        return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+
+    def network_warning(self) -> str | None:
+        if not (kind := self.file_system()).startswith(_NETWORK_FILE_SYSTEMS):
+            return None
+        return (
+            f"{self.root} is on {kind}, where SQLite's log and file locks are unsafe; set DUETTO_HOME to a local disk"
+        )
+
     def endpoint(self) -> Endpoint | None:
         try:
             return Endpoint(**json.loads(self._endpoint.read_bytes()))
@@ -56,7 +73,7 @@ class Home:
 
     @contextmanager
     def lock(self, name: str = "service") -> Iterator[None]:
-        """Exclusive use of the home. The kernel lets go when the holder dies, however it dies."""
+        """Exclusive use of the home. The kernel releases the lock when its holder dies, however it dies."""
         self.create()
         with open(self.root / f"{name}.lock", "ab", opener=private_opener) as file:
             try:

@@ -7,11 +7,12 @@ import ssl
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from duetto.actors.http.calls import GATE, add_headers, guard
+from duetto.actors.http.calls import AUTHENTICATOR, add_headers, require_token
 from duetto.actors.http.metrics import Metrics
 from duetto.actors.http.page.routes import Page
 from duetto.actors.http.page.workflows import WorkflowPages
 from duetto.actors.http.ray_jobs import RayJobs
+from duetto.actors.http.ray_state import RayState
 from duetto.actors.http.uploads import Uploads
 from duetto.actors.scheduler.queue import Queue
 from duetto.actors.workflows.calls import WorkflowCalls
@@ -22,12 +23,14 @@ log = logging.getLogger(__name__)
 MAX_REQUEST_BYTES = 1024**2  # uploads are streamed, and have their own limit
 
 
-def build_app(queue: Queue, workflows: WorkflowCalls, gate: Authenticator, uploads: Uploads) -> web.Application:
+def build_app(
+    queue: Queue, workflows: WorkflowCalls, authenticator: Authenticator, uploads: Uploads
+) -> web.Application:
     page = Page(queue)
-    app = web.Application(middlewares=[guard(sign_in=page.index)], client_max_size=MAX_REQUEST_BYTES)
-    app[GATE] = gate
+    app = web.Application(middlewares=[require_token(sign_in=page.index)], client_max_size=MAX_REQUEST_BYTES)
+    app[AUTHENTICATOR] = authenticator
     app.on_response_prepare.append(add_headers)
-    for part in (RayJobs(queue, uploads), Metrics(queue), page, WorkflowPages(workflows)):
+    for part in (RayJobs(queue, uploads), RayState(), Metrics(queue), page, WorkflowPages(workflows)):
         app.add_routes(part.routes())
     return app
 

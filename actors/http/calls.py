@@ -3,11 +3,12 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from duetto.actors.http.ray_state import is_state_call_with_ray_token
 from duetto.platform.api import errors
 from duetto.platform.api.access import Authenticator, Caller
 from duetto.platform.errors import DuettoError, InputError
 
-GATE = web.AppKey("gate", Authenticator)
+AUTHENTICATOR = web.AppKey("authenticator", Authenticator)
 
 _STATUSES: dict[type[DuettoError], int] = {
     errors.UnauthenticatedError: 401,
@@ -22,17 +23,18 @@ _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "S
 
 
 def caller_of(request: web.Request) -> Caller:
-    """Asked again during a long reply, so that revoking a token also ends that."""
-    return request.app[GATE].identify(_secret(request))
+    """Call it again during a long reply, so that revoking the token also ends that reply."""
+    return request.app[AUTHENTICATOR].identify(_secret(request))
 
 
-def guard(sign_in: Handler) -> Middleware:
+def require_token(sign_in: Handler) -> Middleware:
     """Admits no request without a token, whatever its route. A browser that asks for `/` is given `sign_in`."""
 
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            request.app[GATE].admit(_secret(request))
+            if not is_state_call_with_ray_token(request):
+                request.app[AUTHENTICATOR].admit(_secret(request))
             return await handler(request)
         except DuettoError as error:
             if request.writer.output_size and request.transport:

@@ -91,7 +91,7 @@ class RayJobs:
     async def status(self, request: web.Request) -> web.Response:
         job = await self._job(request)
         why = await self._queue.why(caller_of(request), pb.JobId(id=job.id)) if job.state == pb.PENDING else None
-        return web.json_response(job_details(job, why.message if why else ""))
+        return web.json_response(job_details(job, why.message if why else "", self._gpu_hint(job)))
 
     async def stop(self, request: web.Request) -> web.Response:
         job = await self._job(request)
@@ -120,12 +120,22 @@ class RayJobs:
         caller_of(request).require_owner(job.id, job.user)
         socket = web.WebSocketResponse(compress=False, timeout=1)
         await socket.prepare(request)
+        if hint := self._gpu_hint(job):
+            await socket.send_str(f"duetto: {hint}\n")
         async with aclosing(self._output(request, job, follow=True)) as output:
             async for text in output:
                 if text:
                     await socket.send_str(text)
         await socket.close()
         return socket
+
+    def _gpu_hint(self, job: pb.Job) -> str:
+        """Under Ray's own server, an entrypoint that asks for no GPU sees every GPU of its node."""
+        if not job.tag.startswith(TAG) or job.resources.gpus or job.resources.fpgas:
+            return ""
+        if not any(group.kind == "gpu" for node in self._queue.scheduler.nodes.values() for group in node.devices):
+            return ""
+        return "this job's entrypoint asked for no GPU, so it sees none; if it needs one, add --entrypoint-num-gpus 1"
 
     async def _output(self, request: web.Request, job: pb.Job, *, follow: bool) -> AsyncGenerator[str]:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -24,10 +24,10 @@ _SECONDS_BETWEEN_PRUNINGS = 3600
 
 
 class HttpFront:
-    def __init__(self, queue: Queue, gate: Authenticator, home: Home, workflows: WorkflowCalls) -> None:
+    def __init__(self, queue: Queue, authenticator: Authenticator, home: Home, workflows: WorkflowCalls) -> None:
         self._queue = queue
         self._workflows = workflows
-        self._gate = gate
+        self._authenticator = authenticator
         self._uploads = Uploads(home.root / "uploads")
         self._tasks: list[asyncio.Task[None]] = []
         self._listener: socket.socket | None = None
@@ -61,7 +61,7 @@ class HttpFront:
             from duetto.actors.http.app import build_app, serve
 
             self._runner = await serve(
-                build_app(self._queue, self._workflows, self._gate, self._uploads), listener, tls
+                build_app(self._queue, self._workflows, self._authenticator, self._uploads), listener, tls
             )
         except Exception:
             log.exception("the HTTP server did not start")

@@ -88,7 +88,7 @@ def submit_request(submission: Submission, submission_id: str, user: str, upload
     return pb.SubmitRequest(job=job, context=pb.Context(environment=inherited))
 
 
-def job_details(job: pb.Job, waiting_for: str = "") -> dict[str, Any]:
+def job_details(job: pb.Job, waiting_for: str = "", hint: str = "") -> dict[str, Any]:
     """Ray's `JobDetails`. Only the owner's view of a job has its command and metadata; others see its name."""
     metadata = dict(job.metadata)
     runtime_env = _shown_runtime_env(job)
@@ -102,7 +102,9 @@ def job_details(job: pb.Job, waiting_for: str = "") -> dict[str, Any]:
         "submission_id": job.tag.removeprefix(TAG) if job.tag.startswith(TAG) else str(job.id),
         "status": _STATUS.get(job.state, "FAILED"),
         "entrypoint": (b" ".join(command) or job.name).decode(errors="replace"),
-        "message": f"Duetto job {job.id}, {state}" + (f": {cause}" if cause else ""),
+        "message": f"Duetto job {job.id}, {state}"
+        + (f": {cause}" if cause else "")
+        + (f". Note: {hint}" if hint else ""),
         "error_type": None if job.state in _STATUS else "JOB_ENTRYPOINT_COMMAND_ERROR",
         "start_time": round(job.submitted * 1000),  # Ray too counts from submission
         "end_time": round(job.ended * 1000) or None,

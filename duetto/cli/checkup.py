@@ -9,8 +9,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import psutil
-
 from duetto.client import Client
 from duetto.platform.devices import fpgas, gpus
 from duetto.platform.devices.sysfs import ROOT, find_processors, pci_devices
@@ -22,7 +20,6 @@ Level = Literal["ok", "warning", "problem"]
 Notes = Iterator[tuple[Level, str]]
 
 _TESTED_RAY = "2.61."
-_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "9p", "fuse.sshfs", "fuse.glusterfs")
 _NVIDIA, _XILINX = 0x10DE, 0x10EE
 _DISPLAY_CONTROLLER = 0x03
 
@@ -75,11 +72,9 @@ def _home() -> Notes:
     for path in (home.root, home.token, home.store, home.root / "ray-token"):
         if path.exists() and path.stat().st_mode & 0o077:
             yield "problem", f"other users have access to {path}; run chmod go-rwx on it"
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if nearest.resolve().is_relative_to(mount.mountpoint)]
-    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-    if kind.startswith(_NETWORK_FILE_SYSTEMS):
-        yield "problem", f"it is on {kind}, where SQLite's log and locks are unsafe; set DUETTO_HOME to a local disk"
-    elif kind == "tmpfs":
+    if warning := home.network_warning():
+        yield "problem", warning
+    elif home.file_system() == "tmpfs":
         yield "warning", "it is in memory, so a reboot loses the queue; set DUETTO_HOME to a disk"
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,8 @@ from duetto.platform.errors import DuettoError, InputError
 
 if TYPE_CHECKING:
     import typer
+
+_STATUS_AFTER_SIGPIPE = 141
 
 
 def build_app(first_word: str = "") -> "typer.Typer":
@@ -47,7 +50,14 @@ def main() -> None:
     """Run the command in `sys.argv`."""
     gc.set_threshold(20_000)  # imports make many objects and little garbage
     try:
-        sys.exit(_run(sys.argv[1:]))
+        try:
+            sys.exit(_run(sys.argv[1:]))
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()  # at exit, a failure could no longer be caught
+    except BrokenPipeError:  # the reader has gone, as in `duetto list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(_STATUS_AFTER_SIGPIPE)
     except DuettoError as error:
         if str(error):  # empty when the help has been printed instead
             print(f"duetto: {error}", file=sys.stderr)
@@ -55,12 +65,12 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     finally:
-        gc.freeze()  # or leaving takes a second once torch is loaded
+        gc.freeze()  # otherwise exiting takes a second once torch is loaded
 
 
 def _run(words: list[str]) -> int | None:
     if words[:1] == ["status"]:  # loading Typer would double its time
-        gc.disable()  # and looking for garbage among imported modules, now and at exit, would add a sixth
+        gc.disable()  # collecting garbage among the imported modules would add a sixth to its time
         from duetto.cli.status_report import quick
 
         gc.freeze()

@@ -21,6 +21,24 @@ seen = ray.remote(num_cpus=0)(lambda: (helper.WORD, library.WORD, os.environ["GR
 print("task:", *ray.get(seen.remote()))
 """
 
+WRITTEN_FOR_ITS_OWN_RAY = """
+import os, sys, time, ray, sitecustomize
+from ray.util import state
+ray.init("local", num_cpus=1, object_store_memory=10**8)
+
+@ray.remote(num_cpus=0)
+class Speaker:
+    def speak(self):
+        print("from an actor", file=sys.stderr)
+
+speaker = Speaker.remote()
+ray.get([speaker.speak.remote(), ray.remote(num_cpus=0)(lambda: print("from a task")).remote()])
+while not state.list_tasks(filters=[("name", "=", "Speaker.speak")]):
+    time.sleep(0.1)
+print("actors:", len(state.list_actors(filters=[("class_name", "=", "Speaker")])), state.summarize_actors() != {})
+print("nodes:", len(state.list_nodes()), "site:", sitecustomize.WHOSE)
+"""
+
 
 @pytest.fixture
 def sdk(front, monkeypatch):
@@ -127,6 +145,22 @@ def test_a_jobs_ray_tasks_get_its_folders_and_variables(front, sdk, tmp_path):
     name = sdk.submit_job(entrypoint="python main.py", runtime_env=runtime_env)
     assert b"task: 1 2 1st WORD" in front.output(ended(front, name).id)
     assert sdk.get_job_info(name).runtime_env["env_vars"] == {"GREETING": "<hidden>"}
+
+
+def test_a_script_for_its_own_ray_joins_the_cluster_and_has_its_output_and_state(front, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("WHOSE = 'mine'")
+    job = front.client.submit([sys.executable, "-c", WRITTEN_FOR_ITS_OWN_RAY], env={"PYTHONPATH": str(tmp_path)})
+    output = front.output(job).decode()
+    for line in ("ignores address", "from an actor", "from a task", "actors: 1 True", "nodes: 1 site: mine"):
+        assert line in output
+    assert front.request("GET", "/api/v0/actors", "admin").status_code == 403
+    assert front.request("GET", "/page/jobs", (front.service.home / "ray-token").read_text()).status_code == 401
+
+
+def test_an_entrypoint_without_a_gpu_is_told_how_to_get_one(front, ray_job, sdk):
+    assert "--entrypoint-num-gpus" in printed(ray_job("submit", "--submission-id", "no-gpu", "--", "true"))
+    assert "--entrypoint-num-gpus" in sdk.get_job_info("no-gpu").message
+    assert "num-gpus" not in sdk.get_job_info(front.submit("true", entrypoint_num_gpus=1)[0]).message
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ SHARED_FACTS = {"/api/jobs/{id}", "/page/jobs/{id}", "/page/workflows/{id}"}  # 
 
 
 def fill(path, job):
-    return re.sub(r"\{name\}", "code.zip", path).replace("{id}", str(job))
+    return re.sub(r"\{name\}", "code.zip", path).replace("{what}", "actors").replace("{id}", str(job))
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +103,8 @@ def test_revoking_a_token_cuts_off_its_log_stream(front):
     async def follow():
         async with aiohttp.ClientSession(headers=front.headers(token["secret"])) as session:
             stream = await session.ws_connect(f"{front.url}/api/jobs/{name}/logs/tail")
-            assert "more" in await stream.receive_str()
+            while "more" not in await stream.receive_str():
+                pass
             front.client.revoke_token(token["id"])
             async for _ in stream:
                 pass

@@ -1,15 +1,20 @@
 """`demo`, `doctor` and `join`, as a newcomer meets them; and the judge of the chaos run."""
 
 import json
+import os
 import socket
 import subprocess
+import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from benchmarks import chaos
 from duetto.cli import checkup
+from duetto.cli.commands import up
 from duetto.platform.devices import fpgas, gpus
+from duetto.platform.errors import DuettoError
 
 
 def test_the_demo_runs_every_kind_of_job_compares_policies_and_cleans_up(duetto, tmp_path_factory):
@@ -52,6 +57,27 @@ def test_doctor_finds_a_service_that_does_not_answer(doctor):
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         assert address in doctor(1, DUETTO_ADDRESS=address, DUETTO_TOKEN="any")
+
+
+def test_up_warns_of_a_home_on_nfs(tmp_path, monkeypatch, capsys):
+    mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint=str(tmp_path), fstype="nfs4")]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    monkeypatch.setenv("DUETTO_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(sys, "argv", ["duetto", "up", "--no-such-option"])  # so that no service starts
+    with pytest.raises(DuettoError):
+        up.command()
+    assert "is on nfs4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("buffering", ["", "1"])
+def test_a_reader_that_has_gone_gets_no_traceback(tmp_path, buffering):
+    reader, writer = os.pipe()
+    os.close(reader)
+    environment = {**os.environ, "DUETTO_HOME": str(tmp_path), "PYTHONUNBUFFERED": buffering}
+    command = [sys.executable, "-m", "duetto", "--version"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=environment)
+    os.close(writer)
+    assert result.returncode and result.stderr == b""
 
 
 def test_doctor_finds_cards_without_drivers(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from duetto.cli.output import warn
 from duetto.platform.errors import InputError
 from duetto.platform.home import Home
 
@@ -36,6 +37,8 @@ def command(
     if not read_bytes(token_file, limit=4096).strip():
         raise InputError(f"{token_file}: the file is empty")
     home = Home()
+    if warning := home.network_warning():
+        warn(warning)
     if (holder := home.holder(f"node-{name}")) is not None:
         raise InputError(f"this machine has already joined as {name}, in process {holder}")
     with home.lock(f"node-{name}"):

@@ -1,6 +1,8 @@
 """`duetto nodes`"""
 
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from duetto.cli.output import JsonFlag, print_json, print_table
 from duetto.platform.units import format_size
@@ -9,15 +11,18 @@ from duetto.workflows import WorkflowClient
 PANEL = "Service"
 
 
-def command(as_json: JsonFlag = False) -> None:
-    """Show each node, its state, what is free on it, and how busy its shared resources seem to be."""
+def command(
+    shared: Annotated[bool, typer.Option("--shared", help="Also estimate the use of cores, buses and links.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show each node's state and what is free on it, one line for each."""
     with WorkflowClient() as client:
-        nodes, resources = client.nodes(), client.utilization()
+        nodes, resources = client.nodes(), client.utilization() if shared or as_json else []
     if as_json:
-        shared: dict[str, list[dict[str, Any]]] = {}
+        by_node: dict[str, list[dict[str, Any]]] = {}
         for resource in resources:
-            shared.setdefault(resource.pop("node"), []).append(resource)
-        print_json([{**node, "shared": shared.get(node["name"], [])} for node in nodes])
+            by_node.setdefault(resource.pop("node"), []).append(resource)
+        print_json([{**node, "shared": by_node.get(node["name"], [])} for node in nodes])
         return
     header = ["NODE", "STATE", "JOBS", "FREE CPUS", "FREE MEMORY", "FREE DEVICES", "NOTE"]
     print_table(header, map(_row, nodes), right=["JOBS"])

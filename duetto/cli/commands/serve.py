@@ -49,6 +49,8 @@ def command(
             home, options, overrides or [], topology=topology, policy=policy, config=config, config_dir=config_dir
         )
         log_to(PrivateFile(home.log), *([] if detached else [logging.StreamHandler(sys.stderr)]))
+        if warning := home.network_warning():
+            logging.getLogger("duetto").warning(warning)
 
         from duetto.actors.scheduler.service import Service
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from duetto.cli.commands import info, serve
-from duetto.cli.output import JsonFlag
+from duetto.cli.output import JsonFlag, warn
 from duetto.client import Client
 from duetto.platform.errors import DuettoError
 from duetto.platform.home import Home, HomeInUseError, private_opener
@@ -21,6 +21,8 @@ def command(as_json: JsonFlag = False, **serve_options: Any) -> None:
     home.create()
     if (holder := home.holder()) is not None:
         raise HomeInUseError(f"a service is already running in {home.root}, as process {holder}")
+    if warning := home.network_warning():
+        warn(warning)
     words = [word for word in sys.argv[2:] if word != "--json"]
     output = home.root / "service.out"
     with open(output, "wb", opener=private_opener) as file:
