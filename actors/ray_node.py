@@ -3,6 +3,7 @@
 Start nodes through `ray_start`, which also sets their environment.
 """
 
+import logging
 import shlex
 import sys
 import threading
@@ -101,6 +102,7 @@ class RayNode:
     def _forward_output(self) -> None:
         """Sends what tasks and actors print to their drivers. As a process, Ray's log monitor would take 60 MB."""
         node = self._node
+        logging.getLogger(LogMonitor.__module__).setLevel(logging.ERROR)
         monitor = LogMonitor(node.node_ip_address, node.get_logs_dir_path(), node.get_gcs_client(), psutil.pid_exists)
         listed_at, published = None, False
         while not self._stopping.wait(0 if published else _OUTPUT_POLL_SECONDS):
@@ -138,7 +140,9 @@ def start_node(
         include_dashboard=False,
         include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
-        _system_config={} if head_address else (dict(_SYSTEM_CONFIG) if task_events else _SYSTEM_CONFIG | _NO_TASK_EVENTS),
+        _system_config={}
+        if head_address
+        else (dict(_SYSTEM_CONFIG) if task_events else _SYSTEM_CONFIG | _NO_TASK_EVENTS),
     )
     try:
         with (
