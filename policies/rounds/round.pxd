@@ -1,0 +1,30 @@
+from duetto.policies.rounds.candidates cimport Candidate
+from duetto.policies.rounds.options cimport Keyed, Option, OptionFinder
+from duetto.policies.rounds.timeline cimport Timeline
+
+
+cdef class Round:
+    cdef readonly Timeline timeline
+    cdef readonly OptionFinder finder
+    cdef readonly list jobs
+    cdef readonly double now, wake_at
+    cdef readonly int unseen, bookings, stops
+    cdef Keyed* order
+    cdef double* bids
+    cdef double* prices
+    cdef int capacity
+    cdef list running, changes
+    cdef object refresh
+    cdef dict versions
+
+    cdef int enter(self, Candidate job) except -1
+    cdef int place_all(self, Scorer scorer, list displaceable) except -1
+    cdef int carry_out(self, Candidate job, Option* option) except -1
+    cdef list as_proposals(self)
+    cdef void find_prices(self) noexcept
+
+
+cdef class Scorer:
+    cdef int order(self, Round round) except -1
+    cdef int choose(self, Round round, int row) except -2
+    cdef int finish(self, Round round, int placed) except -1
