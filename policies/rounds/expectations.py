@@ -128,7 +128,11 @@ class Expectations:
         elif outcome is Outcome.SUCCEEDED and candidate:
             work = candidate.expectation.work_done + (view.now - candidate.revised_at) * candidate.speed
             self._beliefs.run_times.learn(job, work, complete=True)
-        if job.estimate is None or not candidate or abs(candidate.end - view.now) > _AS_EXPECTED * (view.now - run.started):
+        if (
+            job.estimate is None
+            or not candidate
+            or abs(candidate.end - view.now) > _AS_EXPECTED * (view.now - run.started)
+        ):
             self._touch(job.user)
             self._touch(name_of(job))
 
@@ -233,7 +237,9 @@ class Expectations:
             speed = min(speed, known * factors.get(site.model, 1.0) * (1.0 if is_measured else hidden.item(index)))
         elapsed = now - run.started
         # The core counts work at the speeds that a job was said to have. A first run can be counted more exactly.
-        self._expect_work(candidate, progress, progress.work_done if run.resumed else max(elapsed - run.setup, 0) * speed)
+        self._expect_work(
+            candidate, progress, progress.work_done if run.resumed else max(elapsed - run.setup, 0) * speed
+        )
         left = max(run.setup + (expected.restart if run.resumed else 0.0) - elapsed, 0.0) + expected.left / speed
         if (limit := run.limit) is not None:
             left = min(left, limit + run.setup - elapsed)
