@@ -98,6 +98,12 @@ def test_a_pickled_model_is_loaded_only_when_asked_for(tmp_path):
     assert isinstance(load_model(str(tmp_path / "model.pt"), (2,), allow_pickle=True)[0], nn.Linear)
 
 
+def test_a_stored_mix_or_model_may_name_the_built_in_networks_by_their_old_module():
+    model, _ = load_model("duetto.policies.colocation.zoo:_squeezenet", (1, 3, 64, 64))
+    assert len(model) == 10
+    assert pickle.loads(b"cduetto.policies.colocation.zoo\n_Branches\n.") is type(model[1][1])
+
+
 def test_pickles_inside_an_exported_program_are_not_opened(exported, tmp_path):
     def rewritten(change):
         with zipfile.ZipFile(exported[1]) as source, zipfile.ZipFile(tmp_path / "changed.pt2", "w") as target:

@@ -92,11 +92,13 @@ def test_no_request_is_dropped_as_networks_come_go_and_change_or_a_stage_dies(cl
     assert [future.result(0)[0] for _, _, future in futures] == [2 * (number + 1) for _, number, _ in futures]
 
 
-def test_a_network_that_cannot_be_loaded_leaves_the_others_able_to_move(client, tmp_path):
+def test_a_network_that_cannot_be_loaded_leaves_the_others_able_to_move_and_to_restart(client, tmp_path):
     """The new network would push `mobile` to the slower core, where both would be loaded by one call."""
     mobile = Network("mobile", (Kernel("k", {"first": 0.005, "second": 0.01}),), min_throughput=10)
     pushing = declared("pushing", "first", priority=9, min_throughput=180, max_throughput=200)
-    with colocate.Colocation([mobile], {"mobile": [abs]}, keep_in=tmp_path / "kept", client=client) as running:
+    with colocate.Colocation(
+        [mobile], {"mobile": [lambda _: os.getpid()]}, keep_in=tmp_path / "kept", client=client
+    ) as running:
         assert running.plan.networks[0].units == ("first",)
         with pytest.raises(DuettoError, match="could not load its code: FileNotFoundError"):
             running.add(
@@ -104,8 +106,9 @@ def test_a_network_that_cannot_be_loaded_leaves_the_others_able_to_move(client, 
                 [abs, NeedsFile(tmp_path / "absent", abs)],
             )
         running.add(pushing, [abs])
+        os.kill(killed := running.submit("mobile", None).result(), signal.SIGKILL)
+        assert running.submit("mobile", None).result() != killed
         assert running.plan.networks[0].units == ("second",)
-        assert running.submit("mobile", -1).result() == 1
 
 
 def test_requests_are_paced_and_trials_correct_a_profile_that_is_too_hopeful(client, tmp_path):

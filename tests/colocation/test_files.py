@@ -1,4 +1,4 @@
-"""Tables of per-layer times. The samples' numbers are invented."""
+"""Tables of per-layer times, and the file of measured loads. The samples' numbers are invented."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from duetto import InputError
 from duetto.platform.chains.kernels import Kernel, Network
 from duetto.platform.chains.rock_pi_tables import RockPiTables, is_rock_pi
 from duetto.platform.chains.timing_tables import read_layer_table
+from duetto.policies.colocation.measurements import append_measurement, read_measurements
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -37,3 +38,11 @@ def test_a_rock_pi_table_with_a_missing_layer_is_refused(tmp_path):
     (path := tmp_path / "Layers.csv").write_text((SAMPLES / "Layers.csv").read_text().replace(",1,task", ",2,task"))
     with pytest.raises(InputError, match="not numbered from 0 without gaps"):
         RockPiTables(path).networks()
+
+
+def test_measurements_that_release_0_1_0_wrote_are_read_and_written_unchanged(tmp_path):
+    [measured] = read_measurements(SAMPLES / "measurements.jsonl")
+    assert (measured.mappings.tolist(), measured.loads.ravel().tolist()) == ([[1, 0]], [0.006, 0.004])
+    assert measured.model.loads(measured.mappings).ravel() == pytest.approx([(0.002 + 0.001 + 0.002) * 1.25, 0.003])
+    append_measurement(tmp_path / "again", measured.model, measured.mappings[0], measured.loads[0])
+    assert (tmp_path / "again").read_text() == (SAMPLES / "measurements.jsonl").read_text()
