@@ -1,5 +1,6 @@
 """Hydra composition for `serve`, `simulate`, `compare` and `train`: options and overrides in, plain data out."""
 
+import os
 import re
 import sys
 import zlib
@@ -115,7 +116,7 @@ def _option(group: str, choice: str, edited: bool, config_dir: Path | None) -> s
     path = Path(choice)
     if group == "topology" and edited:
         content = _escaped(as_plain_data(load_topology(choice)))
-    elif not path.exists():
+    elif not os.path.exists(path):  # noqa: PTH110 (`Path.exists` raises for a name that is too long)
         if group == "topology" or not _CLASS_PATH.fullmatch(choice):
             raise InputError(f"{group} {choice!r} is neither a file nor one of {', '.join(names)}")
         content = {"_target_": choice}

@@ -2,23 +2,23 @@
 
 from pathlib import Path
 
-from duetto.cli import replaying
+from duetto.cli import replay_common
 from duetto.cli.output import print_table, printable, warn
 from duetto.platform.formats.outputs import output_file
 from duetto.platform.units import format_duration
 from duetto.replay import Comparison
-from duetto.replay.describing import counted, describe_skipped, describe_topology, replay_notes
+from duetto.replay.descriptions import counted, describe_skipped, describe_topology, replay_notes
 from duetto.replay.ratios import format_ratio
 from duetto.replay.scenario import Scenario
 
 
 def print_warnings(comparison: Comparison) -> None:
     """What was assumed, what was skipped and what failed, on standard error."""
-    replaying.print_notes(replay_notes(*comparison.scenarios))
+    replay_common.print_notes(replay_notes(*comparison.scenarios))
     for line in dict.fromkeys(line for trial in comparison.trials for line in describe_skipped(trial.skipped)):
         warn(line)
     for policy, failure in {trial.policy: trial.failure for trial in comparison.trials if trial.failure}.items():
-        replaying.print_failure(policy, failure)
+        replay_common.print_failure(policy, failure)
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -34,7 +34,7 @@ def write_report(comparison: Comparison, path: Path) -> None:
     page = comparison.report()
     with output_file(path) as file:
         file.write(page)
-    replaying.print_notes([f"The report is in {path}"])
+    replay_common.print_notes([f"The report is in {path}"])
 
 
 def _print_scenario(comparison: Comparison, scenario: Scenario) -> None:
@@ -51,7 +51,7 @@ def _print_scenario(comparison: Comparison, scenario: Scenario) -> None:
     place = describe_topology(scenario.topology)
     print(printable(f"{title}Simulated {counted(jobs, 'job')} of {scenario.source} ({skipped:,} skipped) on {place}."))
     print()
-    replaying.print_figures(rows, {f"JCT vs {printable(baseline.policy)}": changes})
+    replay_common.print_figures(rows, {f"JCT vs {printable(baseline.policy)}": changes})
     print()
 
 

@@ -18,8 +18,7 @@ from duetto.replay.ratios import mean_over_replays
 from duetto.replay.scenario import PolicyFactory, Progress, Scenario, load_scenarios, policy_factory, restart_cost
 from duetto.replay.summary import DEFAULT_POLICY, Summary, summarise
 from duetto.replay.timings import Timings
-from duetto.replay.trials import COMPARED as COMPARED
-from duetto.replay.trials import Trial, Trials
+from duetto.replay.trials import COMPARED, Trial, Trials
 
 DEFAULT_POLICIES = ("fifo", "sjf", "easy", "saf", "planner", DEFAULT_POLICY)
 STOPPING_POLICIES = ("srpt", "las", "market")  # compared as well by default, where jobs can be stopped

@@ -54,9 +54,6 @@ def format_ratio(ratio: Ratio | None) -> str:
     return f"{ratio.change()} ({ratio.interval()})" if ratio.low != ratio.high else ratio.change()
 
 
-spelt = format_ratio
-
-
 def mean_over_replays(values: Sequence[float]) -> float:
     """The geometric mean, so that two of them have the ratio that `paired_ratio` gives; the plain mean if one is 0."""
     if len(set(values)) == 1:

@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from duetto.platform.units import format_duration
-from duetto.replay.describing import FIGURES, counted
+from duetto.replay.descriptions import FIGURES, counted
 from duetto.replay.groups import Group, JobGroups, losers
 from duetto.replay.ratios import NEGLIGIBLE, format_ratio
 from duetto.replay.scenario import Scenario

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.formats.outputs import output_file
 from duetto.platform.formats.traces.writer import write_schedule
-from duetto.replay.describing import replay_notes
+from duetto.replay.descriptions import replay_notes
 from duetto.replay.inputs import Inputs
 from duetto.replay.single_policy import simulate
 from duetto.sweeps import TABLE, ConfigSweeps, SweepRun, sweep_folder

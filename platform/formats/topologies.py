@@ -1,6 +1,7 @@
 """Loads the `Topology` that a user names with `--topology`, and writes one as YAML."""
 
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ def load_topology(name_or_file: str | Path) -> Topology:
     """A packaged topology (`local`, `cloud`, `embedded`), or the one in a YAML file or a list of nodes."""
     packaged = packaged_files("topology")
     path = packaged.get(name_or_file, Path(name_or_file)) if isinstance(name_or_file, str) else name_or_file
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 (`Path.exists` raises for a name that is too long)
         raise InputError(f"topology {str(path)!r} is neither a file nor one of {', '.join(packaged)}")
     if path.suffix.lower() not in YAML_SUFFIXES and path.is_file():
         from duetto.platform.formats.nodelists import read_node_list  # loads polars

@@ -149,6 +149,7 @@ def test_the_interval_is_students():
         ("simulate trace.csv -m --schedule a/b.csv", "a file in each run's folder"),
         ("compare trace.csv --report no/such.html", "cannot write"),
         ("compare trace.csv -p fifo policy.colour=red", "none of the policies has the setting 'colour'"),
+        *((f"simulate trace.csv {option} {'x' * 300}", "is neither a") for option in ("-p", "-t", "--format")),
         ("compare -p fifo -t log", "drafted only from a log"),
     ],
 )

@@ -11,7 +11,7 @@ TOY = ["task=shortest", "workload=nothing"]
 @pytest.fixture
 def plan(tmp_path):
     """Plans a run of the toy task, in a new folder."""
-    from duetto.cli.training.planning import plan_run
+    from duetto.training.planning import plan_run
 
     numbers = itertools.count()
 

@@ -21,6 +21,8 @@ def test_a_sweep_of_both_trainers_is_ranked_and_outlives_a_failed_run(only_if_sl
     result = duetto(*words, cwd=tmp_path, status=2)
     assert "trainer.device=abacus cannot be used" in result.stderr and "1 of 3 runs failed" in result.stderr
 
+    (table,) = tmp_path.glob("multirun/*/*/results.csv")
+    assert len(table.read_text().splitlines()) == 4
     header, *rows = (line.split() for line in result.stdout.splitlines())
     assert header[:3] == ["rank", "run", "score"]
     assert [row[0] for row in rows] == ["1", "2", "failed"]

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from duetto.cli.training import finetuning, logs, planning
 from duetto.platform.errors import InputError
 from duetto.platform.formats.components import build
 from duetto.platform.formats.topologies import load_topology
@@ -12,6 +11,7 @@ from duetto.platform.workloads.sessions import Sessions
 from duetto.policies.dual.policy import SHIPPED_WEIGHTS
 from duetto.policies.files import PolicyFile, read_policy_file, write_policy_file
 from duetto.replay import Inputs
+from duetto.training import finetuning, log_source, planning
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def log(tmp_path_factory):
 
 
 def plan_for(log, folder, *words, policy=None):
-    source, words = logs.split_words(Inputs(log, overrides=words), held_out=0.25)
+    source, words = log_source.split_words(Inputs(log, overrides=words), held_out=0.25)
     return source, planning.plan_in(folder, [*finetuning.starting_words(policy), *words], None, source.apply)
 
 

@@ -1,7 +1,12 @@
+import csv
+from pathlib import Path
+
 import pytest
 
-from duetto.cli.training.planning import plan_resumption, plan_run, plan_sweep
 from duetto.platform.errors import InputError
+from duetto.policies.training.plans import Plan
+from duetto.policies.training.progress import Progress, Result
+from duetto.training.planning import plan_resumption, plan_run, plan_sweep
 from tests.training.conftest import CONFIGS, TOY
 
 
@@ -53,3 +58,31 @@ def test_resuming_needs_a_run_and_keeps_its_task(plan, tmp_path):
         plan_resumption(tmp_path, [])
     with pytest.raises(InputError, match="only settings of its trainer"):
         plan_resumption(plan().folder, ["topology=embedded"])
+
+
+@pytest.mark.parametrize("task", [[], ["task=dual"], ["task=finetune"], ["task=general"]])
+def test_a_policy_file_of_the_first_release_is_trained_by_the_task_that_made_it(task):
+    old = Path(__file__).parents[1] / "releases/0.1.0/run/policy.safetensors"
+    config = plan_run([*task, f"start_from='{old}'", "task.exploration=2", "trainer.steps=7"], None).config
+    assert (config["choices"]["task"], config["task"]["exploration"], config["trainer"]["steps"]) == ("prices", 2, 7)
+
+
+def test_a_sweeps_table_says_which_runs_kept_their_starting_weights(tmp_path, capsys):
+    from duetto.cli.training_output import print_ranking
+    from duetto.training import running
+
+    outcomes = {
+        "seed=0": Progress(best=Result("reinforcement", 9, {"score": 0.9})),
+        "seed=1": Progress(best=Result("start", 0, {"score": 1.0})),
+        "seed=2": InputError("no such device"),
+    }
+    runs = [running._summary(Plan(tmp_path, {}, "", label), outcome) for label, outcome in outcomes.items()]
+    assert [run.get("improved") for run in runs] == [True, False, None]
+    print_ranking(runs)
+    assert ["did not improve" in line for line in capsys.readouterr().out.splitlines()[1:]] == [False, True, False]
+    rows = csv.DictReader(running.save_ranking(tmp_path, runs).read_text().splitlines())
+    assert [(row["seed"], row["score"], row["note"], row["error"]) for row in rows] == [
+        ("0", "0.9", "", ""),
+        ("1", "1", "did not improve on its starting weights", ""),
+        ("2", "", "", "no such device"),
+    ]

@@ -6,7 +6,6 @@ import torch
 from msgspec import structs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from duetto.cli.training.planning import plan_resumption
 from duetto.platform.errors import DuettoError, InputError
 from duetto.policies.files import read_policy_file
 from duetto.policies.training import run
@@ -17,6 +16,7 @@ from duetto.policies.training.progress import FIRST_TRAINING_SEED
 from duetto.policies.training.rollouts import Worker
 from duetto.policies.training.settings import Schedule
 from duetto.policies.training.task import Rollout
+from duetto.training.planning import plan_resumption
 
 HERE = "trainer.actors=0"
 BOTH = pytest.mark.parametrize("trainer", ["trainer=ppo", "trainer=a3c"])

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from duetto.cli import replaying
+from duetto.cli import replay_common
 from duetto.cli.options import ConfigDirOption
 from duetto.cli.output import JsonFlag, print_json, progress_bar, warn
 from duetto.platform.formats.packaged import packaged_files
@@ -25,17 +25,17 @@ Baseline = Annotated[str | None, typer.Option(help="The policy to measure agains
 
 
 def command(
-    words: replaying.Words = None,
+    words: replay_common.Words = None,
     topologies: Topologies = None,
-    policies: replaying.PoliciesOption = None,
+    policies: replay_common.PoliciesOption = None,
     baseline: Baseline = None,
-    resumable: replaying.RestartCostsOption = None,
-    replays: replaying.ReplaysOption = None,
-    report: replaying.ReportOption = None,
-    workload: replaying.WorkloadOption = None,
-    format_name: replaying.FormatOption = None,
-    where: replaying.WhereOption = None,
-    fields: replaying.FieldsOption = None,
+    resumable: replay_common.RestartCostsOption = None,
+    replays: replay_common.ReplaysOption = None,
+    report: replay_common.ReportOption = None,
+    workload: replay_common.WorkloadOption = None,
+    format_name: replay_common.FormatOption = None,
+    where: replay_common.WhereOption = None,
+    fields: replay_common.FieldsOption = None,
     config_dir: ConfigDirOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -43,15 +43,15 @@ def command(
     from duetto.cli import comparison_output
     from duetto.replay import compare
 
-    inputs = replaying.gather_inputs(words, format_name, where, fields, workload, config_dir)
-    replaying.check_output(report, inputs, topologies or (), [*(policies or ()), *filter(None, [baseline])])
+    inputs = replay_common.gather_inputs(words, format_name, where, fields, workload, config_dir)
+    replay_common.check_output(report, inputs, topologies or (), [*(policies or ()), *filter(None, [baseline])])
     with progress_bar("Comparing", 1) as progress:
         comparison = compare(
             inputs,
             topologies or (),
             policies or (),
             baseline=baseline,
-            replays=replays or (replaying.REPLAYS_FOR_REPORT if report else 1),
+            replays=replays or (replay_common.REPLAYS_FOR_REPORT if report else 1),
             resumable=[parse_duration(cost) for cost in resumable or ()],
             progress=progress,
         )

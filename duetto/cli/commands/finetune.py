@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from duetto.cli import replaying
+from duetto.cli import replay_common
 from duetto.cli.commands.train import RayAddressOption
 from duetto.cli.options import TopologyOption
-from duetto.cli.output import JsonFlag, print_json
+from duetto.cli.output import JsonFlag, print_json, progress_bar
 
 PANEL = "Simulation and training"
 
@@ -34,32 +34,34 @@ def command(
         float, typer.Option(min=0.05, max=0.5, help="The latest share of the jobs, to judge on.")
     ] = 0.2,
     replays: Annotated[int, typer.Option(min=2, max=1000, help="Perturbed runs of each policy on those jobs.")] = 5,
-    format_name: replaying.FormatOption = None,
-    where: replaying.WhereOption = None,
-    fields: replaying.FieldsOption = None,
+    format_name: replay_common.FormatOption = None,
+    where: replay_common.WhereOption = None,
+    fields: replay_common.FieldsOption = None,
     ray_address: RayAddressOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Fine-tune the dual agents on a cluster's history, and compare old and new on its latest jobs."""
-    from duetto.cli.training import finetuning, logs, planning
+    from duetto.training import finetuning, log_source, planning
 
-    inputs = replaying.gather_inputs(words, format_name, where, fields)
+    inputs = replay_common.gather_inputs(words, format_name, where, fields)
     start = finetuning.starting_words(None if policy == Path("dual") else policy)
-    folder = planning.run_folder([*start, *logs.split_words(inputs)[1]], None)
+    folder = planning.run_folder([*start, *log_source.split_words(inputs)[1]], None)
     if inputs.trace is None:
-        trace, served = finetuning.export_history(folder)
+        trace, served = finetuning.export_to(folder)
         inputs = replace(inputs, trace=trace)
         topology = topology or (None if inputs.chosen("topology") else str(served))
     if topology:
         inputs = replace(inputs, overrides=[f"topology={topology}", *inputs.overrides])
-    source, overrides = logs.split_words(inputs, held_out)
+    source, overrides = log_source.split_words(inputs, held_out)
     plan = planning.plan_in(folder, [*start, *overrides], None, source.apply)
+    replay_common.print_notes(source.notes)
 
-    from duetto.cli.training import running  # loads torch, so a mistake above is reported sooner
+    from duetto.cli import training_output  # loads torch, so a mistake above is reported sooner
 
-    run = running.run_one(plan, ray_address)
-    verdict = finetuning.judge(plan, source.latest(plan.config), replays)
+    run = training_output.train_with_progress(plan, ray_address)
+    with progress_bar("Comparing", 1) as progress:
+        verdict = finetuning.judge(plan, source.latest(plan.config), replays, progress)
     if as_json:
         print_json(run | verdict.as_dict())
     else:
-        finetuning.print_verdict(verdict, improved_in_training=run["best"]["phase"] != "start")
+        training_output.print_verdict(verdict, improved_in_training=run["improved"])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from duetto.cli import replaying
+from duetto.cli import replay_common
 from duetto.cli.options import ConfigDirOption, PolicyOption, TopologyOption
 from duetto.cli.output import JsonFlag, print_json, print_table, printable, progress_bar, warn
 from duetto.platform.errors import DuettoError, InputError
@@ -20,10 +20,10 @@ PANEL = "Simulation and training"
 
 
 def command(
-    words: replaying.Words = None,
+    words: replay_common.Words = None,
     topology: TopologyOption = None,
     policy: PolicyOption = None,
-    workload: replaying.WorkloadOption = None,
+    workload: replay_common.WorkloadOption = None,
     resumable: Annotated[
         str | None,
         typer.Option(metavar="DURATION", help="Take every job to be resumable, and to need this long to restart."),
@@ -34,9 +34,9 @@ def command(
     at_once: Annotated[
         int | None, typer.Option(min=1, help="Runs of a sweep at a time.", show_default="one per CPU here")
     ] = None,
-    format_name: replaying.FormatOption = None,
-    where: replaying.WhereOption = None,
-    fields: replaying.FieldsOption = None,
+    format_name: replay_common.FormatOption = None,
+    where: replay_common.WhereOption = None,
+    fields: replay_common.FieldsOption = None,
     schedule: Annotated[
         Path | None, typer.Option(help="Write where and when each job ran, as CSV; in a sweep, in each run's folder.")
     ] = None,
@@ -49,7 +49,7 @@ def command(
     from duetto.replay import simulate
     from duetto.sweeps import refuse_sweep
 
-    inputs = replaying.gather_inputs(words, format_name, where, fields, workload, config_dir)
+    inputs = replay_common.gather_inputs(words, format_name, where, fields, workload, config_dir)
     if multirun:
         for cost in resumable.split(",") if resumable else ():
             parse_duration(cost)
@@ -60,7 +60,7 @@ def command(
     refuse_sweep(inputs.overrides)
     if inputs.chosen("sweep"):
         raise InputError("this config describes a sweep: add -m to run it")
-    replaying.check_output(schedule, inputs, [topology] if topology else [], [policy] if policy else [])
+    replay_common.check_output(schedule, inputs, [topology] if topology else [], [policy] if policy else [])
     restart = None if resumable is None else parse_duration(resumable)
     with progress_bar("Simulating", 1) as progress:
         replay = simulate(inputs, topology, policy, resumable=restart, progress=progress)
@@ -71,22 +71,22 @@ def command(
 
 
 def _print_replay(replay: "Replay", as_json: bool) -> None:
-    from duetto.replay.describing import counted, describe_skipped, describe_topology, replay_notes
+    from duetto.replay.descriptions import counted, describe_skipped, describe_topology, replay_notes
     from duetto.replay.trials import RECORDED, policy_label
 
     scenario, summary = replay.scenario, replay.as_dict()
-    replaying.print_notes(replay_notes(scenario))
+    replay_common.print_notes(replay_notes(scenario))
     for line in describe_skipped(replay.skipped):
         warn(line)
     if replay.failure:
-        replaying.print_failure(replay.policy, replay.failure)
+        replay_common.print_failure(replay.policy, replay.failure)
     if as_json:
         print_json(summary)
         return
     jobs = f"{counted(summary['jobs'], 'job')} of {printable(scenario.source)} ({summary['skipped']:,} skipped)"
     print(f"Simulated {jobs} on {describe_topology(scenario.topology)}.\n")
     recorded = {RECORDED: summary["recorded"]} if summary["recorded"] else {}
-    replaying.print_figures({policy_label(replay.policy, replay.failure): summary} | recorded)
+    replay_common.print_figures({policy_label(replay.policy, replay.failure): summary} | recorded)
 
 
 def _sweep(inputs: "Inputs", schedule: Path | None, at_once: int | None, as_json: bool) -> None:
@@ -111,16 +111,16 @@ def _sweep(inputs: "Inputs", schedule: Path | None, at_once: int | None, as_json
     ]
     table = write_table(sweep_folder([run.folder for run in planned]), rows)
 
-    replaying.print_notes([*notes, f"The table is in {table}"])
+    replay_common.print_notes([*notes, f"The table is in {table}"])
     for run in runs:
         if "error" in run:
             warn(f"{run['run']}: {run['error']}")
         elif run["failure"]:
-            replaying.print_failure(run["run"], run["failure"])
+            replay_common.print_failure(run["run"], run["failure"])
     if as_json:
         print_json(runs)
     else:
-        titles, cells = replaying.figure_cells([{} if _problem(run) else run for run in runs])
+        titles, cells = replay_common.figure_cells([{} if _problem(run) else run for run in runs])
         lines = (
             ["failed" if _problem(run) else rank, run["run"], run.get("jobs", "-"), run.get("skipped", "-"), *own]
             for rank, (run, own) in enumerate(zip(runs, cells, strict=True), 1)

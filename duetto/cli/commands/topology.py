@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from duetto.cli import replaying
+from duetto.cli import replay_common
 from duetto.cli.options import Overrides
 from duetto.cli.output import JsonFlag, print_json, printable
 
@@ -21,9 +21,9 @@ app = typer.Typer(help="Draft or check the description of a cluster.")
 def draft(
     file: Annotated[Path, typer.Argument(help="Output of sinfo, another list of nodes, or a job log.")],
     overrides: Overrides = None,
-    format_name: replaying.FormatOption = None,
-    where: replaying.WhereOption = None,
-    fields: replaying.FieldsOption = None,
+    format_name: replay_common.FormatOption = None,
+    where: replay_common.WhereOption = None,
+    fields: replay_common.FieldsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Print a topology, to be saved and edited, from sinfo's output or from a job log."""
@@ -35,7 +35,7 @@ def draft(
     with open_text(file) as text:
         topology, basis = read_node_list(text), "that of the list of nodes"
         if topology is None:
-            inputs = replaying.gather_inputs([str(file), *(overrides or ())], format_name, where, fields)
+            inputs = replay_common.gather_inputs([str(file), *(overrides or ())], format_name, where, fields)
             settings = inputs.trace_settings(inputs.config(None, "fifo"))
             topology, basis = draft_topology(read_open_trace(text, settings))
     _print(topology, as_json, f"From {file.name}. The topology is {basis}.", "Add speeds, prices and racks by hand.")
@@ -55,7 +55,7 @@ def show(
 def _print(topology: "Topology", as_json: bool, *comments: str) -> None:
     from duetto.platform.formats.documents import as_plain_data
     from duetto.platform.formats.topologies import topology_as_yaml
-    from duetto.replay.describing import describe_topology
+    from duetto.replay.descriptions import describe_topology
 
     if as_json:
         print_json(as_plain_data(topology))

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from duetto.platform.core.rules import Rules
 from duetto.platform.formats.documents import as_plain_data
 from duetto.platform.units import MILLI, format_duration
-from duetto.replay.describing import FIGURES, counted, describe_skipped, describe_topology, log_notes, shown_figures
+from duetto.replay.descriptions import FIGURES, counted, describe_skipped, describe_topology, log_notes, shown_figures
 from duetto.replay.groups import Group, losers
 from duetto.replay.report import charts
 from duetto.replay.scenario import PERTURBATION, Scenario

@@ -1,5 +1,6 @@
 """Reads a job log, detecting its format from its content unless it is named."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -138,6 +139,6 @@ def _nearest_format(file: TextFile, layouts: Sequence[Layout], known: Mapping[st
 
 def _mapping(name: str) -> ColumnMapping:
     path = packaged_files("format").get(name.lower(), Path(name))
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 (`Path.exists` raises for a name that is too long)
         raise InputError(f"format {name!r} is neither a mapping file nor one of {', '.join(format_names())}")
     return read_mapping(path)

@@ -4,7 +4,6 @@ import csv
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TextIO
 
-from duetto.platform.formats.outputs import output_file as output_file
 from duetto.platform.formats.traces.formula_escape import as_cell
 from duetto.platform.simulation.trace import TraceJob
 from duetto.platform.units import MILLI

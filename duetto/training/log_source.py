@@ -6,12 +6,11 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from duetto.cli.replaying import print_notes
 from duetto.config import Config
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data, validate
 from duetto.replay import Inputs
-from duetto.replay.describing import describe_skipped, log_notes
+from duetto.replay.descriptions import describe_skipped, replay_notes
 from duetto.replay.inputs import FROM_LOG
 from duetto.replay.scenario import Scenario, load_scenarios
 
@@ -24,6 +23,7 @@ class LogSource:
     inputs: Inputs  # its overrides are those of `trace`
     use_topology: bool  # or else draft one from the log
     held_out: float = 0.0
+    notes: list[str] = field(default_factory=list)  # what reading the log assumed, once it has been read
     _scenarios: dict[str | None, Scenario] = field(default_factory=dict)
 
     def scenario(self, config: Config) -> Scenario:
@@ -32,7 +32,7 @@ class LogSource:
         if name not in self._scenarios:
             [scenario] = load_scenarios(self.inputs, [self.inputs.config(name, None)])
             skipped = describe_skipped(scenario.log.skipped if scenario.log else {})
-            print_notes([*log_notes(scenario), *scenario.notes, *skipped])
+            self.notes += [*replay_notes(scenario), *skipped]
             if len(scenario.jobs) < LEAST_JOBS:
                 raise InputError(
                     f"{scenario.source} has {len(scenario.jobs)} jobs; training needs at least {LEAST_JOBS}"

@@ -127,7 +127,7 @@ def print_failure(policy: str, failure: str) -> None:
 
 def figure_cells(rows: Sequence[Mapping[str, float]]) -> tuple[list[str], list[list[str]]]:
     """The titles of the figures worth showing, and each row's cells under them."""
-    from duetto.replay.describing import FIGURES, shown_figures
+    from duetto.replay.descriptions import FIGURES, shown_figures
 
     keys = shown_figures(rows)
     cells = [[FIGURES[key].format(row[key]) if key in row else "-" for key in keys] for row in rows]

@@ -1,0 +1,1 @@
+"""What `train` and `finetune` do: turn overrides and logs into plans, run them, and judge the results."""
