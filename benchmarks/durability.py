@@ -42,7 +42,7 @@ def restart(service: Service, jobs: int) -> None:
         answered = time.time()
     lines = map(json.loads, (service.home / "service.log").read_text().splitlines())
     ray_up = datetime.fromisoformat([line for line in lines if line["event"] == "Ray is up"][-1]["time"]).timestamp()
-    print(f"With {jobs:,} jobs waiting, the service answered {answered - ray_up:.1f} s after Ray was up (bar: 10 s).")
+    print(f"With {jobs:,} jobs waiting, the service answered {answered - ray_up:.1f} s after Ray was up.")
 
 
 def main() -> None:

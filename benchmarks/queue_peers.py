@@ -30,11 +30,11 @@ class Contender:
     status_command: Callable[[], object] | None = None
 
 
-class Doorbell:
+class StartProbe:
     """A command that tells us, through a pipe, the moment it runs."""
 
     def __init__(self, folder: Path) -> None:
-        self._pipe = folder / "doorbell"
+        self._pipe = folder / "probe"
         os.mkfifo(self._pipe)
         self.command = ["sh", "-c", f": > {shlex.quote(str(self._pipe))}"]
 
@@ -51,7 +51,7 @@ def two_slot_topology(folder: Path) -> Path:
 
 
 @contextmanager
-def duetto(folder: Path, bell: Doorbell, *words: str) -> Iterator[Contender]:
+def duetto(folder: Path, probe: StartProbe, *words: str) -> Iterator[Contender]:
     with Service(folder, "--topology", two_slot_topology(folder), *words) as service, service.client() as client:
 
         def run_many(count: int) -> None:
@@ -63,8 +63,8 @@ def duetto(folder: Path, bell: Doorbell, *words: str) -> Iterator[Contender]:
 
 
 @contextmanager
-def bare_spawn(folder: Path, bell: Doorbell) -> Iterator[Contender]:
-    """No queue at all, and no output kept: the floor."""
+def bare_spawn(folder: Path, probe: StartProbe) -> Iterator[Contender]:
+    """Bare spawning, with no queue and no output kept. No system can be faster."""
     environment = dict(os.environb)
 
     def spawn(command: list[str]) -> None:
@@ -85,7 +85,7 @@ def bare_spawn(folder: Path, bell: Doorbell) -> Iterator[Contender]:
 
 
 @contextmanager
-def hyperqueue(folder: Path, bell: Doorbell) -> Iterator[Contender]:
+def hyperqueue(folder: Path, probe: StartProbe) -> Iterator[Contender]:
     """Its in-process cluster, with no journal, and one output file for each job, as Duetto has."""
     from hyperqueue import Job, LocalCluster
     from hyperqueue.cluster import WorkerConfig
@@ -98,8 +98,8 @@ def hyperqueue(folder: Path, bell: Doorbell) -> Iterator[Contender]:
         client.submit(job)
 
     def run_many(count: int) -> None:
-        submit(bell.command, count - 1)  # its own wait polls once a second, so the last job rings instead
-        bell.wait()
+        submit(probe.command, count - 1)  # its own wait polls once a second, so the last job is the probe
+        probe.wait()
 
     with LocalCluster(str(folder), WorkerConfig(cores=SLOTS)) as cluster:
         client = cluster.client()
@@ -107,7 +107,7 @@ def hyperqueue(folder: Path, bell: Doorbell) -> Iterator[Contender]:
 
 
 @contextmanager
-def ray_jobs(folder: Path, bell: Doorbell) -> Iterator[Contender]:
+def ray_jobs(folder: Path, probe: StartProbe) -> Iterator[Contender]:
     """A stock head. It tries to reach cloud metadata addresses, so it runs only inside `isolate`'s namespaces."""
     assert not other_processes()
     (folder / "ray_bootstrap_config.yaml").write_text("{}")  # its presence skips the look-up

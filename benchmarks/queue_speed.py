@@ -44,8 +44,8 @@ def seconds(action: Callable[[], object], times: int, pause: float = 0.0) -> flo
 def measure(name: str, policy: str) -> dict[str, float]:
     start, burst, bursts, singles = PEERS[name]
     with tempfile.TemporaryDirectory() as folder:
-        bell = queue_peers.Doorbell(Path(folder))
-        with start(Path(folder), bell, *(["--policy", policy] if name == "duetto" else [])) as peer:
+        probe = queue_peers.StartProbe(Path(folder))
+        with start(Path(folder), probe, *(["--policy", policy] if name == "duetto" else [])) as peer:
             peer.run_many(queue_peers.SLOTS)
             figures = {}
             if peer.status_command:
@@ -53,7 +53,7 @@ def measure(name: str, policy: str) -> dict[str, float]:
                 figures["memory"] = memory_in_use() / 1e6
                 figures["status"] = 1e3 * seconds(peer.status_command, 7)
             figures["rate"] = burst / seconds(lambda: peer.run_many(burst), bursts)
-            figures["start"] = 1e3 * seconds(lambda: (peer.submit(bell.command), bell.wait()), singles, pause=0.2)
+            figures["start"] = 1e3 * seconds(lambda: (peer.submit(probe.command), probe.wait()), singles, pause=0.2)
     eventually(lambda: not other_processes())
     print(name, {key: round(value, 1) for key, value in figures.items()}, file=sys.stderr)
     return figures
@@ -88,7 +88,7 @@ def compared(what: str, ours: float, whose: str, theirs: float, side: str, bar: 
 
 
 def backlog(policy: str, waiting: int) -> list[Row]:
-    """Separate jobs of several shapes, not an array. No job is handed over ahead, so the policy decides each."""
+    """Separate jobs of several shapes, not an array. No job is prefetched, so the policy decides each."""
     with tempfile.TemporaryDirectory() as folder:
         topology = queue_peers.two_slot_topology(Path(folder))
         with Service(folder, "-t", topology, "-p", policy, "rules.lanes=null") as service, service.client() as client:

@@ -24,6 +24,8 @@ MOVED_MODULES = {
 """The present name of each module, by its old name."""
 
 MOVED_NAMES = {
+    "duetto.client_types.Attempt": "duetto.client.results.AttemptStatus",
+    "duetto.client_types.Share": "duetto.client.results.NodeShare",
     "duetto.policies.dual.task.DualTask": "duetto.policies.priced.task.PricesTask",
     "duetto.policies.heuristics.priced.PricedPlanner": "duetto.policies.priced.policy.Priced",
 }

@@ -22,8 +22,8 @@ _POLL_SECONDS = 0.5
 
 class SchedulerReport(NamedTuple):
     lines: list[str]
-    stopping: bool = False  # an administrator asked for it
-    failed: bool = False  # only a restart can bring the core and the store back in step
+    stopping: bool = False  # An administrator has asked the service to stop.
+    failed: bool = False  # The core and the store disagree, and only a restart can mend that.
 
 
 class SchedulerActor:
@@ -33,7 +33,7 @@ class SchedulerActor:
         log_to(self._lines)
 
     async def start(self, config: ServiceConfig, ray_token_file: str) -> Endpoint | str:
-        """Where it serves, or why it cannot."""
+        """Start serving. Returns the addresses, or else a message that says why it cannot."""
         # Imported here, so that the service's own process, which only names this class, stays small.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         from duetto.actors.scheduler.runtime import Runtime

@@ -1,4 +1,4 @@
-"""The calls about jobs, whatever transport brings them. Each checks what its caller may do."""
+"""The calls about jobs, over gRPC or HTTP. Each checks what its caller may do."""
 
 import asyncio
 import logging
@@ -23,10 +23,10 @@ from duetto.platform.store.writer import storable
 log = logging.getLogger(__name__)
 
 _LOG_CHUNK = 1024**2
-_LOG_PAUSES = (0.02, 0.5)  # between looks at a quiet job's output: the first, and the longest
+_LOG_PAUSES = (0.02, 0.5)  # the first and the longest pause between reads of a job's output
 _NODE_WAIT_SECONDS = 15.0
 _RECALL_WAIT_SECONDS = 3.0
-_PAGE_BYTES = 3 * 1024**2  # gRPC clients take 4 MiB by default
+_PAGE_BYTES = 3 * 1024**2  # By default, gRPC clients accept replies of up to 4 MiB.
 
 
 class LogReader(Protocol):
@@ -199,7 +199,7 @@ class JobCalls:
 
     def _own(self, caller: Caller, ids: Sequence[int]) -> list[JobSummary]:
         """The jobs, if the caller may change all of them."""
-        self.scheduler.try_commit()  # so that their states are the latest
+        self.scheduler.try_commit()  # Reads see only what is committed.
         jobs = self._summaries(ids)
         for job in jobs:
             caller.require_owner(job.id, job.user)

@@ -1,4 +1,4 @@
-"""Runs the scheduler on an event loop: one flush for all that happened in a turn, and one when the core asks."""
+"""Runs the scheduler on an event loop. It flushes once for each batch of events, and when the core asks to be woken."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ from duetto.platform.api.errors import ExhaustedError
 from duetto.platform.launch.messages import AttemptResult, ProgressReport
 from duetto.platform.topology import Node
 
-_RETRY_SECONDS = 1.0  # of a commit that failed
+_RETRY_SECONDS = 1.0  # before a commit that failed is tried again
 
 
 def steady_clock() -> Callable[[], float]:

@@ -30,8 +30,8 @@ class Queue(JobCalls):
         self, loop: SchedulerLoop, logs: LogReader, authenticator: Authenticator, policies: PolicySwitch
     ) -> None:
         super().__init__(loop, logs)
-        self.fixed_info: pb.ServiceInfo | None = None  # what never changes; set once jobs can run
-        self.stopping = asyncio.Event()  # set when the service may stop
+        self.fixed_info: pb.ServiceInfo | None = None  # It is set once jobs can run, and never changes.
+        self.stopping = asyncio.Event()  # It is set when the service may stop.
         self._store = self.scheduler.store
         self._authenticator = authenticator
         self._policies = policies
@@ -130,7 +130,7 @@ class Queue(JobCalls):
         token = next((token for token in self._store.tokens() if token.id == request.id), None)
         if token is None:
             raise NotFoundError(f"there is no token {request.id}")
-        self._authenticator.callers.pop(token.hash, None)  # at once, even if the disk is full
+        self._authenticator.callers.pop(token.hash, None)  # It stops working at once, even if the disk is full.
         self._store.remove_token(token.id)
         log.info("token revoked", extra={"user": caller.user, "token_id": token.id})
         return pb.Empty()

@@ -138,7 +138,7 @@ class Recorder:
             self._writer.began(run.job.id, run.attempt, run.job.array, time)
 
     def _end_attempt(self, ended: events.AttemptEnded, result: AttemptResult | None) -> float:
-        """Returns when it really ended."""
+        """Store the attempt's end. Returns the time at which it really ended."""
         run, job, end = ended.run, ended.run.job, ended.time
         result = result or AttemptResult(job.id, run.attempt, ended.outcome)
         if result.ran or ended.outcome not in (Outcome.RETURNED, Outcome.CANCELLED):

@@ -27,7 +27,7 @@ def restored_jobs(
         if job.after:
             known = queries.summaries([dependency.job for dependency in job.after])
             settled = {other.id: STATES[other.state] for other in known.values() if other.state > pb.RUNNING}
-            # One that is no longer kept had ended as required, or this job would have ended with it.
+            # A dependency that is no longer kept was met. Otherwise this job would have been cancelled.
             job.after = tuple(dependency for dependency in job.after if dependency.job in known)
         if not row.tasks:
             yield _restored(job, row, settled, open_attempts.get(row.id), now)
@@ -56,7 +56,7 @@ def _restored(
     underway = Underway(
         started=attempt.started or now,
         shares=decode_shares(attempt.allocation),
-        # An attempt that is only to be taken back, should it not have begun, is not being stopped.
+        # RETURNED only keeps an attempt from beginning, so for the core it is not a stop.
         stopping=Outcome(attempt.stopping) if attempt.stopping not in (None, Outcome.RETURNED) else None,
         lane=attempt.prefetch_queue,
         stop_reason=attempt.reason,

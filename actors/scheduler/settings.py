@@ -76,10 +76,10 @@ class ServiceConfig(Struct, frozen=True):
 
     home: Path
     settings: ServiceSettings
-    topology: Topology | None  # None: whatever each Ray node has
+    topology: Topology | None  # With None, each Ray node is used with the devices that it has.
     policy_name: str
     policy: dict[str, Any]
-    overrule_switches: bool  # the policy was named on the command line
+    overrule_switches: bool  # The policy was named on the command line, so earlier switches are dropped.
     config_dir: Path | None
     import_path: list[str]  # for a user's own policy
     policy_call_file: str = ""  # shared memory in which the service sees a policy that hangs
@@ -95,7 +95,7 @@ def load_config(
     config: Path | None,
     config_dir: Path | None,
 ) -> ServiceConfig:
-    """Later ones win: conf/serve.yaml, the operator's file, Hydra overrides, then `options` that are not None."""
+    """Merge conf/serve.yaml, the operator's file, the overrides and the `options` given. The later ones win."""
     from omegaconf import OmegaConf
 
     from duetto.config import compose, hydra_errors

@@ -1,4 +1,4 @@
-"""Takes a submission: checks it, makes it durable, and only then makes events of it for the core."""
+"""Checks a submission and makes it durable. Only then does it become events for the core."""
 
 import os
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _RESERVE = 64 * 1024**2  # This much, or 2% of a small disk, is kept for recordi
 class Accepted(NamedTuple):
     ids: list[int]
     environment_digest: bytes
-    events: list[Submitted]  # none for a repeat
+    events: list[Submitted]  # A repeated submission has none.
 
 
 class _Checked(NamedTuple):
@@ -45,7 +45,7 @@ class SubmissionHandler:
         self._core = core
 
     def accept(self, user: str, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str, now: float) -> Accepted:
-        """All of the jobs, or none. The store must be up to date with the core."""
+        """Accept all of the jobs, or none. The store must be up to date with the core."""
         if not 0 < len(jobs) <= limits.BATCH:
             raise InputError(f"one call takes from 1 to {limits.BATCH:,} jobs, not {len(jobs):,}")
         specs.check_names("the idempotency key", [key])

@@ -1,4 +1,4 @@
-"""The scheduler's connection to one machine's worker: makes the actor, makes it again when it dies, batches calls."""
+"""The scheduler's connection to one machine's worker. It starts the actor, restarts it, and batches the calls."""
 
 import asyncio
 import logging
@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 _CALL_SECONDS = 20.0
 _START_SECONDS = 120.0
-_SETTLE_SECONDS = 15.0
+_FIRST_CONNECTION_SECONDS = 15.0
 _RETRY_SECONDS = 0.5
-_ACKNOWLEDGE_SECONDS = 0.05  # how long an acknowledgement waits for a launch to travel with
+_ACKNOWLEDGE_SECONDS = 0.05  # An acknowledgement waits this long, in case it can share a call with a launch.
 _WorkerActor = ray.remote(Worker)
 
 
@@ -62,20 +62,20 @@ class WorkerConnection:
         self._acknowledged: list[MemberKey] = []
         self._launches: list[Member] = []
         self._stops: dict[MemberKey, StopRequest] = {}
-        self._urgent = asyncio.Event()
+        self._has_batch = asyncio.Event()
         self._task = asyncio.create_task(self._stay_connected())
 
     def launch(self, member: Member) -> None:
         self._launches.append(member)
-        self._urgent.set()
+        self._has_batch.set()
 
     def stop(self, key: MemberKey, stop: StopRequest) -> None:
         self._stops[key] = stop
-        self._urgent.set()
+        self._has_batch.set()
 
     def acknowledge(self, key: MemberKey) -> None:
         if not self._acknowledged:
-            asyncio.get_running_loop().call_later(_ACKNOWLEDGE_SECONDS, self._urgent.set)
+            asyncio.get_running_loop().call_later(_ACKNOWLEDGE_SECONDS, self._has_batch.set)
         self._acknowledged.append(key)
         self._stops.pop(key, None)
 
@@ -83,19 +83,19 @@ class WorkerConnection:
         async with asyncio.timeout(seconds):
             return await getattr(self._actor, method).remote(*arguments)
 
-    async def settle(self) -> None:
-        """Wait for the first connection, but not for long if it fails or the machine is another."""
+    async def wait_until_connected(self) -> None:
+        """Wait for the first connection. The wait is limited if a try fails, or if the worker is on another machine."""
         if self.host.is_own:
             await self._tried.wait()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._connected.wait(), _SETTLE_SECONDS)
+            await asyncio.wait_for(self._connected.wait(), _FIRST_CONNECTION_SECONDS)
 
     def cancel(self) -> None:
         self._task.cancel()
         self._tried.set()
 
     async def end_worker(self) -> None:
-        """Its jobs go on."""
+        """End the actor. Its jobs go on."""
         actor, self._actor = self._actor, None
         if actor:
             with suppress(RayError):
@@ -145,8 +145,8 @@ class WorkerConnection:
     async def _send(self) -> None:
         """One batch is in flight at a time, which keeps them in order and lets the next one grow."""
         while True:
-            await self._urgent.wait()
-            self._urgent.clear()
+            await self._has_batch.wait()
+            self._has_batch.clear()
             batch = WorkerBatch(self._acknowledged, self._launches, list(self._stops.items()))
             self._acknowledged, self._launches, self._stops = [], [], {}
             if any(batch):

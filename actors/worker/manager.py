@@ -1,4 +1,4 @@
-"""All the workers, as the scheduler sees them: launch, stop, acknowledge, and hear of nodes and results.
+"""Sends the scheduler's launches, stops and acknowledgements to the workers, and brings back what they report.
 
 The manager remembers each attempt until its result is acknowledged. Whenever it connects to a worker, it says what it
 expects there. The worker stops the rest, and names those that never started. Only those are sent again.
@@ -45,16 +45,16 @@ _DISCOVERY_SECONDS = 1.0
 
 class WorkerListener(Protocol):
     def node_up(self, node: Node) -> None:
-        """It can run jobs, for the first time or again."""
+        """The node can run jobs, for the first time or again."""
 
     def node_down(self, name: str, reason: str) -> None:
-        """It takes no jobs for now. Its attempts may still be running; if it stays away, they end as lost."""
+        """The node takes no jobs for now. Its attempts may still be running; if it stays away, they end as lost."""
 
     def progressed(self, reports: list[ProgressReport]) -> None:
         """An attempt's last report comes before its result."""
 
     def ended(self, results: list[AttemptResult]) -> None:
-        """Acknowledge each once it is stored."""
+        """Each result must be acknowledged once it is stored."""
 
 
 class NodeUnreachable(DuettoError):
@@ -73,7 +73,7 @@ class WorkerManager:
         listener: WorkerListener,
         environment: dict[str, str],
     ) -> None:
-        """With no `topology`, every Ray node is used as it finds itself. Every job gets `environment`."""
+        """With no `topology`, every Ray node is used with the devices that it has. Every job gets `environment`."""
         self._connection_arguments = home, cluster_id, settings, environment
         self._topology = topology
         self._lost_after = settings.lost_after
@@ -96,7 +96,7 @@ class WorkerManager:
             self._elsewhere = set(json.loads(self._machines_file.read_bytes()))
         await self._discover_machines()
         self._watching = asyncio.create_task(self._watch())
-        await asyncio.gather(*(connection.settle() for connection in self._connections.values()))
+        await asyncio.gather(*(connection.wait_until_connected() for connection in self._connections.values()))
 
     async def close(self) -> None:
         """Ends the workers. Jobs keep running."""

@@ -1,4 +1,4 @@
-"""Keeps this machine in a cluster: joins again whenever the head restarts, or has given this node up for dead."""
+"""Keeps this machine in a cluster: joins again whenever the head restarts, or has declared this node dead."""
 
 import multiprocessing
 import signal
@@ -24,41 +24,41 @@ class Membership(NamedTuple):
     home: Path
 
 
-class _News(NamedTuple):
+class _Update(NamedTuple):
     text: str
     joined: bool = False
-    hopeless: bool = False
+    fatal: bool = False
 
 
 def stay_joined(membership: Membership, tell: Callable[[str], None], *, patient: bool) -> None:
     """Runs until a signal. Unless `patient`, a head that does not answer the first time is an error."""
-    # Ray may end a process whose head is away, so each spell in the cluster has a process of its own.
+    # Ray may end a process whose head is away, so each try at joining has a process of its own.
     forking = multiprocessing.get_context("fork")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     last = ""
     while True:
         ours, theirs = forking.Pipe()
-        spell = forking.Process(target=_one_spell, args=(membership, theirs, ours))
-        spell.start()
+        child = forking.Process(target=_join_once, args=(membership, theirs, ours))
+        child.start()
         theirs.close()
         try:
             while True:
-                news: _News = ours.recv()
-                patient |= news.joined
-                if news.hopeless or not patient:
-                    raise DuettoError(news.text)
-                if news.text != last:
-                    tell(last := news.text)
+                update: _Update = ours.recv()
+                patient |= update.joined
+                if update.fatal or not patient:
+                    raise DuettoError(update.text)
+                if update.text != last:
+                    tell(last := update.text)
         except EOFError:
             pass
         finally:
             ours.close()
-            spell.terminate()
-            spell.join()
+            child.terminate()
+            child.join()
         time.sleep(_CHECK_SECONDS)
 
 
-def _one_spell(membership: Membership, parent: Connection, parents_end: Connection) -> None:
+def _join_once(membership: Membership, parent: Connection, parents_end: Connection) -> None:
     parents_end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     from duetto.actors import ray_start
@@ -68,12 +68,12 @@ def _one_spell(membership: Membership, parent: Connection, parents_end: Connecti
         with ray_start.joined(
             address, token_file, node_address=node_address, name=name, labels=labels, home=home
         ) as node:
-            parent.send(_News(f"Joined {address} as {name}.", joined=True))
+            parent.send(_Update(f"Joined {address} as {name}.", joined=True))
             misses = 0
             while node.is_alive() and misses < _MISSES:
-                if parent.poll(_CHECK_SECONDS):  # it has died
+                if parent.poll(_CHECK_SECONDS):  # The parent has died.
                     return
                 misses = 0 if node.is_in_cluster() else misses + 1
-            parent.send(_News("Out of the cluster; running jobs go on. Trying to join again."))
+            parent.send(_Update("Out of the cluster; running jobs go on. Trying to join again."))
     except DuettoError as error:
-        parent.send(_News(str(error), hopeless=isinstance(error, InputError)))
+        parent.send(_Update(str(error), fatal=isinstance(error, InputError)))

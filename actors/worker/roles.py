@@ -1,4 +1,4 @@
-"""Which Ray node stands for which nodes of the topology."""
+"""Matches Ray's nodes to the nodes of the topology."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -17,15 +17,15 @@ class Host(Struct, frozen=True):
     node_id: str
     name: str
     address: str
-    is_own: bool  # the scheduler runs on it
-    named: bool = False  # by a label, as `duetto join` does
+    is_own: bool  # The scheduler runs on it.
+    named: bool = False  # A label gives its name, as after `duetto join`.
     labels: dict[str, str] = {}
     cpus: float = 0
     gpus: float = 0
 
 
 def live_hosts(ray_nodes: Iterable[dict[str, Any]], own_id: str, earlier: Iterable[Host] = ()) -> list[Host]:
-    """From `ray.nodes()`. A node keeps the name that it had `earlier`, and no two get the same one."""
+    """The live ones among `ray.nodes()`. A node keeps the name that it had `earlier`, and no two get the same one."""
     names = {host.node_id: host.name for host in earlier}
     alive = [node for node in ray_nodes if node["Alive"]]
     alive.sort(key=lambda node: (node["NodeID"] != own_id, node["NodeID"] not in names, node["NodeID"]))
@@ -44,17 +44,17 @@ def live_hosts(ray_nodes: Iterable[dict[str, Any]], own_id: str, earlier: Iterab
 
 
 def assign_roles(hosts: Collection[Host], topology: Topology | None, elsewhere: Collection[str]) -> dict[str, Role]:
-    """By Ray node id. A declared node with no machine is emulated on our own, unless it is known to be `elsewhere`."""
+    """Roles by Ray node id. A declared node with no machine is emulated here, unless it is known to be `elsewhere`."""
     unmatched = {node.name: node for node in topology.machines} if topology else {}
     roles: dict[str, Role] = {}
     for host in hosts:
         if node := unmatched.pop(host.name, None) or unmatched.pop(host.name.partition(".")[0], None):
             roles[host.node_id] = Role(host.name, (structs.replace(node, labels=host.labels | node.labels),))
-        elif (host.named and not host.is_own) or (not topology and host.cpus):  # a head with no CPUs wants no work
+        elif (host.named and not host.is_own) or (not topology and host.cpus):  # A head without CPUs takes no jobs.
             roles[host.node_id] = Role(host.name, discover=True, labels=host.labels)
     emulated = [structs.replace(node, emulated=True) for name, node in unmatched.items() if name not in elsewhere]
     for host in hosts:
-        if host.is_own:  # even with no nodes, it may have stale attempts to stop
+        if host.is_own:  # Even with no nodes, it may have stale attempts to stop.
             role = roles.get(host.node_id, Role(host.name))
             roles[host.node_id] = structs.replace(role, declared=(*role.declared, *emulated))
     return roles

@@ -38,7 +38,7 @@ class Role(Struct, frozen=True):
 
 
 class WorkerBatch(NamedTuple):
-    """Applied in this order, so that an attempt that was taken back can be launched again."""
+    """Its parts are applied in this order, so that an attempt that was taken back can be launched again."""
 
     acknowledged: list[MemberKey]
     launches: list[Member]

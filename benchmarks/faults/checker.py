@@ -30,8 +30,8 @@ class Checker:
     def __init__(self, store: Path) -> None:
         self._disk = sqlite3.connect(store)
         self.ids: dict[str, int] = {}  # by idempotency key, as acknowledged
-        self.excused: set[tuple[int, int]] = set()  # attempts that may be recorded as lost
-        self.barred: dict[tuple[int, str], int] = {}  # the last attempt allowed, after a hold or a cancel
+        self.may_be_lost: set[tuple[int, int]] = set()  # attempts that may be recorded as lost
+        self.last_allowed: dict[tuple[int, str], int] = {}  # the last attempt allowed, after a hold or a cancel
         self.machines: list[SimulatedMachine] = []
         self._started: set[MemberKey] = set()
         self._outcomes: dict[tuple[int, int], set[Outcome]] = {}
@@ -45,13 +45,13 @@ class Checker:
         require(list(self.ids.values()).count(job) == 1, f"id {job} was given twice")
         self.check_nothing_is_lost()
 
-    def bar(self, job: int, why: str) -> None:
+    def forbid_new_attempts(self, job: int, why: str) -> None:
         for each, last in self._read(
             "SELECT id, (SELECT coalesce(max(number), 0) FROM attempts WHERE job = id) FROM jobs"
             " WHERE (id = ?1 OR parent = ?1) AND ended IS NULL",
             job,
         ):
-            self.barred.setdefault((each, why), last)
+            self.last_allowed.setdefault((each, why), last)
 
     def started(self, machine: SimulatedMachine, member: Member) -> None:
         job, attempt, _ = member.key
@@ -69,9 +69,9 @@ class Checker:
         require(earlier.count("failed") + earlier.count("lost") <= spec.retries, f"job {job} had more than its retries")
         for other in (other.key for each in self.machines for other in each.running()):
             if other[0] == job and other[1] != attempt:
-                require(other[:2] in self.excused, f"attempts {other[1]} and {attempt} of job {job} ran at once")
+                require(other[:2] in self.may_be_lost, f"attempts {other[1]} and {attempt} of job {job} ran at once")
         for why in ("cancel", f"hold of {job}", f"hold of {array}"):
-            require(attempt <= self.barred.get((job, why), attempt), f"job {job} started after a {why}")
+            require(attempt <= self.last_allowed.get((job, why), attempt), f"job {job} started after a {why}")
         for dependency in spec.after:
             [(state,)] = self._read("SELECT state FROM jobs WHERE id = ?", dependency.job)
             require(state in _SATISFIED[dependency.on], f"job {job} did not wait for job {dependency.job}")
@@ -121,7 +121,7 @@ class Checker:
             truthful = {
                 "succeeded": real == {Outcome.SUCCEEDED},
                 "failed": Outcome.FAILED in real,
-                "lost": (job, attempt) in self.excused,
+                "lost": (job, attempt) in self.may_be_lost,
             }
             require(truthful.get(outcome, outcome), f"attempt {attempt} of job {job} was {real}, not {outcome!r}")
         for job, stored in self._read(
@@ -131,7 +131,7 @@ class Checker:
         ):
             failures = sum(key[0] == job and outcome in ("failed", "lost") for key, outcome in recorded.items())
             require(failures > pb.JobSpec.FromString(stored).retries, f"job {job} failed with retries left")
-        for job, why in self.barred:
+        for job, why in self.last_allowed:
             require(why != "cancel" or self._final[job] == pb.CANCELLED, f"job {job} outlived its cancellation")
         counts = self._read("SELECT state, count(*) FROM jobs WHERE tasks = 0 GROUP BY state")
         require(counts == self._read("SELECT * FROM state_counts WHERE jobs != 0"), "the counts by state are wrong")

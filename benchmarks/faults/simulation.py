@@ -1,4 +1,4 @@
-"""One seeded run: users, the scheduler and the machines take turns at random, and faults strike in between."""
+"""One seeded run: users, the scheduler and the machines take turns at random, and faults happen in between."""
 
 import tempfile
 from collections import Counter
@@ -161,10 +161,12 @@ class FaultSimulation:
             scheduler.hold(job.id, True)
         scheduler.flush()
         if up_to_date and not scheduler.blocked and change not in ("priority", "release"):
-            self.checker.bar(job.id, change)
+            self.checker.forbid_new_attempts(job.id, change)
 
     def _release(self, scheduler: Scheduler, job: int) -> None:
-        self.checker.barred = {key: last for key, last in self.checker.barred.items() if key[1] != f"hold of {job}"}
+        self.checker.last_allowed = {
+            key: last for key, last in self.checker.last_allowed.items() if key[1] != f"hold of {job}"
+        }
         scheduler.hold(job, False)
 
     def _drain_or_resume(self, scheduler: Scheduler, machine: SimulatedMachine) -> None:
@@ -184,12 +186,12 @@ class FaultSimulation:
                 self._workers.expected_on(connection.nodes).send(None)
             except StopIteration as done:
                 connection.expected = done.value
-            except RuntimeError:  # it wanted to sleep, until a loss has been stored
+            except RuntimeError:  # It tried to sleep until a loss has been stored.
                 pass
         elif not connection.connected:
             connection.connected = True
             if not machine.has_records:
-                self.checker.excused |= {key[:2] for key in connection.expected}
+                self.checker.may_be_lost |= {key[:2] for key in connection.expected}
             self._workers.connected(connection, machine.adopt(connection.expected))
 
     def _live_connection(self, machine: SimulatedMachine) -> SimulatedConnection | None:
@@ -252,7 +254,7 @@ class FaultSimulation:
             machine.reboot()
         elif fault == "node cut off and given up":
             self._cut(machine)
-            self.checker.excused |= {key[:2] for key in self._workers._members[machine.node.name]}
+            self.checker.may_be_lost |= {key[:2] for key in self._workers._members[machine.node.name]}
             self._workers._give_up(machine.node.name, "out of reach")
 
     def _fault(self, probability: float, *kinds: str) -> str:
@@ -288,7 +290,7 @@ class FaultSimulation:
 
 
 def run_seed(seed: int) -> Counter[str]:
-    """How often each fault struck. A broken promise, or any other failure, names the seed."""
+    """Returns how often each fault happened. A broken promise, or any other failure, names the seed."""
     with tempfile.TemporaryDirectory() as folder:
         simulation = FaultSimulation(seed, Path(folder))
         try:

@@ -1,4 +1,4 @@
-"""A policy that stops and moves jobs far more often than a real one would, so that faults strike during stops."""
+"""A policy that stops and moves jobs far more often than a real one would, so that faults happen during stops."""
 
 from collections.abc import Iterator
 from random import Random

@@ -5,16 +5,16 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from duetto.cli.output import printable
-from duetto.client.results import JobStatus, Share
+from duetto.client.results import JobStatus, NodeShare
 from duetto.platform.units import format_duration
 
 _LONGEST_LINE = 1024**2  # A longer one is passed on in pieces.
-_NOT_ZERO = {"cancelled": 143, "timed_out": 124}  # as after SIGTERM, and as `timeout` has it
+_STATUS_BY_STATE = {"cancelled": 143, "timed_out": 124}  # These are what SIGTERM and `timeout` give.
 
 
 def exit_status(job: JobStatus) -> int:
-    """The job's own where it has one, and 0 only if it succeeded."""
-    return 0 if job.state == "succeeded" else job.exit_code or _NOT_ZERO.get(job.state, 1)
+    """The job's own exit status where it has one. It is 0 only if the job succeeded."""
+    return 0 if job.state == "succeeded" else job.exit_code or _STATUS_BY_STATE.get(job.state, 1)
 
 
 def task_ids(job: JobStatus) -> Sequence[int]:
@@ -83,7 +83,7 @@ def outcome_text(job: JobStatus) -> str:
     return f"{state_text(job)}{status}" + (f": {job.reason}" if job.reason else "")
 
 
-def place_text(allocation: Iterable[Share]) -> str:
+def place_text(allocation: Iterable[NodeShare]) -> str:
     """Such as `gpu-a (v100 0,1; emulated)`."""
     places = []
     for share in allocation:

@@ -8,7 +8,7 @@ from typing import Any
 from duetto.cli.output import print_json, print_table
 from duetto.cli.queueing import forecast_text, outcome_text, place_text, print_fields, progress_text, time_text
 from duetto.client import Client
-from duetto.client.results import Attempt, JobStatus
+from duetto.client.results import AttemptStatus, JobStatus
 from duetto.platform.units import format_duration, format_size
 
 _ATTEMPT_COLUMNS = ["ATTEMPT", "STARTED", "TIME", "OUTCOME", "EXIT", "PROGRESS", "WHERE", "REASON"]
@@ -57,7 +57,7 @@ def report(job_id: str, as_json: bool) -> None:
         print_table(_ATTEMPT_COLUMNS, map(_attempt_row, job.history), right=["TIME", "PROGRESS"])
 
 
-def _attempt_row(attempt: Attempt) -> list[object]:
+def _attempt_row(attempt: AttemptStatus) -> list[object]:
     return [
         attempt.number,
         time_text(attempt.started),

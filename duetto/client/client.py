@@ -170,7 +170,7 @@ class Client:
                     yield chunk.data
                 return
             except DuettoError as error:
-                outage.endure(error)
+                outage.wait_or_raise(error)
 
     def logs(self, job: JobId, *, attempt: int = 0, rank: int = 0) -> bytes:
         """The output so far of the latest attempt, or of the one named."""

@@ -13,7 +13,7 @@ import yaml
 from msgspec import structs
 
 from duetto.client.client import Client
-from duetto.client.results import Attempt, JobStatus
+from duetto.client.results import AttemptStatus, JobStatus
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.specs import core_job
 from duetto.platform.core.jobs import Job
@@ -120,16 +120,16 @@ def _arrival(job: JobStatus) -> float:
     return min(job.eligible or job.submitted, job.history[0].started)
 
 
-def _attempts_that_count(job: JobStatus) -> Sequence[Attempt]:
+def _attempts_that_count(job: JobStatus) -> Sequence[AttemptStatus]:
     """A resumable job's work is spread over all its attempts. Any other job did all of it in its last."""
     return job.history if job.resumable else job.history[-1:]
 
 
-def _restarts(attempts: Iterable[Attempt]) -> list[float]:
+def _restarts(attempts: Iterable[AttemptStatus]) -> list[float]:
     return [attempt.restart for attempt in attempts if attempt.restart is not None]
 
 
-def _slowest(attempt: Attempt, speeds: Mapping[str, float]) -> tuple[float, str]:
+def _slowest(attempt: AttemptStatus, speeds: Mapping[str, float]) -> tuple[float, str]:
     """The speed and the model of the attempt's slowest member, which sets a gang's pace."""
     return min((speeds.get(share.model, share.speed), share.model) for share in attempt.allocation)
 

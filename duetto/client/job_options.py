@@ -1,4 +1,4 @@
-"""From a job's options, as Python callers and the command line give them, to its message."""
+"""Turns a job's options, as Python callers and the command line give them, into its gRPC message."""
 
 import os
 import re

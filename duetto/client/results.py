@@ -11,7 +11,7 @@ State = Literal["pending", "running", "succeeded", "failed", "cancelled", "timed
 STATES: dict[int, Any] = {number: name.lower() for name, number in pb.State.items() if number}
 
 
-class Share(NamedTuple):
+class NodeShare(NamedTuple):
     """What an attempt holds on one node."""
 
     node: str
@@ -23,14 +23,14 @@ class Share(NamedTuple):
     speed: float
 
 
-class Attempt(NamedTuple):
+class AttemptStatus(NamedTuple):
     number: int
     started: float
     ended: float | None
     outcome: str
     exit_code: int | None
     reason: str
-    allocation: tuple[Share, ...]
+    allocation: tuple[NodeShare, ...]
     progress: float | None = None
     reports: int = 0
     restart: float | None = None
@@ -90,14 +90,15 @@ class JobStatus:
         return self._job.state > pb.RUNNING
 
     @property
-    def allocation(self) -> tuple[Share, ...]:
+    def allocation(self) -> tuple[NodeShare, ...]:
         return _shares(self._job.allocation)
 
     @property
-    def history(self) -> tuple[Attempt, ...]:
+    def history(self) -> tuple[AttemptStatus, ...]:
         """Every attempt. `Client.status` fills it, and so does `Client.jobs` with `history=True`."""
         return tuple(
-            Attempt(**{**as_dict(attempt), "allocation": _shares(attempt.allocation)}) for attempt in self._job.history
+            AttemptStatus(**{**as_dict(attempt), "allocation": _shares(attempt.allocation)})
+            for attempt in self._job.history
         )
 
     def as_dict(self) -> dict[str, Any]:
@@ -137,9 +138,9 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value]
 
 
-def _shares(allocation: Any) -> tuple[Share, ...]:
+def _shares(allocation: Any) -> tuple[NodeShare, ...]:
     return tuple(
-        Share(s.node, s.model, tuple(s.gpus), tuple(s.fpgas), tuple(s.cpu_units), s.emulated, s.speed)
+        NodeShare(s.node, s.model, tuple(s.gpus), tuple(s.fpgas), tuple(s.cpu_units), s.emulated, s.speed)
         for s in allocation
     )
 

@@ -47,13 +47,13 @@ def admin_secret(home: Home) -> str:
 
 
 class Authenticator:
-    """Turns tokens into callers, and holds each user to a rate."""
+    """Turns tokens into callers, and limits each user's rate of calls."""
 
     def __init__(self, callers: dict[bytes, Caller], calls_per_second: float, clock: Callable[[], float]) -> None:
         self.callers = callers  # by the hash of their token
         self._rate = calls_per_second
         self._clock = clock
-        self._buckets: dict[str, tuple[float, float]] = {}  # calls left, and when that was so
+        self._buckets: dict[str, tuple[float, float]] = {}  # each user's remaining calls, and when they were counted
 
     def identify(self, secret: str) -> Caller:
         if not secret:

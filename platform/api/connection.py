@@ -1,4 +1,4 @@
-"""A client's gRPC channel: finds the service, sends the token, rides out restarts, and turns codes into errors."""
+"""A client's gRPC channel: it finds the service, sends the token, waits through restarts, and raises errors."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log lines would repeat our errors
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its own log lines would repeat our errors.
 
 import grpc
 from google.protobuf.message import Message
@@ -27,14 +27,14 @@ Reply = TypeVar("Reply", bound=Message)
 QUEUE = "/duetto.v1.Queue/"
 _CALL_SECONDS = 300.0
 _ERRORS = {code: kind for kind, code in GRPC_CODES.items()}
-_NO_CONNECTION = re.compile("failed to connect|resol|DNS", re.IGNORECASE)  # gRPC has one code for all of these
+_NO_CONNECTION = re.compile("failed to connect|resol|DNS", re.IGNORECASE)  # gRPC has one code for these.
 _TLS_FAILURE = re.compile(
     "CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|hostname verification|peer name", re.IGNORECASE
 )
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits the back-off of the one that failed
+    ("grpc.use_local_subchannel_pool", 1),  # Otherwise a new channel inherits a failed one's back-off.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -79,13 +79,13 @@ class Connection:
                 failure = self._translate(error)
                 if not repeatable:
                     raise failure from None
-                outage.endure(failure)
+                outage.wait_or_raise(failure)
             else:
                 self._reached = True
                 return reply.FromString(data)
 
     def stream(self, method: str, request: Message, reply: type[Reply]) -> Iterator[Reply]:
-        """One try; see `Outage` for going on after a failure."""
+        """Try the call once. A caller that wants to go on after a failure uses `Outage`."""
         send: Any = self._open().unary_stream(_path(method))
         call = send(request.SerializeToString(), metadata=self._metadata)
         try:
@@ -96,7 +96,7 @@ class Connection:
             call.cancel()
 
     def expects_return(self) -> bool:
-        """Whether a service that does not answer is likely to: it did before, or it is starting on this machine."""
+        """Whether the service is likely to come back, because it answered before or is starting on this machine."""
         return self._reached or (self._address is None and self.home.holder() is not None)
 
     def reset(self) -> None:
@@ -159,13 +159,14 @@ class Outage:
         self._deadline = deadline
         self._began = self._last_try = -1e9
 
-    def endure(self, error: DuettoError) -> None:
+    def wait_or_raise(self, error: DuettoError) -> None:
         """Pause before another try, or raise `error` if it is no outage or has lasted too long."""
         if not isinstance(error, UnavailableError):
             raise error from None
         self._connection.reset()
         now = time.monotonic()
-        if now - self._last_try > 25:  # longer than any try to connect, so that one was served: this is a new outage
+        # No try to connect takes this long, so the last one was served, and this is a new outage.
+        if now - self._last_try > 25:
             self._began = now
         if not self._connection.expects_return() or now - self._began >= self._connection.patience:
             raise error from None

@@ -27,7 +27,7 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 120_000),  # This ends the calls of clients that have vanished.
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_LONGEST_DETAILS = 2000  # gRPC drops a reply whose trailers pass 8 KiB
+_LONGEST_DETAILS = 2000  # gRPC drops a reply whose trailers are larger than 8 KiB.
 
 
 class GrpcServer:
@@ -48,7 +48,7 @@ class GrpcServer:
         reflection.enable_server_reflection([*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
 
     def bind(self, address: str, key_and_certificate: tuple[bytes, bytes] | None) -> int:
-        """The port. Raises `OSError` if it is taken."""
+        """Returns the port. Raises `OSError` if it is taken."""
         try:
             if key_and_certificate:
                 return self._server.add_secure_port(address, grpc.ssl_server_credentials([key_and_certificate]))

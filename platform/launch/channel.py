@@ -25,8 +25,8 @@ class Channel:
             signal.signal(number, lambda *_: None)
 
     def wait(self, seconds: float, output: int | None = None) -> tuple[Any, bool]:
-        """A message if one came, and whether `output` can be read."""
-        # A new worker is greeted only once all that the old one sent has been read.
+        """Returns a message if one came, and whether `output` can be read."""
+        # A new worker is accepted only once all that the old one sent has been read.
         peer = (self.worker or self._listener).fileno()
         sources = [peer, self._signals] if output is None else [peer, self._signals, output]
         poll = select.poll()

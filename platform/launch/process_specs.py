@@ -21,7 +21,7 @@ from duetto.platform.units import MILLI
 MARKER = "DUETTO_MARKER"
 """The variable by which an attempt's processes can be found if its supervisor and its guard are both killed."""
 
-_GANG_PORTS = range(20000, 29000)  # below those that Linux hands out, and torchrun's own default
+_GANG_PORTS = range(20000, 29000)  # These are below Linux's ephemeral ports and torchrun's default.
 _GANG_VARIABLES = {  # for `torchrun`, which reads its options from PET_*, and for one process on each node
     "nodes": ["DUETTO_NODES"],
     "rank": ["DUETTO_RANK", "RANK", "NODE_RANK", "PET_NODE_RANK"],

@@ -25,7 +25,7 @@ def never_stay_suspended() -> None:
 
     No other process is needed for this, so it also works while the worker is dead. Children do not inherit the timer.
     """
-    signal.signal(signal.SIGCONT, lambda *_: None)  # The kernel parks a timer whose signal is ignored.
+    signal.signal(signal.SIGCONT, lambda *_: None)  # The kernel stops a timer whose signal is ignored.
     library, timer = ctypes.CDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
     event = ctypes.create_string_buffer(struct.pack("Pii", 0, signal.SIGCONT, _SIGEV_SIGNAL), _SIGEVENT_BYTES)
     every_second = struct.pack("4l", 1, 0, 1, 0)
@@ -50,7 +50,7 @@ def signal_descendants(*numbers: int) -> None:
 
 
 def kill_descendants() -> None:
-    """Returns when none is left."""
+    """Kill them all, and return when none is left."""
     with suppress(ChildProcessError):
         while True:
             signal_descendants(signal.SIGKILL)

@@ -14,14 +14,14 @@ _SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signa
 
 
 def spawn(command: Any, spec: ProcessSpec, output: int) -> int:
-    """The job inherits its folder, CPUs and umask from this process: far cheaper than setting them after a fork."""
+    """The job inherits its folder, CPUs and umask from this process, which is far cheaper than a fork."""
     try:
         os.chdir(spec["directory"])
     except OSError as error:
         raise OSError(error.errno, error.strerror, f"working directory {os.fsdecode(spec['directory'])}") from error
     cpus, umask = os.sched_getaffinity(0), os.umask(spec["umask"])
     try:
-        with suppress(OSError):  # the CPUs were taken offline
+        with suppress(OSError):  # The CPUs may have been taken offline.
             os.sched_setaffinity(0, spec["claim"]["cpus"] or cpus)
         return os.posix_spawn(
             _find_program(command[0], spec["environment"].get(b"PATH", os.defpath.encode())),
@@ -43,7 +43,7 @@ def spawn(command: Any, spec: ProcessSpec, output: int) -> int:
 
 
 def _find_program(name: bytes, path: bytes) -> bytes:
-    """On the job's own PATH; `posix_spawnp` would search this process's."""
+    """Search the job's own PATH. `posix_spawnp` would search that of this process."""
     if b"/" in name:
         return name
     for folder in path.split(b":"):

@@ -71,7 +71,7 @@ class SupervisedAttempt:
             status = self._supervise(step["command"])
             if status or "outcome" in self._exit:
                 cause = self._exit.pop("reason", f"exit status {status}")
-                self._conclude("failed", f"{step['what']} failed: {cause}")
+                self._set_outcome("failed", f"{step['what']} failed: {cause}")
                 return
             with suppress(OSError), open(step["mark"], "wb") as mark:
                 mark.write(step["content"])
@@ -83,7 +83,9 @@ class SupervisedAttempt:
         self._exit["exit_code"] = 128 - status if status < 0 else status
         if self._memory:
             self._memory.close()
-        self._conclude("failed" if status else "succeeded", f"killed by {_signal_name(-status)}" if status < 0 else "")
+        self._set_outcome(
+            "failed" if status else "succeeded", f"killed by {_signal_name(-status)}" if status < 0 else ""
+        )
 
     def _supervise(self, command: Any) -> int:
         """Run a command until all its processes are gone. Returns its exit status, or minus the fatal signal."""
@@ -92,7 +94,7 @@ class SupervisedAttempt:
             with self._memory.inherited() if self._memory else nullcontext():
                 pid = spawn(command, self._spec, job_output)
         except (OSError, ValueError) as error:
-            return self._explain(error)
+            return self._report_failed_start(error)
         else:
             self._command = pid if command is self._spec["command"] else None
             status = self._watch(pid, output)
@@ -102,24 +104,24 @@ class SupervisedAttempt:
                     self._log.write(os.read(output, 1 << 16))
         finally:
             os.close(output)
-            os.close(job_output)  # Until now it has kept the pipe from reporting its end, a needless wake-up.
+            os.close(job_output)  # It stayed open so that the end of the pipe would not wake us.
         return status
 
     def _watch(self, pid: int, output: int) -> int:
         status: int | None = None
-        look_at = time.monotonic() + _MEMORY_PERIOD if self._memory else math.inf
-        sweep_at = self._kill_at = math.inf
+        memory_check_at = time.monotonic() + _MEMORY_PERIOD if self._memory else math.inf
+        stragglers_at = self._kill_at = math.inf
         while True:
-            self._wait(min(self._deadline, self._kill_at, look_at, sweep_at) - time.monotonic(), output)
+            self._wait(min(self._deadline, self._kill_at, memory_check_at, stragglers_at) - time.monotonic(), output)
             statuses, more = self._reap()
             now = time.monotonic()
             if pid in statuses and status is None:
-                status, self._deadline, sweep_at = statuses[pid], math.inf, now + _STRAGGLER_SECONDS
-                look_at = now if status else look_at
-            if self._memory and now >= look_at:
-                look_at = now + _MEMORY_PERIOD
+                status, self._deadline, stragglers_at = statuses[pid], math.inf, now + _STRAGGLER_SECONDS
+                memory_check_at = now if status else memory_check_at
+            if self._memory and now >= memory_check_at:
+                memory_check_at = now + _MEMORY_PERIOD
                 if self._memory.exceeded():
-                    self._conclude(
+                    self._set_outcome(
                         "out_of_memory", f"used more than its {self._memory.limit / 2**20:,.0f} MiB of memory"
                     )
                     self._kill_at = now
@@ -128,10 +130,10 @@ class SupervisedAttempt:
                 return status
             if now >= self._deadline:
                 self._deadline = math.inf
-                self._conclude("timed_out", f"reached its time limit of {self._spec['limit']:,.10g} s")
+                self._set_outcome("timed_out", f"reached its time limit of {self._spec['limit']:,.10g} s")
                 self._terminate(signal.SIGTERM, self._spec["grace"])
-            if now >= sweep_at:
-                sweep_at = math.inf
+            if now >= stragglers_at:
+                stragglers_at = math.inf
                 if self._kill_at == math.inf:
                     self._terminate(signal.SIGTERM, self._spec["grace"])
             if now >= self._kill_at:
@@ -145,10 +147,10 @@ class SupervisedAttempt:
             self._log.write(os.read(output, 1 << 16))
         if message and message.get("halt") == self._channel.running:
             if not self._command_has_ended():
-                self._conclude(message["outcome"])
+                self._set_outcome(message["outcome"])
             self._terminate(message["signal"], message["grace"])
         elif self._channel.terminated and "outcome" not in self._exit:
-            self._conclude("lost", "its supervisor was told to stop")
+            self._set_outcome("lost", "its supervisor was told to stop")
             self._terminate(signal.SIGTERM, self._spec["grace"])
 
     def _command_has_ended(self) -> bool:
@@ -179,19 +181,19 @@ class SupervisedAttempt:
             processes.signal_descendants(number, signal.SIGCONT)
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
 
-    def _conclude(self, outcome: str, reason: str = "") -> None:
+    def _set_outcome(self, outcome: str, reason: str = "") -> None:
         """The first cause is the one that counts."""
         if "outcome" not in self._exit:
             self._exit["outcome"], self._exit["reason"] = outcome, reason
 
-    def _explain(self, error: OSError | ValueError) -> int:
+    def _report_failed_start(self, error: OSError | ValueError) -> int:
         """Say why the command did not start, and give the status that a shell would."""
         code = getattr(error, "errno", None)
         reason = (
             str(error) if code is None else f"{getattr(error, 'filename', None) or 'cannot start'}: {error.args[1]}"
         )
         self._log.write(os.fsencode(f"duetto: {reason}\n"))
-        self._conclude("failed", os.fsencode(reason).decode(errors="backslashreplace"))
+        self._set_outcome("failed", os.fsencode(reason).decode(errors="backslashreplace"))
         self._exit["node_fault"] = code in (errno.ENOMEM, errno.EAGAIN, errno.EIO, errno.EMFILE, errno.ENFILE)
         return 127 if code == errno.ENOENT else 126
 

@@ -97,11 +97,11 @@ class Queries:
         return rows[0]
 
     def jobs(self, ids: Sequence[int]) -> dict[int, JobRow]:
-        """Those that exist."""
+        """The jobs with these ids that exist, by id."""
         return {row.id: row for row in self._jobs(f"j.id IN {_LISTED}", json.dumps(ids))}
 
     def summaries(self, ids: Sequence[int]) -> dict[int, JobSummary]:
-        """Those that exist."""
+        """The summaries of the jobs with these ids that exist, by id."""
         rows = self._read(f"SELECT id, user, state, tasks, parent FROM jobs WHERE id IN {_LISTED}", (json.dumps(ids),))
         return {row[0]: JobSummary(*row) for row in rows}
 
@@ -111,7 +111,7 @@ class Queries:
         return NotFoundError(f"there is no job {job_id}")
 
     def attempts(self, job_id: int) -> list[AttemptRow]:
-        """Those that have begun."""
+        """The job's attempts that have begun."""
         rows = self._read(f"{_ATTEMPTS} WHERE job = ? AND started IS NOT NULL ORDER BY number", (job_id,))
         return [AttemptRow(*row) for row in rows]
 
@@ -121,7 +121,7 @@ class Queries:
         return ended
 
     def open_attempts(self) -> list[AttemptRow]:
-        """In the order in which they were launched."""
+        """The attempts that have not ended, in the order in which they were launched."""
         return [AttemptRow(*row) for row in self._read(f"{_ATTEMPTS} WHERE ended IS NULL ORDER BY turn")]
 
     def unfinished(self) -> Iterator[JobRow]:
@@ -130,12 +130,12 @@ class Queries:
         return (JobRow(*row) for row in rows)
 
     def ended_tasks(self, array: JobRow) -> dict[int, int]:
-        """Their states, by id."""
+        """The states of the array's ended tasks, by id."""
         span = (array.id + 1, array.id + array.tasks)
         return dict(self._read("SELECT id, state FROM jobs WHERE id BETWEEN ? AND ? AND +state > 2", span))
 
     def distinct_tasks(self, array: JobRow) -> list[JobRow]:
-        """Unfinished tasks that the array no longer stands for: they have been started, or changed one by one."""
+        """The unfinished tasks that differ from their array, because they have been started or changed one by one."""
         return self._jobs(
             "j.id BETWEEN ? AND ? AND j.ended IS NULL AND (j.attempts > 0 OR j.held"
             " OR j.priority != p.priority OR j.id IN (SELECT job FROM attempts WHERE ended IS NULL)) ORDER BY j.id",
@@ -144,7 +144,7 @@ class Queries:
         )
 
     def held_tasks(self, array: JobSummary) -> list[int]:
-        """Those that were held one by one."""
+        """The array's tasks that were held one by one."""
         span = (array.id + 1, array.id + array.tasks)
         return [task for (task,) in self._read("SELECT id FROM jobs WHERE id BETWEEN ? AND ? AND held", span)]
 
@@ -163,7 +163,7 @@ class Queries:
         return dict(self._read("SELECT state, jobs FROM state_counts"))
 
     def page(self, wanted: pb.ListRequest, size: int) -> tuple[list[JobRow], int]:
-        """The next matching jobs, and the cursor after them: 0 at the end."""
+        """The next matching jobs, and the cursor after them, which is 0 at the end."""
         indexed, values = _indexed_filters(wanted)
         matches = (
             "(?1 = '' OR user = ?1) AND (length(?2) = 0 OR name = ?2) AND (?3 = '' OR EXISTS (SELECT 1 FROM attempts,"
@@ -171,7 +171,7 @@ class Queries:
             " AND json_extract(share.value, '$.node') = ?3))"
         )
         order = "DESC" if wanted.newest_first else "ASC"
-        by_state = "+state" if wanted.tag or wanted.tag_prefix else "state"  # a tag's index is the narrower
+        by_state = "+state" if wanted.tag or wanted.tag_prefix else "state"  # The index of tags selects fewer rows.
         scans = [
             self._store.scan(
                 f"SELECT id, {matches} FROM jobs WHERE tasks = 0 {indexed} {state} ORDER BY id {order}",
@@ -209,7 +209,7 @@ class Queries:
 
     def _jobs(self, condition: str, *values: object) -> list[JobRow]:
         rows = [JobRow(*row) for row in self._read(f"{_JOBS} WHERE {condition}", values)]
-        # Read apart, so that many tasks share one copy of a long command.
+        # An array's spec is read separately, so that many tasks share one copy of a long command.
         arrays = {row.parent for row in rows if row.parent}
         specs = {array: self._read("SELECT spec FROM jobs WHERE id = ?", (array,))[0][0] for array in arrays}
         return [row._replace(spec=specs[row.parent]) if row.parent else row for row in rows]

@@ -89,7 +89,7 @@ class Store(Database):
         self.write("UPDATE nodes SET away = ? WHERE name = ? AND away IS NULL", (now, name))
 
     def forget_nodes(self, away_before: float) -> None:
-        """Those that hold no attempt, are not drained, and have been away since before that time."""
+        """Forget the nodes that hold no attempt, are not drained, and have been away since before that time."""
         self.write(
             "DELETE FROM nodes WHERE away < ? AND closed = '' AND name NOT IN (SELECT json_extract(share.value,"
             " '$.node') FROM attempts, json_each(allocation) AS share WHERE ended IS NULL)",
@@ -114,7 +114,7 @@ class Store(Database):
         )
 
     def usage(self, since: float) -> list[tuple[str, str, int, float, float]]:
-        """User, model, attempts, device-seconds and fee."""
+        """Rows of user, model, attempts, device-seconds and fee."""
         return self.read(
             "SELECT user, model, sum(attempts), sum(device_seconds), sum(fee) FROM usage WHERE day >= ?"
             " GROUP BY user, model",
@@ -123,7 +123,7 @@ class Store(Database):
 
 
 def id_ceiling(store: Path) -> int:
-    """Above every id that was ever given by the store at this path."""
+    """A number above every id that the store at this path has ever given."""
     note = store.with_suffix(".ids")
     try:
         return int(note.read_bytes())

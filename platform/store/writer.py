@@ -143,7 +143,7 @@ class JobWriter:
         )
 
     def drop_waiting_tasks(self, array: int, time: float, reason: str) -> None:
-        """The array starts nothing more. Tasks at a worker end when that says so."""
+        """Cancel the array's waiting tasks. A task that a worker has ends only when the worker reports that."""
         self._write(
             f"UPDATE jobs SET state = 5, ended = ?2, reason = ?3, held = 0 WHERE {_SCOPE} AND id > ?1 AND +state = 1"
             " AND id NOT IN (SELECT job FROM attempts WHERE ended IS NULL)",
@@ -151,7 +151,7 @@ class JobWriter:
         )
 
     def cancelling(self, job: int, reason: str) -> None:
-        """The reason stands, whatever is said when the job ends."""
+        """Store why the job is cancelled. This reason is kept when the job ends."""
         self._write(f"UPDATE jobs SET reason = ?2 WHERE {_SCOPE} AND ended IS NULL", (job, storable(reason)))
 
     def set_held(self, job: int, held: bool, time: float) -> None:
