@@ -75,7 +75,8 @@ class Recorder:
                 case events.Ended(job):
                     self._end(command, really_ended.get(job, command.time))
                 case events.Requeued(job, failures, not_before, history):
-                    self._writer.requeued(job, failures, not_before, history and msgspec.json.encode(history).decode())
+                    encoded = None if history is None else msgspec.json.encode(history).decode()
+                    self._writer.requeued(job, failures, not_before, encoded)
                 case events.Stop(job, attempt, _, outcome, reason):
                     self._writer.stopping(job, attempt, outcome, reason)
                     self._stops.append((job, attempt, outcome))

@@ -86,8 +86,8 @@ class Scheduler:
                 self._recorder.arrays[event.job.id] = event.job.tasks
             if event.underway:
                 shares = event.underway.shares
-                stored = Run(event.job.holding(shares[0]), event.attempts, event.underway.started, (), shares)
-                runs[event.job.id] = self.core.running.get(event.job.id, stored)
+                run = Run(event.job.holding(shares[0]), event.attempts, event.underway.started, (), shares)
+                runs[event.job.id] = self.core.running.get(event.job.id, run)
         for job, attempt in open_attempts.items():
             self._recorder.adopt(runs[job], attempt)
         self._recorder.act()

@@ -14,7 +14,7 @@ from msgspec import structs
 
 from duetto.platform.core.jobs import Outcome, Request, Share
 from duetto.platform.devices.discovery import Inventory
-from duetto.platform.devices.gpus import Gpu
+from duetto.platform.devices.gpus import Card, Gpu
 from duetto.platform.devices.sysfs import find_processors
 from duetto.platform.errors import DuettoError
 from duetto.platform.launch.executor import Executor
@@ -361,13 +361,13 @@ def test_a_gangs_members_on_one_machine_run_together(machine):
 
 
 def test_an_emulated_node_never_gets_the_machines_real_gpus(machine):
-    found = Inventory(find_processors(), (Gpu("0", "GPU-real", "v100"),), gpus_installed=1)
+    found = Inventory(find_processors(), (Gpu(Card(0, "GPU-real", "v100"), "GPU-real", "v100"),), gpus_installed=1)
     machine.executor.configure(found, [Node("n"), Node("ghost", emulated=True)], NodeSettings(), {})
     real, emulated = (
         machine.run("echo $CUDA_VISIBLE_DEVICES", request=Request(milligpus=1000), share=Share(node, "v100", (0,)))[1]
         for node in ("n", "ghost")
     )
-    assert real.strip() in (b"0", b"GPU-real")
+    assert real == b"GPU-real\n"
     assert emulated.strip() not in (b"0", b"GPU-real")
 
 

@@ -13,13 +13,18 @@ import pytest
 
 from duetto.actors import ray_start
 from duetto.actors.ray_node import NAME_LABEL
+from duetto.actors.worker import worker
 from duetto.actors.worker.manager import NodeUnreachable, WorkerManager
 from duetto.actors.worker.roles import assign_roles, live_hosts
 from duetto.platform.core.jobs import Outcome, Request, Share
+from duetto.platform.devices.discovery import Inventory
+from duetto.platform.devices.gpus import Card, Gpu
+from duetto.platform.devices.sysfs import find_processors
 from duetto.platform.launch.messages import Launch, NodeSettings, StopRequest
 from duetto.platform.topology import DeviceGroup, Node, Topology
 
 TOPOLOGY = Topology((Node("a"), Node("b"), Node("ghost", devices=(DeviceGroup("fpga", "u280", 99),))))
+GPU = Gpu(Card(0, "GPU-real", "v100"), "GPU-real", "v100")
 UNTIL_TOLD = "echo $$ >>runs; while [ ! -e go ]; do sleep 0.02; done; exit 7"
 
 
@@ -159,14 +164,14 @@ async def test_a_job_outlives_its_worker_and_its_scheduler(scheduler, second):
 
 
 @on_a_loop
-async def test_an_attempt_on_an_absent_node_is_lost_then_fenced(scheduler, second):
+async def test_an_attempt_on_an_absent_node_is_lost_then_stopped(scheduler, second):
     await scheduler.start(lost_after=0.1)
     scheduler.launch(1, UNTIL_TOLD, "b")
     (pid,) = await scheduler.runs()
-    worker, raylet = worker_of(second), second.pids()["raylet"]
+    actor, raylet = worker_of(second), second.pids()["raylet"]
     os.kill(raylet, signal.SIGSTOP)  # so that no new worker can be made
     try:
-        worker.kill()
+        actor.kill()
         assert (await scheduler.result(1)).outcome is Outcome.LOST
         with pytest.raises(NodeUnreachable, match="node b"):
             await scheduler.log("b", 1)
@@ -203,3 +208,15 @@ def test_declared_nodes_are_matched_by_host_name_or_label():
 def test_without_a_topology_every_node_with_cpus_is_used_under_a_name_of_its_own():
     nodes = [ray_node("own", "box"), ray_node("abcdef12", "box"), ray_node("2", "idle-head", cpus=0)]
     assert roles_by_name(nodes, None) == {"box": ([], True), "box-abcdef": ([], True)}
+
+
+@pytest.mark.parametrize(("reserved", "offered"), [([], 0), (["0"], 1)])
+def test_on_a_shared_cluster_only_the_gpus_reserved_from_ray_are_offered(tmp_path, monkeypatch, reserved, offered):
+    """Half of one GPU rounds down to none, and Ray hides no GPU from an actor that has none."""
+    monkeypatch.setattr(worker, "take_inventory", lambda: Inventory(find_processors(), (GPU,), gpus_installed=1))
+    monkeypatch.setattr(worker.ray, "get_gpu_ids", lambda: reserved)
+    monkeypatch.setattr(worker.ray_start, "job_environment", dict)
+    actor = worker.Worker(tmp_path, "spool")
+    _, (node,) = asyncio.run(actor.open(worker.Role("a", discover=True), NodeSettings(ray_share=0.5), {}))
+    actor._spool.close()
+    assert sum(group.count for group in node.devices if group.kind == "gpu") == offered
