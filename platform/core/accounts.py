@@ -9,6 +9,8 @@ from duetto.platform.core.rules import EACH_USER, Amounts, FairShare, Quota
 from duetto.platform.units import MILLI, format_size
 
 RESOURCES = ("CPUs", "memory", "GPUs", "FPGAs")  # in the order of `Request.totals`
+_RECENT_JOBS = 200
+_TIMES_THE_OTHERS = 4
 
 
 def format_amount(resource: str, amount: float) -> str:
@@ -82,13 +84,19 @@ class Usage:
         self.settings = settings
         self._lifetime = settings.half_life / math.log(2)
         self._users: dict[str, _Use] = {}
+        self._everybody = _Use(at=-math.inf)
+        self._typical_job = 0.0  # the mean usage of recent jobs
+        self._jobs_seen = 0
         self._rates: dict[int, float] = {}  # by job, since the cluster may change size while it runs
 
     def _at(self, user: str, now: float) -> _Use:
         use = self._users.get(user)
         if use is None:
             use = self._users[user] = _Use(at=now)
-        elif now > use.at:
+        return self._advance(use, now)
+
+    def _advance(self, use: _Use, now: float) -> _Use:
+        if now > use.at:
             faded = -math.expm1((use.at - now) / self._lifetime)
             use.seconds += (use.rate * self._lifetime - use.seconds) * faded
             use.at = now
@@ -96,20 +104,36 @@ class Usage:
 
     def started(self, job: Job, cluster_size: Iterable[int], now: float) -> None:
         parts = (amount / size for amount, size in zip(job.request.totals, cluster_size, strict=True) if size)
-        use = self._at(job.user, now)
-        self._rates[job.id] = max(parts, default=0.0)
-        use.rate += self._rates[job.id]
-        use.runs += 1
+        rate = self._rates[job.id] = max(parts, default=0.0)
+        for use in (self._at(job.user, now), self._advance(self._everybody, now)):
+            use.rate += rate
+            use.runs += 1
 
-    def ended(self, job: Job, now: float) -> None:
-        use = self._at(job.user, now)
-        use.runs -= 1
-        use.rate = (use.rate - self._rates.pop(job.id)) * bool(use.runs)
+    def ended(self, job: Job, started: float, now: float) -> None:
+        rate = self._rates.pop(job.id)
+        for use in (self._at(job.user, now), self._advance(self._everybody, now)):
+            use.runs -= 1
+            use.rate = (use.rate - rate) * bool(use.runs)
+        self._jobs_seen += self._jobs_seen < _RECENT_JOBS
+        self._typical_job += (rate * (now - started) - self._typical_job) / self._jobs_seen
 
     def standing(self, user: str, now: float, horizon: float) -> float:
         """Lower goes first. Running jobs count `horizon` seconds ahead, so that one round is shared out too."""
         use = self._at(user, now)
         return (use.seconds + use.rate * min(horizon, self._lifetime)) / self.settings.weights.get(user, 1.0)
+
+    def runs(self, user: str) -> int:
+        return self._users[user].runs if user in self._users else 0
+
+    def margin(self, standings: Iterable[tuple[float, str]], now: float) -> float:
+        """How far apart these users' standings may be before that counts.
+
+        A few jobs more or less are chance, and ordering users by them would only spoil the policy's order. But the
+        margin shrinks with what all other users have had, so users who have the cluster to themselves get none.
+        """
+        users = self._users
+        others = self._advance(self._everybody, now).seconds - sum(users[user].seconds for _, user in standings)
+        return max(min(self.settings.margin * self._typical_job, _TIMES_THE_OTHERS * others), 0.0)
 
     def dump(self, now: float) -> dict[str, list[float]]:
         return {user: [self._at(user, now).seconds, now] for user in self._users}
@@ -118,3 +142,5 @@ class Usage:
         for user, (seconds, at) in usage.items():
             use = self._at(user, at)
             use.seconds = seconds * math.exp((at - use.at) / self._lifetime)
+            everybody = self._advance(self._everybody, at)
+            everybody.seconds += seconds * math.exp((at - everybody.at) / self._lifetime)

@@ -1,4 +1,4 @@
-"""Which job has waited too long."""
+"""Which jobs have waited too long."""
 
 import math
 from collections.abc import Iterator
@@ -8,77 +8,111 @@ from sortedcontainers import SortedList
 from duetto.platform.core.jobs import Job
 from duetto.platform.core.rules import Ageing
 from duetto.platform.core.state import Entry, State
+from duetto.platform.core.waiting_work import WaitingWork, WorkAhead
 
-Line = SortedList[tuple[float, int]]
+_LineKey = tuple[int, str, bool]  # priority, kind of device, and whether the times are those at which jobs are due
 
 
-class Ages:
-    """Ready jobs by priority, in the order in which they fall overdue."""
+class OverdueJobs:
+    """Ready jobs in the order in which they fall overdue.
+
+    A job that tells its run time is given the time at which it is due when it becomes ready. The others are kept in
+    order of arrival, because the wait that they are allowed follows the run times seen lately.
+    """
 
     def __init__(self, state: State, settings: Ageing) -> None:
         self._state = state
         self.settings = settings
-        # Two lines for each priority: by the time they are due, for jobs that tell their run time, and by the time
-        # they became ready, for the rest, whose patience changes with the run times seen lately.
-        self._lines: dict[int, tuple[Line, Line]] = {}
-        self._put_off: dict[int, float] = {}
-        self._overtaken = (math.inf, -math.inf)  # the priority and time of the latest start ahead of a higher one
-        self.next_due = math.inf  # no job falls overdue before this
+        self.work = WaitingWork(state)
+        self._lines: dict[_LineKey, SortedList[tuple[float, int]]] = {}
+        self._places: dict[int, tuple[_LineKey, float, WorkAhead | None]] = {}  # no work ahead: it has been put off
+        self._overtaken: dict[str, tuple[int, float]] = {}  # by kind: the latest start ahead of a higher priority
+        self._keyed_typical = 0.0  # the typical run time from which `next_due` was worked out
+        self._next_due = math.inf
 
-    def _patience(self, work: float) -> float:
-        return min(max(self.settings.stretch * work, self.settings.least), self.settings.most)
+    @property
+    def next_due(self) -> float:
+        """No job falls overdue much before this."""
+        return self._next_due if 2 * self._state.typical_runtime > self._keyed_typical else self._state.now
 
-    def _place(self, entry: Entry) -> tuple[Line, tuple[float, int]]:
-        job = entry.job
-        lines = self._lines.get(job.priority)
-        if lines is None:
-            lines = self._lines[job.priority] = (SortedList(), SortedList())
-        time = self._put_off.get(job.id) or entry.ready_at + (self._patience(job.told) if job.told else 0.0)
-        return lines[not job.told], (time, job.id)
+    def review_at(self, time: float) -> None:
+        self._next_due = min(self._next_due, time)
+
+    def _allowed_wait(self, job: Job, ahead: WorkAhead) -> float:
+        settings, typical, wait = self.settings, self._state.typical_runtime, math.inf
+        if settings.backlog is not None:
+            wait = settings.backlog * ahead.in_seconds(typical)
+        if settings.stretch is not None:
+            wait = min(wait, settings.stretch * (job.told or typical))
+        if settings.most is not None:
+            wait = min(wait, settings.most)
+        return max(wait, settings.least)
 
     def add(self, entry: Entry) -> None:
-        line, key = self._place(entry)
-        line.add(key)
-        extra = 0.0 if entry.job.told else self._patience(self._state.typical_runtime)
-        self.next_due = min(self.next_due, key[0] + extra)
+        job = entry.job
+        self.work.add(entry)
+        ahead = self.work.ahead_of(job)
+        due = entry.ready_at + self._allowed_wait(job, ahead)
+        self._insert(job, bool(job.told), due if job.told else entry.ready_at, ahead)
+        if due < self._next_due:
+            self._next_due = due
+        if self._state.typical_runtime > self._keyed_typical:
+            self._keyed_typical = self._state.typical_runtime
+
+    def _insert(self, job: Job, is_due_time: bool, time: float, ahead: WorkAhead | None) -> None:
+        key = (job.priority, job.request.kind, is_due_time)
+        line = self._lines.get(key)
+        if line is None:
+            line = self._lines[key] = SortedList()
+        line.add((time, job.id))
+        self._places[job.id] = (key, time, ahead)
+
+    def _take_out(self, job: int) -> None:
+        key, time, _ = self._places.pop(job)
+        line = self._lines[key]
+        line.remove((time, job))
+        if not line and len(self._lines) > 6:  # the few lines of a simple queue are worth keeping
+            del self._lines[key]
 
     def remove(self, entry: Entry) -> None:
-        line, key = self._place(entry)
-        line.remove(key)
-        self._put_off.pop(entry.job.id, None)
-        if not line and len(self._lines) > 1 and not any(self._lines[entry.job.priority]):
-            del self._lines[entry.job.priority]
+        self.work.remove(entry.job.id)
+        self._take_out(entry.job.id)
 
     def put_off(self, entry: Entry) -> None:
         """Move a job for which nothing can be reserved behind the others, for twice as long each time."""
-        self.remove(entry)
-        self._put_off[entry.job.id] = self._state.now + max(self._state.now - entry.ready_at, 1.0)
-        self.add(entry)
+        due = self._state.now + max(self._state.now - entry.ready_at, 1.0)
+        self._take_out(entry.job.id)
+        self._insert(entry.job, True, due, None)
+        self.review_at(due)
 
     def note_start(self, job: Job) -> None:
         if (top := self._state.ready.below(math.inf)) is not None and top > job.priority:
-            self._overtaken = (job.priority, self._state.now)
-            self.next_due = min(self.next_due, self._state.now + self.settings.least)
+            self._overtaken[job.request.kind] = (job.priority, self._state.now)
+            self.review_at(self._state.now + self.settings.least)
 
-    def is_ancient(self, entry: Entry) -> bool:
-        return self._state.now - entry.ready_at >= self.settings.most
+    def urgency(self, entry: Entry) -> float:
+        """The highest priority that must give way to an overdue job."""
+        settings = self.settings
+        wait = min(settings.ignore_priority_after, math.inf if settings.most is None else settings.most)
+        return math.inf if self._state.now - entry.ready_at >= wait else entry.job.priority
 
     def _heads(self) -> Iterator[tuple[float, Entry]]:
-        passer, passed_at = self._overtaken
-        extras = (0.0, self._patience(self._state.typical_runtime))
-        for priority, lines in self._lines.items():
-            for line, extra in zip(lines, extras, strict=True):
-                if line:
-                    time, job = line[0]
-                    entry, due = self._state.entries[job], time + extra
-                    if priority > passer and entry.ready_at <= passed_at and job not in self._put_off:
-                        due = min(due, entry.ready_at + self.settings.least)  # a lower priority went first
-                    yield due, entry
+        for (priority, kind, is_due_time), line in self._lines.items():
+            if line:
+                due, job = line[0]
+                entry, ahead = self._state.entries[job], self._places[job][2]
+                if ahead is not None:
+                    if not is_due_time:
+                        due += self._allowed_wait(entry.job, ahead)
+                    passer, passed_at = self._overtaken.get(kind, (priority, 0.0))
+                    if priority > passer and entry.ready_at <= passed_at:
+                        due = min(due, entry.ready_at + self.settings.least)
+                yield due, entry
 
-    def most_overdue(self) -> Entry | None:
-        """The most urgent of the overdue jobs; `next_due` becomes the time at which that may change."""
-        heads = list(self._heads())
-        now = self._state.now
-        overdue = [(not self.is_ancient(e), -e.job.priority, due, e.job.id) for due, e in heads if due <= now]
-        self.next_due = min((due for due, _ in heads if due > now), default=math.inf)
-        return self._state.entries[min(overdue)[3]] if overdue else None
+    def most_overdue(self) -> dict[str, Entry]:
+        """The most urgent overdue job for each kind of device. `next_due` becomes the time at which that may change."""
+        heads, now = list(self._heads()), self._state.now
+        self._next_due = min((due for due, _ in heads if due > now), default=math.inf)
+        self._keyed_typical = self._state.typical_runtime
+        overdue = [(self.urgency(e), e.job.priority, -due, -e.job.id, e) for due, e in heads if due <= now]
+        return {entry.job.request.kind: entry for *_, entry in sorted(overdue)}

@@ -163,7 +163,7 @@ class Attempts:
         if state.quotas:
             state.quotas.charge(job, -1)
         if state.usage:
-            state.usage.ended(job, state.now)
+            state.usage.ended(job, run.started, state.now)
         if job.preemptible and state.rules.preemption:
             del state.preemptible[job.priority][job.id]
             if not state.preemptible[job.priority]:
@@ -251,6 +251,8 @@ class Attempts:
                 run = structs.replace(run, started=state.now - seconds)
             if outcome is Outcome.SUCCEEDED:
                 state.note_runtime(state.now - run.started + run.used)
+                if self._ledger.ages:
+                    self._ledger.ages.work.note_success(run.job, state.now - run.started + run.used)
             elif run.job.resumable or entry.history:
                 history = entry.history = entry.history or JobHistory()
                 progress.close_run(history, attempt.reports, run, state.pace(run), state.now, outcome, attempt.killed)

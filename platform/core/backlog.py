@@ -137,6 +137,7 @@ class ReadyJobs:
         self._priorities: SortedList[int] = SortedList()  # of the levels, and `_emptied`
         self._emptied: int | None = None
         self.count = 0
+        self.queues_opened = 0  # counts the times that a user has begun to wait at a priority
 
     def user_key(self, job: Job) -> str:
         return job.user if self.by_user else ""
@@ -153,6 +154,7 @@ class ReadyJobs:
         queue = level.get(user)
         if queue is None:
             queue = level[user] = JobQueue()
+            self.queues_opened += 1
         queue.add((rank, job.id, job))
         self.count += 1
 

@@ -8,7 +8,7 @@ from heapq import heappop, heappush
 from msgspec import structs
 from sortedcontainers import SortedDict
 
-from duetto.platform.core.ageing import Ages
+from duetto.platform.core.ageing import OverdueJobs
 from duetto.platform.core.arrays import Array
 from duetto.platform.core.claims import Claims
 from duetto.platform.core.events import Ended
@@ -35,7 +35,7 @@ class Ledger:
         self._claims = claims
         self.policy = policy
         self._view = view
-        self.ages = Ages(state, state.rules.ageing) if state.rules.ageing else None
+        self.ages = OverdueJobs(state, state.rules.ageing) if state.rules.ageing else None
         self.arrays: SortedDict[int, Array] = SortedDict()
         self.hungry: dict[int, None] = {}  # arrays that may have tasks to let in, or may be over
         self._dependents: dict[int, dict[int, list[Dependency]]] = {}  # by the job awaited, then the job that waits

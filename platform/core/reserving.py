@@ -2,93 +2,125 @@
 
 import math
 
-from duetto.platform.core.ageing import Ages
+from duetto.platform.core.accounts import Usage
+from duetto.platform.core.ageing import OverdueJobs
 from duetto.platform.core.attempts import Attempts
 from duetto.platform.core.claims import Claim, Claims
+from duetto.platform.core.newcomers import kept_out
 from duetto.platform.core.state import Entry, Stage, State
 from duetto.platform.core.vacancy import find_opening
 from duetto.platform.core.view import CoreView
 
 _MOST_TRIES = 16  # in one round, to find an overdue job for which room can be kept
+_SEARCHES_PER_RUN = 8  # for newcomers' jobs, in one typical run time
 
 
 class Reserver:
-    def __init__(self, state: State, ages: Ages | None, claims: Claims, attempts: Attempts, view: CoreView) -> None:
+    """There is one reservation at a time for each kind of device."""
+
+    def __init__(
+        self, state: State, overdue: OverdueJobs | None, claims: Claims, attempts: Attempts, view: CoreView
+    ) -> None:
         self._state = state
-        self._ages = ages
+        self._overdue = overdue
         self._claims = claims
         self._attempts = attempts
         self._view = view
-        self._claim: Claim | None = None  # there is one such claim at a time
-        self._next_review = -math.inf
-        self._rest_until = -math.inf
+        self._held: dict[str, Claim] = {}  # by kind, as is the next
+        self._paused_until: dict[str, float] = {}
+        self._next_review = math.inf  # of the overdue jobs that found the reservation taken
+        self._next_search = -math.inf  # for newcomers' jobs, unless another user begins to wait before
+        self._queues_opened = 0
         self._layout_version = -1
 
-    @property
-    def _held(self) -> Claim | None:
-        claim = self._claim
-        return claim if claim and self._claims.by_job.get(claim.job.id) is claim else None
-
     def wake_at(self) -> float:
-        if self._ages is None:
+        if self._overdue is None:
             return math.inf
-        self._rest_if_done(self._ages)
+        if self._held:
+            self._pause_after_starts(self._overdue)
         if not self._state.ready.count:
             return math.inf
-        if claim := self._held:
-            return claim.start
-        return max(self._ages.next_due, self._rest_until)
+        now = self._state.now
+        times = (self._overdue.next_due, *[claim.start for claim in self._held.values()])
+        return min((time for time in times if time > now), default=math.inf)
 
-    def _rest_if_done(self, ages: Ages) -> None:
-        """Resting between claims leaves a long backlog, in which every job is overdue, in the policy's hands."""
-        if self._claim and not self._held:
-            self._claim = None
-            self._rest_until = ages.next_due = self._state.now + max(ages.settings.least, 1e-3)
+    def _pause_after_starts(self, overdue: OverdueJobs) -> None:
+        """The pause between two reservations leaves a backlog of overdue jobs mostly in the policy's hands."""
+        for kind, claim in list(self._held.items()):
+            if self._claims.by_job.get(claim.job.id) is not claim:
+                del self._held[kind]
+                self._paused_until[kind] = self._state.now + max(overdue.settings.least, 1e-3)
+                overdue.review_at(self._paused_until[kind])
+                self._next_search = -math.inf
 
     def review(self) -> None:
-        """Drop the claims that can no longer be met, and make or renew the one for an overdue job."""
-        state = self._state
+        """Drop the claims that can no longer be met, and make or renew the reservations."""
+        state, overdue = self._state, self._overdue
         for claim in list(self._claims.by_job.values()):
             affordable = claim.job.id in state.running or state.affords(claim.job, False)
             if not affordable or not all(pool.machine.open for pool in claim.pools):
                 self._claims.drop(claim.job.id)
-        if self._ages is None:
+        if overdue is None:
             return
-        self._rest_if_done(self._ages)
-        if (held := self._held) and (held.start <= state.now or self._layout_version != state.cluster.layout_version):
-            self._reserve(state.entries[held.job.id], postponed=held.postponed or held.start <= state.now)
-        if state.now >= self._rest_until and state.now >= min(self._ages.next_due, self._next_review):
-            self._choose(self._ages)
-
-    def _choose(self, ages: Ages) -> None:
-        self._next_review = self._state.now + ages.settings.least
-        for _ in range(_MOST_TRIES):
-            entry, held = ages.most_overdue(), self._held
-            if entry is None or (held and held.urgency >= self._urgency(entry)):
-                return
-            preempting = self._claims.is_preempting(entry.job.id)
-            if not preempting and self._state.affords(entry.job, False) and self._reserve(entry, postponed=False):
-                return
-            ages.put_off(entry)
-        ages.next_due = self._state.now + 1.0
-
-    def _urgency(self, entry: Entry) -> float:
-        return math.inf if self._ages and self._ages.is_ancient(entry) else entry.job.priority
-
-    def _reserve(self, entry: Entry, postponed: bool) -> bool:
-        state, job = self._state, entry.job
+        if self._held:
+            self._pause_after_starts(overdue)
+            for held in list(self._held.values()):
+                missed = held.start <= state.now
+                if missed or self._layout_version != state.cluster.layout_version:
+                    self._reserve(overdue, state.entries[held.job.id], postponed=held.postponed or missed)
         self._layout_version = state.cluster.layout_version
+        if state.usage and (state.now >= self._next_search or state.ready.queues_opened != self._queues_opened):
+            self._reserve_for_newcomers(overdue, state.usage)
+        if state.now >= overdue.next_due or state.now >= self._next_review:
+            self._reserve_for_overdue(overdue)
+
+    def _reserve_for_newcomers(self, overdue: OverdueJobs, usage: Usage) -> None:
+        state = self._state
+        self._next_search = state.now + state.typical_runtime / _SEARCHES_PER_RUN
+        self._queues_opened = state.ready.queues_opened
+        for entry in kept_out(state, usage):
+            if self._is_free_for(overdue, entry) and self._is_eligible(entry) and not self._view.place(entry.job):
+                self._reserve(overdue, entry, postponed=False)
+
+    def _reserve_for_overdue(self, overdue: OverdueJobs) -> None:
+        now, self._next_review = self._state.now, math.inf
+        for _ in range(_MOST_TRIES):
+            settled = True
+            for kind, entry in overdue.most_overdue().items():
+                if now < self._paused_until.get(kind, now):
+                    overdue.review_at(self._paused_until[kind])
+                elif self._is_free_for(overdue, entry) and not (
+                    self._is_eligible(entry) and self._reserve(overdue, entry, postponed=False)
+                ):
+                    overdue.put_off(entry)
+                    settled = False
+                self._next_review = now + overdue.settings.least  # by then it may have become more urgent
+            if settled:
+                return
+        overdue.review_at(now + 1.0)
+
+    def _is_free_for(self, overdue: OverdueJobs, entry: Entry) -> bool:
+        """Whether the reservation for the job's kind of device is unused, or held with less urgency."""
+        held = self._held.get(entry.job.request.kind)
+        return held is None or held.urgency < overdue.urgency(entry)
+
+    def _is_eligible(self, entry: Entry) -> bool:
+        return not self._claims.is_preempting(entry.job.id) and self._state.affords(entry.job, False)
+
+    def _reserve(self, overdue: OverdueJobs, entry: Entry, postponed: bool) -> bool:
+        state, job = self._state, entry.job
         work = state.expected_work(job)
         opening = find_opening(state.cluster, state.running, job, state.now, state.expected_end, work)
-        if (held := self._held) and (opening or held.job.id == job.id):
+        if (held := self._held.get(job.request.kind)) and (opening or held.job.id == job.id):
             self._claims.drop(held.job.id)
         if opening is None:
             return False
         pools = [state.cluster.pools[site] for site in opening.sites]
         runs = (state.running[each] for pool in pools for each in pool.machine.holdings)
         leaving = {run.job.id for run in runs if state.expected_end(run) <= opening.start}
-        self._claim = Claim(job, pools, opening.start, leaving, self._urgency(entry), postponed=postponed)
-        self._claims.add(self._claim)
+        claim = Claim(job, pools, opening.start, leaving, overdue.urgency(entry), postponed=postponed)
+        self._held[job.request.kind] = claim
+        self._claims.add(claim)
         return True
 
     def start_claimants(self, urgency: float) -> None:

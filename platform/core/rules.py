@@ -11,14 +11,16 @@ EACH_USER = "*"
 
 
 class Ageing(Document, frozen=True):
-    """A job is overdue after waiting `stretch` times its expected run time, kept between `least` and `most`."""
+    """A job is overdue after the shortest of the waits that `backlog`, `stretch` and `most` allow, or after `least`."""
 
     least: Seconds = Seconds(60)
-    stretch: NonNegative = 10.0
-    most: Seconds = Seconds(14 * 86400)  # a job that has waited this long also goes before higher priorities
+    stretch: NonNegative | None = None  # times its own expected run time
+    most: Seconds | None = None  # a job that has waited this long also goes before higher priorities
+    backlog: NonNegative | None = 4.0  # times the wait that order of arrival was expected to give it
+    ignore_priority_after: Seconds = Seconds(14 * 86400)  # an overdue job then goes before higher priorities
 
     def __post_init__(self) -> None:
-        if self.least > self.most:
+        if self.most is not None and self.least > self.most:
             raise ValueError("`least` is longer than `most`")
 
 
@@ -28,6 +30,7 @@ class FairShare(Document, frozen=True):
     half_life: Seconds = Seconds(7 * 86400)
     weights: dict[str, Positive] = field(default_factory=dict)  # by user; 1 if missing
     tolerance: Annotated[float, Meta(ge=1)] = 1.5  # users whose usage is within this factor rank as equals
+    margin: NonNegative = 100.0  # and those whose usage differs by no more than that of so many typical jobs
 
     def __post_init__(self) -> None:
         if self.half_life <= 0:

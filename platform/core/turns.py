@@ -30,6 +30,7 @@ class Turns:
         self._by_user = bool(state.usage or state.quotas)
         self._has_rules = bool(self._by_user or ledger.ages or state.rules.preemption)
         self._rivals: list[tuple[float, str]] = []  # the two least served users who have not had their turn
+        self._margin = 0.0
         self._idle_turns = 0
         self.cut_short = False  # a start has changed whose turn it is
 
@@ -118,11 +119,13 @@ class Turns:
         return sorted((state.usage.standing(user, state.now, state.typical_runtime), user) for user in users)
 
     def _ceiling(self, standing: float) -> float:
-        return standing * self._state.usage.settings.tolerance if self._state.usage else math.inf
+        return standing * self._state.usage.settings.tolerance + self._margin if self._state.usage else math.inf
 
     def _bands(self, level: dict[str, JobQueue], movable: Collection[str]) -> Iterator[list[JobQueue]]:
         """The queues of users who rank as equals, the least served first."""
         standings = self.standings(dict.fromkeys([*level, *movable]) if movable else level)
+        if self._state.usage and len(standings) > 1:
+            self._margin = self._state.usage.margin(standings, self._state.now)
         first = 0
         served = self._view.served_users = set[str]()
         while first < len(standings):
