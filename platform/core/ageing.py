@@ -79,8 +79,9 @@ class OverdueJobs:
         self._take_out(entry.job.id)
 
     def put_off(self, entry: Entry) -> None:
-        """Move a job for which nothing can be reserved behind the others, for twice as long each time."""
-        due = self._state.now + max(self._state.now - entry.ready_at, 1.0)
+        """Move a job for which nothing can be reserved behind the others, for longer the longer it has waited."""
+        step = 2.0 ** math.ceil(math.log2(max(self._state.now - entry.ready_at, 1.0)))
+        due = (self._state.now // step + 1) * step  # a round time, so that one wake-up serves many such jobs
         self._take_out(entry.job.id)
         self._insert(entry.job, True, due, None)
         self.review_at(due)

@@ -27,6 +27,7 @@ from duetto.platform.core.state import Attempt, Entry, Stage, State
 LONGEST_BACKOFF = 86400.0
 
 _RUN_AGAIN = (Outcome.PREEMPTED, Outcome.STOPPED)  # and use no retry
+_OWN_FAILURES = (Outcome.FAILED, Outcome.OUT_OF_MEMORY)
 _FINAL_STATE = {
     Outcome.SUCCEEDED: JobState.SUCCEEDED,
     Outcome.CANCELLED: JobState.CANCELLED,
@@ -224,6 +225,8 @@ class Attempts:
             if event.outcome is not Outcome.SUCCEEDED:
                 self.stop(entry, event.outcome)
         else:
+            if event.node is None and attempt.stopping is Outcome.STOPPED and event.outcome in _OWN_FAILURES:
+                attempt.stopping = None  # the executor has found that the signal did not cause this
             self._end(entry, attempt, event.seconds)
 
     def _end(self, entry: Entry, attempt: Attempt, seconds: float | None) -> None:

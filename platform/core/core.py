@@ -181,6 +181,11 @@ class Core:
             self._turns.note_start(entry.job)
         return None
 
+    @property
+    def turn_is_over(self) -> bool:
+        """Whether a start has changed whose turn it is, so that a caller of `ranks` should go on to the next view."""
+        return self._turns.cut_short
+
     def commands(self) -> list[Command]:
         """Those given since the last call."""
         commands, self._state.commands = self._state.commands, []
@@ -253,7 +258,7 @@ class Core:
         if self._attempts.loses_its_work(entry):
             cause = "did not exit within its grace period" if history.killed else "began again from much further back"
             not_stoppable = f"it is no longer stopped, because it {cause} and lost its work {history.losses} times"
-        return JobProgress(history.done, end, history.stops, not_stoppable)
+        return JobProgress(history.done, end, history.stops, not_stoppable, history.restart)
 
     def learnt_speeds(self) -> list[LearntSpeed]:
         return self._state.speeds.table()

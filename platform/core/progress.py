@@ -56,6 +56,7 @@ class JobProgress(Struct, frozen=True):
     expected_end: float | None  # None unless it runs, and has an estimate, a limit or reports to go by
     stops: int
     not_stoppable: str  # why a resumable job is no longer stopped; empty if it still may be
+    restart: float | None = None  # seconds that a resumption was seen to take
 
 
 class Pace(NamedTuple):

@@ -108,6 +108,10 @@ class Simulation:
         """Start a job of the present rank, or say why not."""
         return self.core.start(proposal)
 
+    @property
+    def turn_is_over(self) -> bool:
+        return self.core.turn_is_over
+
     def result(self) -> Result:
         """Of the jobs that have ended so far."""
         self._carry_out()

@@ -228,7 +228,8 @@ class Rig:
         assert all(self._devices(share.node, "gpu")[number].model == share.model for number in share.gpus)
 
     def _check_holdings(self):
-        holders = {each.lane or (number, each.attempts): each.run for number, each in self.records.items() if each.run}
+        underway = [(number, each) for number, each in self.records.items() if each.run]
+        holders = {(each.lane or (number, each.attempts), each.run.shares): each.run for number, each in underway}
         assert len(holders) == len(self.core.running)
         used, by_user = Counter(), defaultdict(Counter)
         for run in holders.values():
