@@ -17,12 +17,14 @@ from duetto.platform.devices import fpgas, gpus
 from duetto.platform.errors import DuettoError
 
 
-def test_the_demo_runs_every_kind_of_job_compares_policies_and_cleans_up(duetto, tmp_path_factory):
+def test_the_demo_moves_jobs_learns_their_speeds_compares_policies_and_cleans_up(
+    only_if_slow, duetto, tmp_path_factory
+):
     scratch = tmp_path_factory.mktemp("d")
     users_own = {"DUETTO_HOME": str(scratch / "untouched"), "DUETTO_ADDRESS": "not-the-demo's"}
     output = duetto("demo", env={"TMPDIR": str(scratch), **users_own}).stdout
-    assert output.count("succeeded") == 9
-    for shown in ("CUDA_VISIBLE_DEVICES=", "DUETTO_FPGAS=", "emulated", "planner", "dual", "Simulated"):
+    assert output.count("identical") == 7
+    for shown in ("stops at", "to move it", "±", "emulated", "planner", "dual", "Simulated"):
         assert shown in output
     assert list(scratch.iterdir()) == []
     chaos.eventually(lambda: not chaos.processes_with("DUETTO_HOME", scratch))
