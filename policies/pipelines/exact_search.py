@@ -62,7 +62,7 @@ class PlanSearch:
         self._groups = list(pool.groups.values())
         counts = pool.counts.values()
         if math.prod(count + 1 for count in counts) * sum(counts) ** 2 > MAX_STATES:
-            raise InputError(f"{pool} are too many to plan for exactly; offer fewer with --devices MODEL=N")
+            raise InputError(f"{pool} are too many to plan for exactly; use fewer with --devices MODEL=N")
         self._work = [
             np.cumsum([0.0] + [kernel.seconds.get(model, 0.0) for kernel in kernels]) for model in pool.groups
         ]
