@@ -9,7 +9,6 @@ from typing import Any
 
 from duetto.config import Config
 from duetto.platform.errors import InputError
-from duetto.platform.formats.packaged import packaged_files
 from duetto.platform.topology import Topology
 from duetto.policies.loading import build_policy
 from duetto.replay.groups import JobGroups
@@ -116,7 +115,7 @@ def compare(
     scenarios = [replace(each, name=name) for each, name in zip(scenarios, places, strict=False)] or scenarios
     scenarios = [scenario.made_resumable(restart) for scenario in scenarios for restart in restarts]
     if not chosen and any(entry.job.resumable for entry in scenarios[-1].jobs):
-        stopping = {name: name for name in STOPPING_POLICIES if name in packaged_files("policy")}
+        stopping = {name: name for name in STOPPING_POLICIES}
         factories, unused = _factories(inputs, named | stopping)
     if unused:
         raise InputError(f"none of the policies has the setting {unused[0]!r}")

@@ -95,6 +95,24 @@ def test_added_nodes_without_labels_take_jobs_of_every_partition(write):
     assert (now["mean_jct"], more["mean_jct"], more["topology"]) == (90, 60, "more")
 
 
+def test_what_a_log_would_gain_if_its_jobs_were_resumable(cli, folder, write):
+    write("id,submit,runtime,estimate,gpus\nlong,0,1000,1000,1\nshort,100,10,10,1\n", "trace.csv")
+    words = ("trace.csv", "-t", "one.yaml", "-p", "srpt", "--resumable", "20s")
+    results = json.loads(cli("compare", *words, "--json").out)["results"]
+    assert [(each["resumable"], each["mean_jct"], each["stops_per_job"]) for each in results] == [
+        (None, (1000 + 910) / 2, 0),
+        (20, (1030 + 10) / 2, 0.5),
+    ]
+    printed = cli("compare", *words, "--report", "r.html", "--replays", 1).out
+    assert (
+        "If every job were resumable at 20 s a restart, mean JCT under srpt goes from 15.9 min to 8.67 min" in printed
+    )
+    assert printed.count("stops per job") == 2, "in the second table and the summary, but not where nothing stops"
+    assert "stops per job" in (folder / "r.html").read_text()
+    cli("simulate", *words, "--schedule", "s.csv")
+    assert (folder / "s.csv").read_text().split()[1:] == ["long,n,0,100", "long,n,110,1030", "short,n,100,110"]
+
+
 def test_objects_give_what_their_names_do(folder):
     log = load_trace("trace.csv", where={"user": ["ann", "bo"]})
     named = simulate("trace.csv", "one.yaml", "sjf").as_dict()
