@@ -93,6 +93,6 @@ def _with_task_for_start(words: Sequence[str]) -> list[str]:
         return list(words)
     with hydra_errors():
         path = Path(str(OverridesParser.create().parse_override(f"start_from={start}").value()))
-    if not (os.path.isfile(path) and "job_in" in read_policy_file(path).weights):  # noqa: PTH113
+    if not (os.path.isfile(path) and "architecture" in read_policy_file(path).description.network):  # noqa: PTH113
         return list(words)
     return ["task=prices", *_AS_PRICES[task], *(word for word in words if not word.startswith("task="))]
