@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from gymnasium.spaces import Dict
 from pettingzoo import ParallelEnv
 
-from duetto.envs.single import Arrays, SchedulingEnv
+from duetto.envs.prices import Arrays, SchedulingEnv
 
 _OUTPUTS = {"ordering": ("ordering",), "placement": ("placement", "sites")}
 

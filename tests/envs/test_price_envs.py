@@ -1,6 +1,7 @@
 import gc
 import math
 import threading
+from pathlib import Path
 from statistics import fmean
 
 import gymnasium
@@ -13,8 +14,8 @@ from pettingzoo.utils import parallel_to_aec
 from duetto.envs import DualAgentsEnv, SchedulingEnv
 from duetto.platform.errors import InputError
 from duetto.platform.simulation.simulator import simulate
-from duetto.policies.dual.policy import DualPolicy
 from duetto.policies.priced.spaces import Observation
+from duetto.policies.priced.trained import TrainedPricesPolicy
 from tests.support.service import eventually
 
 SMALL = {"topology": "embedded", "overrides": ["workload.jobs=10"]}
@@ -31,8 +32,8 @@ def test_pettingzoos_checkers_pass():
     api_test(parallel_to_aec(DualAgentsEnv(**SMALL)), num_cycles=200)
 
 
-def test_the_shipped_agents_do_in_the_environment_what_they_do_in_the_simulator():
-    policy = DualPolicy()
+def test_the_released_agents_do_in_the_environment_what_they_do_in_the_simulator():
+    policy = TrainedPricesPolicy(Path(__file__).parents[1] / "priced/fixtures/released.safetensors")
     env = SchedulingEnv("cloud", overrides=["workload.jobs=80"])
     env.objective = policy.objective
     observation, rewards, ended = env.reset(seed=3)[0], [], False

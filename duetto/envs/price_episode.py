@@ -1,6 +1,6 @@
-"""A simulation that pauses whenever the dual agents would be asked.
+"""A simulation that pauses whenever the booking rule needs prices.
 
-The question comes from deep inside the core's round, so the simulation has a thread of its own, and takes turns with
+That happens in the middle of the core's decision, so the simulation has a thread of its own, and takes turns with
 its caller. Only one of the two ever runs, which keeps an episode deterministic.
 """
 
@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from statistics import fmean
 from typing import NamedTuple
 
+from duetto.envs.problems import NO_JOBS
 from duetto.platform.errors import InputError
 from duetto.platform.simulation.simulator import Simulation
 from duetto.platform.simulation.trace import TraceJob
@@ -21,41 +22,41 @@ from duetto.policies.priced.spaces import Actions, Observation
 from duetto.policies.priced.trained import AgentPricesPolicy
 
 
-class Turn(NamedTuple):
+class Pause(NamedTuple):
     observation: Observation | None  # None once every job has ended
     cost: float  # so far: jobs' time in the system, as mean JCT over mean run time; at the end, the objective's
     metrics: dict[str, float]  # at the end
 
 
-class Episode:
+class PriceEpisode:
     def __init__(self, topology: Topology, jobs: Sequence[TraceJob], objective: Objective) -> None:
-        self._stand_in = _StandIn()
-        self.close = weakref.finalize(self, self._stand_in.answers.put, None)
-        threading.Thread(target=self._stand_in.play, args=(topology, jobs, objective), daemon=True).start()
-        self.turn = self._next_turn()
+        self._agents = _WaitingAgents()
+        self.close = weakref.finalize(self, self._agents.answers.put, None)
+        threading.Thread(target=self._agents.play, args=(topology, jobs, objective), daemon=True).start()
+        self.pause = self._next_pause()
 
     def answer(self, actions: Actions) -> None:
-        self._stand_in.answers.put(actions)
-        self.turn = self._next_turn()
+        self._agents.answers.put(actions)
+        self.pause = self._next_pause()
 
-    def _next_turn(self) -> Turn:
-        turn = self._stand_in.turns.get()
-        if isinstance(turn, Exception):
-            self.turn = Turn(None, 0, {})
-            raise turn
-        return turn
+    def _next_pause(self) -> Pause:
+        pause = self._agents.pauses.get()
+        if isinstance(pause, Exception):
+            self.pause = Pause(None, 0, {})
+            raise pause
+        return pause
 
 
-class _StandIn:
-    """Takes the agents' place in the simulation's thread."""
+class _WaitingAgents:
+    """Agents that wait, in the simulation's thread, for the caller's actions."""
 
     def __init__(self) -> None:
-        self.turns: SimpleQueue[Turn | Exception] = SimpleQueue()
+        self.pauses: SimpleQueue[Pause | Exception] = SimpleQueue()
         self.answers: SimpleQueue[Actions | None] = SimpleQueue()
         self._cost = 0.0
 
     def act(self, observation: Observation) -> Actions:
-        self.turns.put(Turn(observation, self._cost, {}))
+        self.pauses.put(Pause(observation, self._cost, {}))
         if (actions := self.answers.get()) is None:
             raise EOFError("the episode was abandoned")  # unwinds the simulation, and so ends its thread
         return actions
@@ -71,8 +72,8 @@ class _StandIn:
                 present, since = simulation.core.pending + len(simulation.core.running), simulation.now
             metrics = simulation.result().metrics()
             if not metrics["mean_jct"]:
-                raise InputError("the workload has no job that takes time and fits the topology")
+                raise InputError(NO_JOBS)
             cost = objective.cost(metrics, fmean(entry.runtime for entry in jobs))
-            self.turns.put(Turn(None, math.exp(cost), metrics))
+            self.pauses.put(Pause(None, math.exp(cost), metrics))
         except Exception as error:
-            self.turns.put(error)
+            self.pauses.put(error)
