@@ -10,7 +10,8 @@ from duetto.workflows import WorkflowClient
 
 TOPOLOGY = """
 nodes:
-  - {name: gpu, count: 2, cpus: 8, memory: 32GiB, labels: {zone: east}, devices: [{kind: gpu, model: v100, count: 4}]}
+  - {name: gpu, count: 2, cpus: 8, memory: 32GiB, labels: {zone: east},
+     devices: [{kind: gpu, model: v100, count: 4, memory: 16GiB}]}
   - {name: fpga, cpus: 4, memory: 16GiB, labels: {zone: west}, devices: [{kind: fpga, model: u280, count: 2}]}
 """
 

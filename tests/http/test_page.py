@@ -1,6 +1,7 @@
 """The live page, in real Chromium."""
 
 import os
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -57,6 +58,7 @@ def test_hostile_names_and_output_stay_text(alice, visit):
     for name in [*HOSTILE, r"a\xff\x1b[2J\u202eb"]:
         expect(tab.get_by_role("link", name=name, exact=True)).to_be_visible()
     assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert tab.locator("td").evaluate_all("cells => cells.every(cell => cell.scrollWidth <= cell.clientWidth)")
     tab.get_by_role("link", name="Timeline").click()
     expect(tab.locator(".bar")).to_have_count(len(ids))
     for job, name in zip(ids, HOSTILE, strict=False):
@@ -71,6 +73,7 @@ def test_a_job_is_watched_from_waiting_to_cancelled(front, alice, visit):
     job = alice.submit(["sh", "-c", "echo flashed; sleep 600"], fpgas=1)
     tab = visit("nodes")
     expect(tab.locator(".nodes .card").first).to_contain_text("<b>new card</b>")
+    expect(tab.locator(".tile", has_text="u280")).to_contain_text(re.compile("0 free0 of 2 in use2 unavailable"))
     tab.evaluate(f"location.hash = 'job?id={job}'")
     expect(tab.locator(".notice")).to_contain_text(alice.why(job)["message"])
     front.client.resume("fpga")
@@ -98,7 +101,7 @@ def test_another_user_sees_no_command_output_or_cancel(alice, visit):
 
 
 def test_a_hundred_thousand_jobs_are_paged_and_searched(alice, visit):
-    needle = alice.submit(["true"], name="needle", held=True)
+    needle = alice.submit(["true"], name="a Nédle[*] here", tag="sweep-7", held=True)
     array = alice.submit(["true"], array="1-100000", held=True)
     tab = visit("jobs?state=pending")
     rows = tab.locator("tbody tr")
@@ -106,9 +109,93 @@ def test_a_hundred_thousand_jobs_are_paged_and_searched(alice, visit):
     expect(rows.first).to_contain_text(str(array + 100_000))
     tab.get_by_role("link", name="Older").click()
     expect(rows.first).to_contain_text(str(array + 100_000 - JOBS_PER_PAGE))
-    tab.get_by_label("Exact name").fill("needle")
-    tab.get_by_role("button", name="Find").click()
-    expect(rows.locator("td:first-child")).to_have_text([str(needle)])
+    expect(rows.first).to_contain_text(f"true [{100_000 - JOBS_PER_PAGE}]")
+    for field, part in [("Name contains", "NÉDLE[*"), ("Tag contains", "eep-7")]:
+        tab.get_by_role("link", name="Show all").click()
+        expect(tab.get_by_role("link", name="Show all")).to_have_count(0)
+        tab.get_by_label(field).fill(part)
+        tab.get_by_role("button", name="Find").click()
+        expect(rows.locator("td:first-child")).to_have_text([str(needle)])
+        expect(tab.locator(".tile b")).to_have_text(["0", "1", "0", "0", "0", "0"])
+
+
+def test_the_timeline_has_every_attempt_at_its_length_under_a_backlog(front, alice, visit):
+    """The job ends long after its last attempt, because it is cancelled while it waits for a retry."""
+    retried = alice.submit(["sh", "-c", "sleep 0.2; false"], hosts=["gpu-1"], retries=5, retry_delay=1)
+    eventually(lambda: (job := alice.status(retried)).attempts > 1 and job.state == "pending")
+    alice.hold(retried)
+    alice.cancel(alice.submit(["true"], array="1-5000", held=True))
+    alice.cancel(retried)
+    history = alice.wait(retried) and alice.status(retried).history
+    bars = [bar for bar in front.request("GET", "/page/timeline").json()["bars"] if bar["job"] == retried]
+    assert sorted((bar["started"], bar["ended"]) for bar in bars) == [(one.started, one.ended) for one in history]
+    tab = visit("timeline")
+    tab.get_by_label("Node", exact=True).select_option("gpu-1")
+    expect(tab.locator(".track a:not(.bar)")).to_have_text(["gpu-1"])
+    expect(tab.locator(f".bar[title^='{retried} ']")).to_have_count(len(history))
+    expect(tab.locator(".axis span").first).to_have_text(re.compile(r"\d:\d\d"))
+
+
+@pytest.mark.xfail(reason="the stored times of prefetched attempts overlap", strict=False)
+def test_the_timeline_has_no_more_rows_than_jobs_can_run_at_once(alice, visit):
+    alice.wait(alice.submit(["true"], array="1-300", hosts=["fpga"]))
+    tab = visit("timeline?node=fpga")
+    expect(tab.locator(".bar[title*='[300]']")).to_have_count(1)
+    assert len(set(tab.locator(".bar").evaluate_all("bars => bars.map(bar => bar.style.top)"))) <= 4
+
+
+def test_an_array_that_has_started_says_why_the_rest_wait(alice, visit):
+    array = alice.submit(["sleep", "600"], array="3-9%1", hosts=["gpu-0"], gpus=1, gpu_memory="4GiB")
+    tab = visit(f"job?id={array}")
+    expect(tab.locator(".notice")).to_contain_text("6 tasks waiting. The next: its array may run 1 at once")
+    expect(tab.locator("dl")).to_contain_text("1 GPU with 4 GiB, 1 CPU, on gpu-0")
+    alice.cancel(array)
+    alice.wait(array)
+
+
+def test_a_job_that_was_moved_shows_its_progress_expected_end_and_the_reason(front, alice, visit):
+    front.client.set_policy("tests.support.moving.Moving")
+    script = "for n in 1 2 3 4; do echo $n 10 > $DUETTO_PROGRESS; sleep 0.3; done; exec sleep 600"
+    job = alice.submit(["sh", "-c", f"[ $DUETTO_ATTEMPT = 1 ] || exec sleep 600; {script}"], gpus=1, resumable=True)
+    eventually(lambda: alice.status(job).attempts == 2)
+    front.client.roll_back_policy()
+    tab = visit(f"job?id={job}")
+    stop = alice.status(job).history[0]
+    assert stop.reason
+    expect(tab.locator("tbody tr").first).to_contain_text(re.compile(f"stopped.*[34]0%.*{re.escape(stop.reason)}"))
+    expect(tab.locator("dl")).to_contain_text("stopped 1 time")
+    tab.get_by_role("link", name="Jobs").click()
+    expect(tab.locator("tr", has_text=str(job)).locator(".progress")).to_have_text(re.compile("[34]0% ends "))
+    alice.cancel(job)
+
+
+def test_a_cancel_that_does_not_arrive_is_sent_again(alice, visit):
+    job = alice.submit(["true"], held=True)
+    tab = visit(f"job?id={job}")
+    tab.route("**/cancel*", lambda route: route.abort())
+    tab.get_by_role("button", name="Cancel job").click()
+    expect(tab.get_by_role("alert")).to_contain_text(f"Still trying to cancel job {job}")
+    tab.unroute("**/cancel*")
+    expect(tab.get_by_role("alert")).to_be_empty()
+    assert alice.status(job).state == "cancelled"
+
+
+def test_output_redraws_progress_bars_and_keeps_the_selection(alice, visit, tmp_path):
+    first = r"yes $(printf %099d 0) | head -3000; printf 'pick me\n1%%\r2%%'; echo 1 4 > $DUETTO_PROGRESS"
+    second = r"printf '\r3%%\n\rinner\033[A\r4%%\r\n'"
+    script = f"{first}; until [ -e go ]; do sleep 0.05; done; {second}; sleep 600"
+    job = alice.submit(["sh", "-c", script], cwd=tmp_path, nodes=2)
+    tab = visit(f"job?id={job}&rank=1")
+    expect(tab.locator("pre")).to_contain_text(re.compile(r"pick me\n2%$"))
+    expect(tab.locator("#view")).to_contain_text(f"duetto logs {job} --rank 1")
+    expect(tab.locator(".progress")).to_contain_text("25%")
+    tab.locator("pre").evaluate(
+        "({firstChild: text}) => getSelection().setBaseAndExtent(text, text.length - 10, text, text.length - 3)"
+    )
+    (tmp_path / "go").touch()
+    expect(tab.locator("pre")).to_contain_text(re.compile(r"pick me\n4%\ninner$"))
+    assert tab.evaluate("getSelection().toString()") == "pick me"
+    alice.cancel(job)
 
 
 @pytest.mark.parametrize("lines", [3, 60_000, 900_000])

@@ -1,4 +1,4 @@
-// Building and formatting. Users' text only ever becomes text nodes and attribute values, never markup.
+// Helpers that build elements and format values. Users' text becomes only text nodes and attribute values, never markup.
 "use strict";
 
 function element(tag, { style, ...attributes } = {}, ...children) {
@@ -14,7 +14,7 @@ function element(tag, { style, ...attributes } = {}, ...children) {
   return made;
 }
 
-// Changes only what differs, so that a refresh keeps the reader's focus, selection and half-made click.
+// Changes only what differs, so that a refresh keeps the reader's focus, selection and any click in progress.
 function fill(parent, ...children) {
   const wanted = [...element("", {}, children).childNodes];
   const present = [...parent.childNodes];
@@ -43,6 +43,7 @@ const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : 
 const badge = (state) => element(`span.badge.${state}`, {}, words(state));
 const notice = (tone, text) => element(`p.notice.${tone}`, {}, printable(text));
 const empty = (text) => element(".empty", {}, text);
+const wrapped = (...text) => element(".wrapped", {}, text);
 const moment = (seconds) => (seconds ? new Date(seconds * 1000).toLocaleString() : "");
 const meter = (used, total) => element(".meter", {}, element("", { style: { width: `${(100 * used) / total}%` } }));
 
@@ -71,25 +72,39 @@ function table(titles, rows) {
   return element(".scroll", {}, element("table", {}, head, element("tbody", {}, body)));
 }
 
-function needs({ nodes, cpus, memory, gpus, fpgas, cpu_units, models }) {
+function needs({ nodes, cpus, memory, gpus, gpu_memory, fpgas, cpu_units, models, hosts, labels }) {
   const parts = [
-    gpus && plural(gpus, "GPU"),
+    gpus && plural(gpus, "GPU") + (gpu_memory ? ` with ${size(gpu_memory)}` : ""),
     fpgas && plural(fpgas, "FPGA"),
     cpu_units && plural(cpu_units, "CPU unit"),
     plural(cpus, "CPU"),
     memory && size(memory),
   ].filter(Boolean);
-  if (models.length) parts[0] += ` (${models.join(" or ")})`;
+  if (models.length) parts[0] += ` (${anyOf(models)})`;
+  if (hosts.length) parts.push(`on ${anyOf(hosts)}`);
+  parts.push(...Object.entries(labels).map(([name, value]) => `${name}=${value}`));
   return printable((nodes > 1 ? `${nodes} × ` : "") + parts.join(", "));
 }
 
-function places(allocation) {
-  const named = allocation.map(({ node, model, gpus, fpgas, cpu_units }) => {
-    const devices = [...gpus, ...fpgas, ...cpu_units];
-    return printable(devices.length ? `${node}: ${model} #${devices.join(",")}` : node);
-  });
-  return [allocation.some((share) => share.emulated) && [badge("emulated"), " "], named.join("; ")];
+const anyOf = (names) => names.slice(0, 8).join(" or ") + (names.length > 8 ? ` or ${count(names.length - 8)} more` : "");
+
+function place({ node, model, gpus, fpgas, cpu_units }) {
+  const devices = [...gpus, ...fpgas, ...cpu_units];
+  return printable(devices.length ? `${node}: ${model} #${devices.join(",")}` : node);
 }
 
-const stateOf = (job) => (job.held && job.state === "pending" ? "held" : job.state);
+const places = (shares) => [shares.some((share) => share.emulated) && [badge("emulated"), " "], shares.map(place).join("; ")];
+const jobName = ({ name, array_index }) => printable(name) + (array_index === null ? "" : ` [${array_index}]`);
 const runTime = (job, now) => (job.started && job.state !== "pending" ? duration((job.ended ?? now) - job.started) : "");
+const percent = (fraction) => (fraction === null ? "" : `${Math.floor(100 * fraction + 1e-9)}%`);
+const fromNow = (time, now) => (time - now < 1 ? "now" : `in ${duration(time - now)}`);
+
+function stateBadge({ state, held, stops }) {
+  if (state !== "pending") return badge(state);
+  return held ? badge("held") : element("span.badge.pending", {}, stops ? "pending (stopped)" : "pending");
+}
+
+function jobProgress({ state, progress, expected_end }, now) {
+  const end = state === "running" && expected_end && element("span.faint", {}, `ends ${fromNow(expected_end, now)}`);
+  return (progress !== null || end) && element(".progress", {}, percent(progress), " ", end, progress !== null && meter(progress, 1));
+}

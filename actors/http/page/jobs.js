@@ -1,5 +1,6 @@
-// The queue: counts by state, and one page of jobs. A view gives its elements, and a function that refreshes them.
+// The queue: counts by state, and one page of jobs. Each view returns its elements and a function that refreshes them.
 const STATES = ["running", "pending", "succeeded", "failed", "cancelled", "timed_out"];
+const tagLink = (tag) => element("a.tag", { href: address("jobs", { tag }) }, printable(tag));
 
 function jobsView(filters) {
   const tiles = element(".tiles");
@@ -11,12 +12,12 @@ function jobsView(filters) {
     event.preventDefault();
     const { id, ...chosen } = Object.fromEntries(new FormData(event.target));
     if (id.trim()) location.hash = address("job", { id: id.trim() });
-    else goTo(chosen);
+    else goTo(Object.fromEntries(Object.entries(chosen).map(([name, value]) => [name, value.trim()])));
   };
   const form = element(
     "form.row",
     { onsubmit },
-    [field("id", "Job id"), field("name", "Exact name"), field("user", "User"), field("node", "Node")],
+    [field("id", "Job id"), field("name", "Name contains"), field("tag", "Tag contains"), field("user", "User"), field("node", "Node")],
     element("button", {}, "Find"),
     filters.array && element("span", {}, "Tasks of array ", jobLink(filters.array)),
     Object.keys(filters).length > 0 && element("a", { href: "#jobs" }, "Show all"),
@@ -31,32 +32,22 @@ function jobsView(filters) {
 
   const row = (job, now) => [
     jobLink(job.id),
-    jobLink(job.id, printable(job.name)),
-    [badge(stateOf(job)), job.exit_code > 0 && element("span.faint", {}, ` exit ${job.exit_code}`)],
+    wrapped(jobLink(job.id, jobName(job)), job.tag && [" ", tagLink(job.tag)]),
+    [stateBadge(job), job.exit_code > 0 && element("span.faint", {}, ` exit ${job.exit_code}`)],
+    jobProgress(job, now),
     printable(job.user),
     job.priority,
-    needs(job.resources),
-    places(job.allocation),
+    wrapped(needs(job.resources)),
+    wrapped(places(job.allocation)),
     `${duration(now - job.submitted)} ago`,
     runTime(job, now),
   ];
 
-  // The service looks through a bounded number of jobs in one call, so a rare filter may take several.
-  async function page() {
-    const found = { jobs: [], next_cursor: filters.cursor ?? "" };
-    for (let calls = 0; calls < 10 && found.jobs.length < 50 && found.next_cursor !== 0; calls++) {
-      const next = await ask("jobs", { ...filters, cursor: found.next_cursor });
-      found.jobs.push(...next.jobs);
-      found.next_cursor = next.next_cursor;
-    }
-    return found;
-  }
-
   async function refresh(info) {
-    const { jobs, next_cursor: cursor } = await page();
-    const titles = ["Id", "Name", "State", "User", "Priority", "Needs", "Where", "Submitted", "Run time"];
-    const nothing = Object.keys(filters).length ? "No job here matches." : "No jobs yet. Try: duetto submit -- echo hello";
-    fill(tiles, STATES.map((state) => tile(state, info.jobs[state] ?? 0)));
+    const { jobs, counts, next_cursor: cursor } = await ask("jobs", filters);
+    const titles = ["Id", "Name", "State", "Progress", "User", "Priority", "Needs", "Where", "Submitted", "Last run"];
+    const nothing = Object.keys(filters).length ? "No job matches." : "No jobs yet. Try: duetto submit -- echo hello";
+    fill(tiles, STATES.map((state) => tile(state, counts[state] ?? 0)));
     fill(
       list,
       jobs.length ? table(titles, jobs.map((job) => row(job, info.now))) : empty(nothing),

@@ -1,9 +1,9 @@
-// Signing in, choosing the view from the address, and polling.
+// Signs in, chooses the view from the address, and polls the service.
 const VIEWS = { jobs: jobsView, job: jobView, nodes: nodesView, timeline: timelineView, workflows: workflowsView, workflow: workflowView };
 const POLL_MILLISECONDS = 2000;
 const byId = (id) => document.getElementById(id);
 let shown = null; // the view, with its timer
-let failedAction = "";
+const actions = new Map(); // by path: those that the service has not yet taken
 
 async function call(path, query = {}, method = "GET") {
   const token = sessionStorage.getItem("token");
@@ -17,9 +17,32 @@ async function call(path, query = {}, method = "GET") {
 
 const ask = async (path, query) => (await call(path, query)).json();
 
-async function act(path) {
-  failedAction = await call(path, {}, "POST").then(() => "", (error) => error.message);
+async function act(path, description) {
+  actions.set(path, { description });
+  await sendActions();
   poll(shown);
+}
+
+// An action is sent again at each poll until the service takes it or refuses it. Repeating a cancellation is harmless.
+async function sendActions() {
+  for (const [path, action] of actions) {
+    if (action.refused) continue;
+    await call(path, {}, "POST").then(
+      () => actions.delete(path),
+      (error) => Object.assign(action, { error: error.message, refused: error.status && ![429, 503].includes(error.status) }),
+    );
+  }
+}
+
+function actionNotices() {
+  return [...actions].filter(([, { error }]) => error).map(([path, { description, error, refused }]) => {
+    const onclick = (event) => {
+      actions.delete(event.target.value);
+      event.target.parentNode.remove();
+    };
+    const text = refused ? `Could not ${description}: ${error}` : `Still trying to ${description}.`;
+    return element("p.notice.failed.row", {}, printable(text), element("button.push", { onclick, value: path }, refused ? "Dismiss" : "Give up"));
+  });
 }
 
 function showSignedIn(signedIn) {
@@ -41,8 +64,9 @@ async function poll(view) {
   clearTimeout(view.timer);
   view.polling = true;
   const began = performance.now();
-  const problems = failedAction ? [notice("failed", failedAction)] : [];
+  const problems = [];
   try {
+    await sendActions();
     const info = await ask("info");
     if (view !== shown) return;
     showSignedIn(true);
@@ -53,23 +77,24 @@ async function poll(view) {
     if (error.status === 401) {
       fill(byId("problems"), sessionStorage.getItem("token") && notice("failed", error.message));
       sessionStorage.removeItem("token");
+      actions.clear();
       return showSignedIn(false);
     }
     problems.push(notice("failed", error.message));
   }
   view.polling = false;
   if (view !== shown) return;
-  fill(byId("problems"), problems);
+  fill(byId("problems"), actionNotices(), problems);
   // The scheduler answers these calls itself, so a slow one is repeated less often, and a hidden tab makes none.
   const pause = Math.min(30000, Math.max(POLL_MILLISECONDS, 10 * (performance.now() - began)));
-  view.timer = setTimeout(() => document.hidden || poll(view), pause);
+  view.timer = setTimeout(() => (document.hidden && !actions.size) || poll(view), pause);
 }
 
 function navigate() {
   const [name, query] = location.hash.slice(1).split("?");
   const chosen = Object.hasOwn(VIEWS, name) ? name : "jobs";
   clearTimeout(shown?.timer);
-  failedAction = "";
+  for (const [path, { refused }] of actions) if (refused) actions.delete(path);
   shown = VIEWS[chosen](Object.fromEntries(new URLSearchParams(query)));
   byId("view").replaceChildren(...shown.elements);
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash.startsWith(`#${chosen}`) ? "page" : null;

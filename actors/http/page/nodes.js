@@ -1,36 +1,41 @@
-// The cluster: how much of each device model is in use, and each node.
+// The cluster: what is free on each node, as `duetto nodes` gives it, and the totals for each device model.
 const NODES_SHOWN = 120;
 
 function amounts(node) {
   const devices = node.devices.map((group) => ({
     name: `${printable(group.model)} ${group.kind === "cpu" ? "units" : `${group.kind.toUpperCase()}s`}`,
-    used: group.count - group.free,
+    free: group.free,
     total: group.count,
     isDevice: true,
     emulated: group.emulated,
   }));
-  const cpus = { name: "CPUs", used: node.cpus - node.free_cpus, total: node.cpus, emulated: node.emulated };
-  const memory = { name: "Memory", used: node.memory - node.free_memory, total: node.memory, format: size, emulated: node.emulated };
+  const cpus = { name: "CPUs", free: node.free_cpus, total: node.cpus, emulated: node.emulated };
+  const memory = { name: "Memory", free: node.free_memory, total: node.memory, format: size, emulated: node.emulated };
   return [...devices, cpus, ...(node.memory ? [memory] : [])];
 }
 
-const inUse = ({ used, total, format = count }) => `${format(used)} of ${format(total)}`;
-
+// What is idle on a node that takes no jobs is neither free nor in use.
 function clusterTiles(nodes) {
   const sums = new Map();
-  for (const amount of nodes.filter((node) => node.state !== "down").flatMap(amounts)) {
-    const sum = sums.get(amount.name) ?? { ...amount, used: 0, total: 0 };
-    const emulated = sum.emulated || amount.emulated;
-    sums.set(amount.name, { ...sum, used: sum.used + amount.used, total: sum.total + amount.total, emulated });
+  for (const node of nodes) {
+    for (const amount of amounts(node)) {
+      if (!sums.has(amount.name)) sums.set(amount.name, { ...amount, free: 0, used: 0, unavailable: 0, total: 0 });
+      const sum = sums.get(amount.name);
+      sum[node.state === "up" ? "free" : "unavailable"] += amount.free;
+      sum.used += amount.total - amount.free;
+      sum.total += amount.total;
+      sum.emulated ||= amount.emulated;
+    }
   }
-  return [...sums.values()].sort((a, b) => !a.isDevice - !b.isDevice).map((sum) =>
+  return [...sums.values()].sort((a, b) => !a.isDevice - !b.isDevice).map(({ format = count, ...sum }) =>
     element(
       ".card.tile",
       {},
-      element("span.faint", {}, sum.name),
-      element("b", {}, `${Math.round((100 * sum.used) / sum.total)}%`),
+      element("span.faint", {}, sum.name, " ", sum.emulated && badge("emulated")),
+      element("b", {}, `${format(sum.free)} free`),
       meter(sum.used, sum.total),
-      element(".faint", {}, inUse(sum), " ", sum.emulated && badge("emulated")),
+      element(".faint", {}, `${format(sum.used)} of ${format(sum.total)} in use`),
+      sum.unavailable > 0 && element(".faint", {}, `${format(sum.unavailable)} unavailable`),
     ),
   );
 }
@@ -44,10 +49,11 @@ function nodeCard(node) {
     {},
     element(".row", {}, title, element("a.push", { href }, plural(node.running, "job"))),
     node.reason && notice(node.state, node.reason),
-    amounts(node).map((amount) => {
+    amounts(node).map(({ format = count, ...amount }) => {
       const mark = amount.emulated && !node.emulated && badge("emulated");
-      const label = element(".row", {}, amount.name, mark, element("span.faint.push", {}, inUse(amount)));
-      return element(".amount", {}, label, meter(amount.used, amount.total));
+      const free = `${format(amount.free)} of ${format(amount.total)} ${node.state === "up" ? "free" : "idle"}`;
+      const label = element(".row", {}, amount.name, mark, element("span.faint.push", {}, free));
+      return element(".amount", {}, label, meter(amount.total - amount.free, amount.total));
     }),
     labels.length > 0 && element(".faint", {}, printable(labels.join(", "))),
   );

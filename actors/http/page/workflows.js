@@ -1,20 +1,22 @@
 // Workflows, and the tasks of one.
-const progress = ({ succeeded, total }) => [`${count(succeeded)} of ${plural(total, "task")}`, meter(succeeded, total)];
+const tasksDone = ({ succeeded, total }) => [`${count(succeeded)} of ${plural(total, "task")}`, meter(succeeded, total)];
 
 function workflowsView() {
   const list = element(".card");
+  const link = ({ id }, text) => element("a", { href: address("workflow", { id }) }, text);
 
   async function refresh({ now }) {
     const { workflows, cut } = await ask("workflows");
     const rows = workflows.map((workflow) => [
-      [workflow.id, printable(workflow.name)].map((text) => element("a", { href: address("workflow", { id: workflow.id }) }, text)),
+      link(workflow, workflow.id),
+      wrapped(link(workflow, printable(workflow.name))),
       badge(workflow.state),
-      element("", {}, progress(workflow)),
+      element("", {}, tasksDone(workflow)),
       printable(workflow.user),
       printable(workflow.policy),
       `${duration(now - workflow.submitted)} ago`,
       duration((workflow.ended ?? now) - workflow.submitted),
-    ].flat());
+    ]);
     fill(
       list,
       rows.length
@@ -26,7 +28,7 @@ function workflowsView() {
   return { elements: [list], refresh };
 }
 
-function workflowView({ id, first = 0 }) {
+function workflowView({ id, first = 0, state = "" }) {
   const path = `workflows/${encodeURIComponent(id)}`;
   const card = element(".card", { hidden: true });
   let nodes = null;
@@ -37,21 +39,25 @@ function workflowView({ id, first = 0 }) {
   }
 
   async function cancel() {
-    if (confirm(`Cancel workflow ${id}?`)) await act(`${path}/cancel`);
+    if (confirm(`Cancel workflow ${id}?`)) await act(`${path}/cancel`, `cancel workflow ${id}`);
   }
 
   async function refresh({ now }) {
-    const workflow = await ask(path, { first });
+    const workflow = await ask(path, { first, state });
     nodes ??= new Map((await ask("nodes")).nodes.map((node) => [node.name, node]));
     const rows = workflow.tasks.map((task) => [
-      printable(task.name),
+      wrapped(printable(task.name)),
       badge(task.state),
       task.job && jobLink(task.job),
       [isEmulated(task) && [badge("emulated"), " "], printable([task.node, task.device].filter(Boolean).join(": "))],
       runTime(task, now),
-      printable(task.reason),
+      wrapped(printable(task.reason)),
     ]);
     const [before, after] = [Number(first) - workflow.page, Number(first) + workflow.page];
+    const counts = workflow.counts ?? {};
+    const choice = (chosen, text) =>
+      element(`a.badge.${chosen || "all"}`, { href: address("workflow", { id, state: chosen }), "aria-current": chosen === state }, text);
+    const choices = Object.entries(counts).map(([name, tasks]) => choice(name, `${count(tasks)} ${words(name)}`));
     const running = workflow.own && workflow.state === "running";
     fill(
       card,
@@ -64,13 +70,14 @@ function workflowView({ id, first = 0 }) {
         running && element("button.danger.push", { onclick: cancel }, "Cancel workflow"),
       ),
       workflow.reason && notice(workflow.state, workflow.reason),
-      element("", {}, progress(workflow)),
+      element("", {}, tasksDone(workflow)),
+      element(".row", {}, choice("", "all"), choices),
       table(["Task", "State", "Job", "Where", "Run time", "Reason"], rows),
       element(
         ".row",
         {},
-        before >= 0 && element("a", { href: address("workflow", { id, first: before }) }, "← Earlier tasks"),
-        after < workflow.total && element("a.push", { href: address("workflow", { id, first: after }) }, "Later tasks →"),
+        before >= 0 && element("a", { href: address("workflow", { id, state, first: before }) }, "← Earlier tasks"),
+        after < (state ? counts[state] : workflow.total) && element("a.push", { href: address("workflow", { id, state, first: after }) }, "Later tasks →"),
       ),
     );
     card.hidden = false;
