@@ -5,10 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
-import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
@@ -17,7 +15,7 @@ from tests.support.nodes import JoinedNode
 from tests.support.service import Service, eventually, is_running
 
 EXAMPLE = Path(__file__).parents[2] / "examples/ray_submit"
-HEAD, OTHER = "10.77.0.1", "10.77.0.2"
+HEAD, OTHER = "10.0.0.1", "10.0.0.2"  # as in the fixture two_machines
 USES_RAY = (
     "import ray; ray.init(log_to_driver=False); print(len(ray.nodes()), ray.get(ray.remote(lambda: 6 * 7).remote()))"
 )
@@ -48,26 +46,6 @@ def test_jobs_sent_over_grpc_run_on_both_nodes_of_an_existing_cluster_under_dual
             (job,) = client.wait(client.submit([sys.executable, "-c", USES_RAY]), timeout=120)
             assert client.logs(job.id).splitlines()[-1] == b"2 42"
         assert second.is_in_cluster()
-
-
-@pytest.fixture
-def two_machines(namespaces):
-    """Commands that enter two private network namespaces, which a veth pair joins. Neither has a route out."""
-    with ExitStack() as stack:
-        holders = []
-        for _ in range(2):
-            hold = ["unshare", "--net", "sh", "-c", "ip link set lo up && echo && exec cat"]
-            holders.append(stack.enter_context(subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE)))
-            holders[-1].stdout.readline()
-        first, second = (["nsenter", f"--net=/proc/{holder.pid}/ns/net"] for holder in holders)
-        pair = f"ip link add wire type veth peer name wire netns {holders[1].pid}"
-        if subprocess.run([*first, *pair.split()]).returncode:
-            pytest.skip("needs veth devices")
-        for enter, address in ((first, HEAD), (second, OTHER)):
-            subprocess.run(
-                [*enter, "sh", "-ec", f"ip address add {address}/24 dev wire; ip link set wire up"], check=True
-            )
-        yield first, second
 
 
 class ServiceElsewhere(Service):
