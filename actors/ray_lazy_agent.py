@@ -1,4 +1,4 @@
-"""Holds the port of Ray's runtime-environment agent, and becomes that agent when the raylet first calls it.
+"""Listens on the port of Ray's runtime-environment agent, and becomes that agent when the raylet first calls it.
 
 The agent takes 55 MB, and only jobs that use Ray with a `runtime_env` need it. The raylet repeats a call that fails.
 Run as a script, without `site`: PORT_FILE ADDRESS AGENT_COMMAND...

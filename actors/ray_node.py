@@ -161,7 +161,7 @@ def _start_process(command: list[str], kind: str, **options: Any) -> Any:
         flags = dict(word.split("=", 1) for word in command if "=" in word)
         for port in (METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME, DASHBOARD_AGENT_LISTEN_PORT_NAME):
             persist_port(flags["--session_dir"], flags["--node_id"], port, -1)
-        # A raylet insists on an agent, and lives only as long as it does. This one ends with its input.
+        # A raylet needs an agent, and ends when the agent does. This stand-in waits until its input is closed.
         command = [*command, '--dashboard_agent_command=/bin/sh -c "read _"']
         port_file = Path(flags["--session_dir"], get_port_filename(flags["--node_id"], RUNTIME_ENV_AGENT_PORT_NAME))
         lazy = [
@@ -179,7 +179,7 @@ def _start_process(command: list[str], kind: str, **options: Any) -> Any:
 
 
 def _find_gpus_only(num_gpus: int | None, resources: dict[str, float]) -> Any:
-    """Where Ray finds a TPU, it asks a metadata address about it."""
+    """If Ray looked for TPUs and found one, it would ask a metadata address about it."""
     with mock.patch("ray._private.accelerators.get_all_accelerator_resource_names", return_value=["GPU"]):
         return _stock_find_accelerator(num_gpus, resources)
 

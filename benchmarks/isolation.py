@@ -24,13 +24,13 @@ def isolate(module: str) -> None:
 
 
 def other_processes() -> list[psutil.Process]:
-    """All that this benchmark has started, however they detached."""
+    """Every process that this benchmark has started, including those that have detached."""
     assert os.environ.get(_INSIDE)
     return [process for process in psutil.process_iter() if process.pid not in (1, os.getpid())]
 
 
 def memory_in_use() -> int:
-    """Their proportional set sizes, summed."""
+    """The sum of the proportional set sizes of the benchmark's other processes."""
     total = 0
     for process in other_processes():
         try:

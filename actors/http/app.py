@@ -36,13 +36,13 @@ def build_app(
 
 
 async def serve(app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None) -> web.AppRunner:
-    log.addFilter(_is_our_fault)
+    log.addFilter(_is_server_error)
     runner = web.AppRunner(app, logger=log, access_log=None, handler_cancellation=True, shutdown_timeout=0.2)
     await runner.setup()
     await web.SockSite(runner, listener, ssl_context=tls).start()
     return runner
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
+def _is_server_error(record: logging.LogRecord) -> bool:
     """aiohttp would log a malformed request with a quotation from it, which may hold a token."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | ConnectionError))

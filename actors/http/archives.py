@@ -21,20 +21,20 @@ _MAX_DEPTH = 100
 
 class _Archive(io.FileIO):
     def read(self, size: int | None = -1) -> bytes:
-        # zipfile takes in the whole index with one read, and makes an object of each entry.
+        # zipfile loads the whole index with one read, and makes an object of each entry.
         if size is not None and size > _MAX_INDEX_BYTES:
             raise InputError(f"the archive's index is larger than the limit of {format_size(_MAX_INDEX_BYTES)}")
         return super().read(-1 if size is None else size)
 
 
 def check_archive(path: Path) -> None:
-    """Refuses what `unpack` would, from the index alone."""
+    """Refuses every archive that `unpack` would refuse, and reads only its index."""
     with _checked(path):
         pass
 
 
 def unpack(path: Path, folder: Path) -> None:
-    """Makes plain files and folders only. zipfile yields no more of a file than the size that was checked."""
+    """Makes plain files and folders only. zipfile stops reading each file at the size that was checked."""
     folder.mkdir()
     with _checked(path) as archive:
         for entry in archive.infolist():
@@ -59,7 +59,7 @@ def _checked(path: Path) -> Iterator[zipfile.ZipFile]:
                 raise InputError(f"the archive expands to more than the limit of {format_size(MAX_UNPACKED_BYTES)}")
             yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError) as error:
-        raise InputError(f"the upload is not a sound zip archive: {error}") from error
+        raise InputError(f"the upload is not a valid zip archive: {error}") from error
 
 
 def _check_entry(entry: zipfile.ZipInfo) -> PurePosixPath:
@@ -72,5 +72,5 @@ def _check_entry(entry: zipfile.ZipInfo) -> PurePosixPath:
         raise InputError(f"the archive's entry {shown} is a symbolic link; put the file itself in the archive")
     # Of zip's methods, only these two are expanded a bounded piece at a time.
     if entry.flag_bits & 1 or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise InputError(f"the archive's entry {shown} is encrypted, or compressed otherwise than by deflate")
+        raise InputError(f"the archive's entry {shown} is encrypted, or compressed by another method than deflate")
     return name

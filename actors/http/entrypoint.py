@@ -59,10 +59,10 @@ def _unpack_uploads(setup: dict[str, Any]) -> dict[str, Any]:
 
 
 def _own_folder(parent: Path) -> Path:
-    """A new folder, locked for as long as any of the job's processes lives. Older ones that are not locked go."""
+    """A new folder, locked for as long as any of the job's processes lives. Old unlocked ones are removed."""
     parent.mkdir(0o700, exist_ok=True)
-    turn = os.open(parent, os.O_RDONLY)
-    fcntl.flock(turn, fcntl.LOCK_EX)
+    parent_lock = os.open(parent, os.O_RDONLY)
+    fcntl.flock(parent_lock, fcntl.LOCK_EX)
     ended = sorted(filter(_is_unlocked, parent.iterdir()), key=lambda folder: folder.stat().st_mtime)
     for folder in ended[:-ENDED_FOLDERS_KEPT]:
         shutil.rmtree(folder, ignore_errors=True)
@@ -70,7 +70,7 @@ def _own_folder(parent: Path) -> Path:
     lock = os.open(own, os.O_RDONLY)
     fcntl.flock(lock, fcntl.LOCK_EX)
     fcntl.fcntl(lock, fcntl.F_DUPFD, 100)  # inherited, and clear of the numbers that shell scripts redirect
-    os.close(turn)
+    os.close(parent_lock)
     return own
 
 
@@ -96,7 +96,7 @@ def _unpack(upload: Path, folder: Path) -> Path:
 
 
 def _fetch(upload: Path, copy: Path) -> None:
-    """From the service's machine, through Ray: every node reaches that, and not always the HTTP address."""
+    """Copies an upload from the service through Ray, because not every node can reach the HTTP address."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

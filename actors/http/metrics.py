@@ -30,12 +30,12 @@ class Metrics:
         caller, queue = caller_of(request), self._queue
         info, nodes = await queue.info(caller, pb.Empty()), await queue.nodes(caller, pb.Empty())
         registry = CollectorRegistry()
-        registry.register(_Collected([*_of_service(info, queue.scheduler.totals), *_of_nodes(nodes)]))
+        registry.register(_FixedCollector([*_service_metrics(info, queue.scheduler.totals), *_node_metrics(nodes)]))
         ProcessCollector(registry=registry)
         return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
-class _Collected(Collector):
+class _FixedCollector(Collector):
     def __init__(self, families: list[Metric]) -> None:
         self._families = families
 
@@ -43,7 +43,7 @@ class _Collected(Collector):
         return self._families
 
 
-def _of_service(info: pb.ServiceInfo, totals: Mapping[str, float]) -> Iterator[Metric]:
+def _service_metrics(info: pb.ServiceInfo, totals: Mapping[str, float]) -> Iterator[Metric]:
     yield _gauge("info", "The version and the policy", ["version", "policy"], {(info.version, info.policy.name): 1})
     yield _gauge("warnings", "Problems that `duetto info` names", [], {(): len(info.warnings)})
     yield _gauge("jobs", "Jobs in the store", ["state"], {(state,): info.jobs.get(state, 0) for state in JobState})
@@ -60,7 +60,7 @@ def _of_service(info: pb.ServiceInfo, totals: Mapping[str, float]) -> Iterator[M
         yield CounterMetricFamily(f"duetto_{name}", meaning, value)
 
 
-def _of_nodes(nodes: pb.NodeList) -> Iterator[Metric]:
+def _node_metrics(nodes: pb.NodeList) -> Iterator[Metric]:
     states = Counter(node.state for node in nodes.nodes)
     yield _gauge("nodes", "Nodes", ["state"], {(state,): states[state] for state in _NODE_STATES})
     present = [node for node in nodes.nodes if node.state != "down"]

@@ -145,7 +145,7 @@ class RayJobs:
         yield decoder.decode(b"", final=True)
 
     async def _job(self, request: web.Request) -> pb.Job:
-        """By submission id, the caller's own before anybody else's; or else by Duetto's id."""
+        """Finds a job by its submission id, preferring the caller's own, or else by Duetto's id."""
         caller, name = caller_of(request), request.match_info["id"]
         if _SUBMISSION_ID.fullmatch(name):
             if job := await self._tagged(caller, name, caller.user) or await self._tagged(caller, name, ""):

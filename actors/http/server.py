@@ -1,4 +1,4 @@
-"""The HTTP listener. It loads aiohttp at the first connection, so a service that gets none never pays its memory."""
+"""The HTTP listener. It loads aiohttp at the first connection, which saves memory in a service that gets none."""
 
 import asyncio
 import importlib
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_PRUNINGS = 3600
 
 
-class HttpFront:
+class HttpServer:
     def __init__(self, queue: Queue, authenticator: Authenticator, home: Home, workflows: WorkflowCalls) -> None:
         self._queue = queue
         self._workflows = workflows
@@ -34,7 +34,7 @@ class HttpFront:
         self._runner: web.AppRunner | None = None
 
     async def start(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
-        """The port that it listens on. Raises `OSError` if that is taken."""
+        """Returns the port that it listens on. Raises `OSError` if that is taken."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host.strip("[]"), port), family=family)
         self._tasks = [asyncio.create_task(self._serve(self._listener, tls)), asyncio.create_task(self._prune())]
@@ -50,10 +50,10 @@ class HttpFront:
             self._listener.close()
 
     async def _serve(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-        loop, knocked = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(listener, knocked.set)
+        loop, connecting = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(listener, connecting.set)
         try:
-            await knocked.wait()
+            await connecting.wait()
         finally:
             loop.remove_reader(listener)
         try:
@@ -75,3 +75,6 @@ class HttpFront:
             except (OSError, DuettoError):
                 log.exception("old uploads were not removed")
             await asyncio.sleep(_SECONDS_BETWEEN_PRUNINGS)
+
+
+HttpFront = HttpServer  # TEMPORARY

@@ -115,7 +115,7 @@ def job_details(job: pb.Job, waiting_for: str = "", hint: str = "") -> dict[str,
 
 
 async def matching_jobs(queue: Queue, caller: Caller, wanted: pb.ListRequest) -> AsyncIterator[pb.Job]:
-    """From every page in turn. The scheduler gets the loop between them."""
+    """Reads page after page, and lets the scheduler run between them."""
     wanted.page_size = 200
     while True:
         page = await queue.list_jobs(caller, wanted)
@@ -128,7 +128,7 @@ async def matching_jobs(queue: Queue, caller: Caller, wanted: pb.ListRequest) ->
 
 
 async def uploads_in_use(queue: Queue, uploads: Uploads) -> set[Path]:
-    """By jobs that have not ended."""
+    """The uploads that unfinished jobs need."""
     used: set[Path] = set()
     unfinished = pb.ListRequest(tag_prefix=TAG, states=[pb.PENDING, pb.RUNNING])
     async for job in matching_jobs(queue, Caller("", admin=True), unfinished):

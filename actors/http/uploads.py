@@ -1,4 +1,4 @@
-"""Working directories and modules that Ray's client has uploaded, kept for each user apart."""
+"""Working directories and modules that Ray's client has uploaded, kept separately for each user."""
 
 import asyncio
 import errno
@@ -27,16 +27,16 @@ _NAME = re.compile(r"\w[\w.-]{0,200}\.zip", re.ASCII)
 class Uploads:
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._arriving: Counter[str] = Counter()  # bytes promised, by user
+        self._arriving: Counter[str] = Counter()  # by user: the bytes of uploads in progress
 
     def path(self, user: str, name: str) -> Path:
-        """The client chooses the name, so no user's upload may stand in for another's."""
+        """The client chooses the name, so each user has a folder, and cannot replace another's upload."""
         if not _NAME.fullmatch(name):
             raise InputError(f"the package {name[:200]!r} is not supported; give a folder or a .zip file")
         return self._root / hashlib.sha256(user.encode()).hexdigest()[:32] / name
 
     def use(self, user: str, name: str) -> bool:
-        """Whether it is here. If so, its time starts again."""
+        """Whether the upload is here. If it is, it is kept for another KEPT_SECONDS."""
         try:
             os.utime(self.path(user, name))
         except FileNotFoundError:
@@ -55,7 +55,7 @@ class Uploads:
                 async for chunk in chunks:
                     await asyncio.to_thread(draft.write, chunk)
                 draft.flush()
-                await asyncio.to_thread(_keep, Path(draft.name), path)
+                await asyncio.to_thread(_check_and_save, Path(draft.name), path)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -83,7 +83,7 @@ class Uploads:
             raise ExhaustedError("the service's disk is too full for this upload")
 
 
-def _keep(draft: Path, path: Path) -> None:
+def _check_and_save(draft: Path, path: Path) -> None:
     check_archive(draft)
     _sync(draft)
     try:

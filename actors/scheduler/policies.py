@@ -1,4 +1,4 @@
-"""The policy in force: the configured one, or the latest of the switches made since, which outlive a restart."""
+"""The policy in force: the configured one, or the latest one that was switched to. Switches outlive a restart."""
 
 import asyncio
 import hashlib
@@ -37,9 +37,12 @@ except Exception:
 """
 
 
-class Choice(NamedTuple):
+class PolicyChoice(NamedTuple):
     name: str
     config: dict[str, Any]
+
+
+Choice = PolicyChoice  # TEMPORARY
 
 
 class _Substitute(Planner):
@@ -55,7 +58,7 @@ class PolicySwitch:
         self,
         store: Store,
         folder: Path,
-        configured: Choice,
+        configured: PolicyChoice,
         deadline: float,
         config_dir: Path | None,
         call_file: str = "",
@@ -67,7 +70,7 @@ class PolicySwitch:
         self._calls = PolicyCalls(call_file)
         self._lock = asyncio.Lock()
         self._composing = asyncio.Lock()  # Hydra's state is global
-        self._choices = [configured, *(Choice(*switch) for switch in store.setting("policy_switches", []))]
+        self._choices = [configured, *(PolicyChoice(*switch) for switch in store.setting("policy_switches", []))]
         self._memory: dict[str, Any] = store.setting("policy_memory", {})
         self.policy = _Substitute() if self._calls.fault else self._first_that_builds()
         self._recall()
@@ -118,12 +121,12 @@ class PolicySwitch:
             self._recall()
             return policy
 
-    def _compose(self, choice: str) -> Choice:
+    def _compose(self, choice: str) -> PolicyChoice:
         from duetto.config import compose
 
-        return Choice(choice, compose("serve", policy=choice, config_dir=self._config_dir)["policy"])
+        return PolicyChoice(choice, compose("serve", policy=choice, config_dir=self._config_dir)["policy"])
 
-    def _with_own_copy(self, choice: Choice) -> Choice:
+    def _with_own_copy(self, choice: PolicyChoice) -> PolicyChoice:
         config = dict(choice.config)
         if config.get("file"):
             self._build(choice)  # so that an error names the user's file, not our copy
@@ -135,9 +138,9 @@ class PolicySwitch:
             except OSError as error:
                 raise ExhaustedError(f"cannot keep a copy of the policy in {self._folder}: {error.strerror}") from error
             config["file"] = str(copy)
-        return Choice(choice.name, config)
+        return PolicyChoice(choice.name, config)
 
-    def _build(self, choice: Choice) -> Policy:
+    def _build(self, choice: PolicyChoice) -> Policy:
         try:
             return Guarded(build_policy(choice.config), self._deadline, self._calls)
         except SystemExit as error:
@@ -168,7 +171,7 @@ class PolicySwitch:
                 path.unlink()
 
 
-def _check_that_it_loads(choice: Choice) -> None:
+def _check_that_it_loads(choice: PolicyChoice) -> None:
     """A user's own code is first loaded in another process, where it can hang or crash without harm."""
     if str(choice.config.get("_target_", "duetto.")).startswith("duetto."):
         return

@@ -1,1 +1,1 @@
-"""Finding the devices of a machine, and telling each job which are its own."""
+"""Finds the devices of a machine, and tells each job which ones it has."""

@@ -1,4 +1,4 @@
-"""The driver for FPGAs: finds AMD Alveo cards through XRT, tells a job which are its own, and loads bitstreams."""
+"""The driver for FPGAs: finds AMD Alveo cards through XRT, tells a job which ones it has, and loads bitstreams."""
 
 import logging
 import os
@@ -95,7 +95,7 @@ class FpgaDriver:
 
 
 def _identity(bitstream: str, directory: bytes) -> bytes:
-    """Differs once the file has been rebuilt, or the same name means another file."""
+    """A value that changes when the file is rebuilt, or when the same name means another file."""
     path = Path(os.fsdecode(directory), bitstream)
     try:
         status = path.stat()

@@ -48,7 +48,7 @@ def find_processors(root: Path = ROOT) -> Processors:
 
 
 def numa_node(pci_address: str, root: Path = ROOT) -> int | None:
-    """The NUMA node that a PCI device hangs from, if the machine says."""
+    """The NUMA node that a PCI device is attached to, if the machine reports it."""
     text = _read(root / "sys/bus/pci/devices" / pci_address / "numa_node")
     return int(text) if text.isdigit() else None
 
@@ -73,7 +73,7 @@ def delegated_cgroup(root: Path = ROOT) -> Path | None:
             (folder / "cgroup.subtree_control").write_text("+memory")  # refused while the folder holds processes
         except OSError:
             continue
-        # A user's own systemd is delegated to as well, but that tree is its to manage.
+        # A user's own systemd also gets a delegated cgroup, but it manages that tree itself.
         return None if folder.name.startswith("user@") else folder
     return None
 

@@ -32,8 +32,8 @@ def add(store, user, name, content):
         (archive({"zeros": bytes(5000)}), "expands to more than"),
         (archive(dict.fromkeys("abcdef", "")), "limit of 5 files"),
         (archive({"a/b/c/d/e/f/g": ""}), "limit of 5 files or folders"),
-        (archive({"a": "x"}, zipfile.ZIP_BZIP2), "otherwise than by deflate"),
-        (b"plain text", "not a sound zip"),
+        (archive({"a": "x"}, zipfile.ZIP_BZIP2), "another method than deflate"),
+        (b"plain text", "not a valid zip"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -48,7 +48,7 @@ def test_an_unsafe_archive_is_refused_and_not_kept(tmp_path, monkeypatch, conten
 def test_an_entry_that_understates_its_size_does_not_expand(tmp_path):
     content = archive({"zeros": bytes(10**7)}).replace(struct.pack("<I", 10**7), struct.pack("<I", 100))
     (tmp_path / "code.zip").write_bytes(content)
-    with pytest.raises(InputError, match="not a sound zip"):
+    with pytest.raises(InputError, match="not a valid zip"):
         archives.unpack(tmp_path / "code.zip", tmp_path / "out")
     assert (tmp_path / "out/zeros").stat().st_size <= 100
 

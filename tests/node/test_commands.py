@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks import chaos
-from duetto.cli import checkup
+from duetto.cli import doctor_checks
 from duetto.cli.commands import up
 from duetto.platform.devices import fpgas, gpus
 from duetto.platform.errors import DuettoError
@@ -89,8 +89,8 @@ def test_doctor_finds_cards_without_drivers(tmp_path, monkeypatch):
         (card / "class").write_text(kind)
     monkeypatch.setattr(gpus, "find_gpus", list)
     monkeypatch.setattr(fpgas, "xrt_tool", lambda: None)
-    assert "nvidia-smi" in dict(checkup.check_gpus(tmp_path))["warning"]
-    assert "install XRT" in dict(checkup.check_fpgas(tmp_path))["warning"]
+    assert "nvidia-smi" in dict(doctor_checks.check_gpus(tmp_path))["warning"]
+    assert "install XRT" in dict(doctor_checks.check_fpgas(tmp_path))["warning"]
 
 
 @pytest.mark.parametrize(

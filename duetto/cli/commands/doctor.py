@@ -9,7 +9,7 @@ PANEL = "Service"
 
 def command(as_json: JsonFlag = False) -> None:
     """Look for the usual mistakes in this machine's set-up. Changes nothing; exits with 1 if it finds a problem."""
-    from duetto.cli.checkup import examine
+    from duetto.cli.doctor_checks import examine
 
     findings = examine()
     if as_json:

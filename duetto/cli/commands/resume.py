@@ -10,7 +10,7 @@ PANEL = "Service"
 
 
 def command(nodes: Annotated[list[str], typer.Argument(metavar="NODE...", show_default=False)]) -> None:
-    """Take back nodes that were drained or set aside."""
+    """Let nodes that were drained or set aside take jobs again."""
     with Client() as client:
         for node in nodes:
             client.resume(node)

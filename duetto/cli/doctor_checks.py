@@ -17,7 +17,7 @@ from duetto.platform.home import Home
 from duetto.platform.units import format_size
 
 Level = Literal["ok", "warning", "problem"]
-Notes = Iterator[tuple[Level, str]]
+Results = Iterator[tuple[Level, str]]
 
 _TESTED_RAY = "2.61."
 _NVIDIA, _XILINX = 0x10DE, 0x10EE
@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 
 
 def examine() -> list[Finding]:
-    checks: dict[str, Callable[[], Notes]] = {
+    checks: dict[str, Callable[[], Results]] = {
         "versions": _versions,
         "home": _home,
         "service": _service,
@@ -50,7 +50,7 @@ def examine() -> list[Finding]:
     return findings
 
 
-def _versions() -> Notes:
+def _versions() -> Results:
     if version("ray").startswith(_TESTED_RAY):
         yield "ok", f"Duetto {version('duetto')}, Ray {version('ray')}"
     else:
@@ -60,7 +60,7 @@ def _versions() -> Notes:
         )
 
 
-def _home() -> Notes:
+def _home() -> Results:
     home = Home()
     nearest = next(folder for folder in (home.root, *home.root.parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
@@ -78,7 +78,7 @@ def _home() -> Notes:
         yield "warning", "it is in memory, so a reboot loses the queue; set DUETTO_HOME to a disk"
 
 
-def _service() -> Notes:
+def _service() -> Results:
     home = Home()
     if not os.environ.get("DUETTO_ADDRESS") and home.holder() is None:
         from duetto.actors.scheduler.settings import load_config
@@ -107,7 +107,7 @@ def _service() -> Notes:
         )
 
 
-def _environment() -> Notes:
+def _environment() -> Results:
     if os.environ.get("DUETTO_JOB_ID"):
         return  # a job is given these on purpose
     for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"):
@@ -117,7 +117,7 @@ def _environment() -> Notes:
         yield "warning", "http_proxy would carry `ray job` traffic and its token; add 127.0.0.1 to no_proxy"
 
 
-def _machine() -> Notes:
+def _machine() -> Results:
     found = find_processors()
     kinds = "".join(f", {len(cluster.cpus)} {cluster.model}" for cluster in found.clusters)
     yield "ok", f"{found.quota:g} CPUs{kinds}, {format_size(found.memory or 0)} of memory"
@@ -130,7 +130,7 @@ def _machine() -> Notes:
         yield "warning", "logging out kills `duetto up` and its jobs here; run `duetto serve` from systemd"
 
 
-def check_gpus(root: Path = ROOT) -> Notes:
+def check_gpus(root: Path = ROOT) -> Results:
     found, mask = gpus.find_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
     usable = gpus.visible(found, mask)
     if not found and (_NVIDIA, _DISPLAY_CONTROLLER) in pci_devices(root):
@@ -143,7 +143,7 @@ def check_gpus(root: Path = ROOT) -> Notes:
         yield "ok", ", ".join(gpu.model for gpu in found) or "none"
 
 
-def check_fpgas(root: Path = ROOT) -> Notes:
+def check_fpgas(root: Path = ROOT) -> Results:
     found = fpgas.find_fpgas()
     if not found and any(vendor == _XILINX for vendor, _ in pci_devices(root)):
         advice = "check it with `xrt-smi examine`" if fpgas.xrt_tool() else "install XRT, or source its setup.sh"
