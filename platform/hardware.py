@@ -27,6 +27,13 @@ class Site(NamedTuple):
     numbers: tuple[int, ...] = ()  # of its devices, within their kind on the node; none for plain CPUs
     memory: int | None = None  # of each device
 
+    @property
+    def accelerators_per_cpu(self) -> float:
+        """How many devices a job on these plain CPUs could leave without CPUs, for each that it takes."""
+        if self.numbers or not self.node.cpus:
+            return 0.0
+        return sum(group.count for group in self.node.devices if group.kind != "cpu") / self.node.cpus
+
 
 def sites_of(node: Node) -> list[Site]:
     """The node's plain CPUs, then a site for each set of devices that are alike."""

@@ -31,6 +31,9 @@ class Account:
     ceiling: list[float]  # with all that it may borrow
     used: list[int] = field(default_factory=lambda: [0] * len(RESOURCES))
 
+    def left(self, borrowing: bool) -> list[float]:
+        return [most - used for most, used in zip(self.ceiling if borrowing else self.own, self.used, strict=True)]
+
     def excess(self, request: Request, borrowing: bool) -> int | None:
         """The position of a resource of which the request would take more than is left."""
         limits = self.ceiling if borrowing else self.own

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from heapq import merge
+from itertools import chain
 from operator import attrgetter, itemgetter
 
 from sortedcontainers import SortedList
@@ -31,6 +32,10 @@ class JobQueue:
 
     def __contains__(self, job: Job) -> bool:
         return job.id in self._jobs
+
+    @property
+    def parts(self) -> "Sequence[JobQueue]":
+        return (self,)
 
     def only(self, wanted: Callable[[Request], bool]) -> "Merged":
         return Merged([self]).only(wanted)
@@ -99,29 +104,43 @@ class Merged:
     """Several queues seen as one."""
 
     def __init__(self, parts: Sequence[JobQueue]) -> None:
-        self._parts = parts
+        self.parts = parts
 
     def __len__(self) -> int:
-        return sum(map(len, self._parts))
+        return sum(map(len, self.parts))
 
     def __contains__(self, job: Job) -> bool:
-        return any(job in part for part in self._parts)
+        return any(job in part for part in self.parts)
 
     def only(self, wanted: Callable[[Request], bool]) -> "Merged":
-        return Merged([shape for part in self._parts for request, shape in part.shapes().items() if wanted(request)])
+        return Merged([shape for part in self.parts for request, shape in part.shapes().items() if wanted(request)])
 
     def by_arrival(self) -> Iterator[Job]:
-        return iter(merge(*(part.by_arrival() for part in self._parts), key=attrgetter("id")))
+        return iter(merge(*(part.by_arrival() for part in self.parts), key=attrgetter("id")))
 
     def by_rank(self) -> Iterator[Job]:
-        return map(_JOB, merge(*(part.ranked() for part in self._parts)))
+        return map(_JOB, merge(*(part.ranked() for part in self.parts)))
 
     def shapes(self) -> "Mapping[Request, JobQueue | Merged]":
-        shapes: dict[Request, list[JobQueue]] = {}
-        for part in self._parts:
-            for request, shape in part.shapes().items():
-                shapes.setdefault(request, []).append(shape)
-        return {request: as_one(parts) for request, parts in shapes.items()}
+        return _MergedShapes([part.shapes() for part in self.parts])
+
+
+class _MergedShapes(Mapping[Request, JobQueue | Merged]):
+    """Looking one shape up does not go through the others."""
+
+    def __init__(self, parts: list[Mapping[Request, JobQueue]]) -> None:
+        self._parts = parts
+
+    def __getitem__(self, request: Request) -> JobQueue | Merged:
+        if queues := [part[request] for part in self._parts if request in part]:
+            return as_one(queues)
+        raise KeyError(request)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(dict.fromkeys(chain.from_iterable(self._parts)))
+
+    def __len__(self) -> int:
+        return len(set().union(*self._parts))
 
 
 def as_one(parts: Sequence[JobQueue]) -> JobQueue | Merged:
@@ -137,6 +156,7 @@ class ReadyJobs:
         self._priorities: SortedList[int] = SortedList()  # of the levels, and `_emptied`
         self._emptied: int | None = None
         self.count = 0
+        self.changed: dict[tuple[JobQueue, Request], None] | None = None  # shapes, while a `ShapeIndex` follows them
         self.queues_opened = 0  # counts the times that a user has begun to wait at a priority
 
     def user_key(self, job: Job) -> str:
@@ -157,6 +177,13 @@ class ReadyJobs:
             self.queues_opened += 1
         queue.add((rank, job.id, job))
         self.count += 1
+        if self.changed is not None:
+            self._note_change(self.changed, queue, job)
+
+    def _note_change(self, changed: dict[tuple[JobQueue, Request], None], queue: JobQueue, job: Job) -> None:
+        changed[queue, job.request] = None
+        if len(changed) > self.count + 1000:
+            self.changed = None  # the index is no longer asked, and would be quicker to make anew
 
     def remove(self, job: Job) -> None:
         level = self.levels[job.priority]
@@ -164,6 +191,8 @@ class ReadyJobs:
         queue = level[user]
         queue.remove(job)
         self.count -= 1
+        if self.changed is not None:
+            self._note_change(self.changed, queue, job)
         if not queue:
             del level[user]
             if not level:

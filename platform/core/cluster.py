@@ -46,7 +46,9 @@ class JobSites:
         self.fastest_first: list[tuple[float, Pool]] | None = None
         if shape.few is not None:
             pairs = ((self.speeds.item(pool.index), pool) for pool in shape.few)
-            self.fastest_first = sorted((pair for pair in pairs if pair[0] > 0), key=lambda pair: -pair[0])
+            self.fastest_first = sorted(
+                (pair for pair in pairs if pair[0] > 0), key=lambda pair: (-pair[0], pair[1].accelerators_per_cpu)
+            )
 
 
 class Cluster:
@@ -60,6 +62,7 @@ class Cluster:
         self._stamps = np.zeros(64, np.int64)
         self.free = self._free[:0]
         self._unwritten: set[Machine] = set()  # a policy that never reads the arrays never pays for them
+        self.freed: dict[Machine, None] = {}  # those on which a job has ended, until `ShapeIndex` takes note
         self._shapes: dict[Request, ShapeSites] = {}
         self._jobs: dict[object, JobSites] = {}  # by request and speeds
 
@@ -140,6 +143,7 @@ class Cluster:
     def release(self, job: Job, machine: Machine) -> None:
         pool, share = machine.holdings.pop(job.id)
         self._change(job.request, pool, share, 1)
+        self.freed[machine] = None
 
     def _change(self, request: Request, pool: Pool, share: Share, sign: int) -> None:
         machine = pool.machine

@@ -53,6 +53,8 @@ class Layout:
         self.machine = np.array([pool.machine.number for pool in pools], np.int64)
         self.speed = np.array([pool.site.speed for pool in pools], np.float64)
         self.device_memory = np.array([pool.memory for pool in pools], np.int64)
+        per_cpu = np.array([pool.accelerators_per_cpu for pool in pools], np.float64)
+        self.accelerators_per_cpu = per_cpu if per_cpu.any() else None
         self.kind = np.array([pool.kind if pool.numbers else "" for pool in pools], np.str_)
         self.models: dict[str, list[int]] = {}
         self.hosts: dict[str, list[int]] = {}

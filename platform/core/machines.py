@@ -16,13 +16,14 @@ _NONE: tuple[int, ...] = ()
 class Pool:
     """A site as the core keeps it: like devices on one machine or, with no `numbers`, its plain CPUs."""
 
-    __slots__ = ("index", "kind", "machine", "memory", "numbers", "position", "site")
+    __slots__ = ("accelerators_per_cpu", "index", "kind", "machine", "memory", "numbers", "position", "site")
 
     def __init__(self, machine: "Machine", index: int, site: Site) -> None:
         self.machine = machine
         self.index = index
         self.position = len(machine.pools)
         self.site = site
+        self.accelerators_per_cpu = site.accelerators_per_cpu
         self.kind = site.kind
         self.numbers = site.numbers
         self.memory = site.memory or UNLIMITED  # of each device

@@ -116,7 +116,10 @@ class View(Protocol):
         """Why the core would turn the proposal down; None if it would start the job."""
 
     def place(self, job: Job, allowed: Callable[[int], bool] | None = None) -> tuple[int, ...] | None:
-        """The fastest allowed sites where the job fits now. Ties go to the fullest, and a gang is kept close."""
+        """The fastest allowed sites where the job fits now. A gang is kept close.
+
+        Ties go to the node with the fewest accelerators for each CPU, if the job needs none, and then to the fullest.
+        """
 
     def any_room(self, request: Request) -> bool:
         """Whether `has_room` is true anywhere; much cheaper than asking it."""
@@ -126,6 +129,15 @@ class View(Protocol):
 
     def with_room(self, requests: Iterable[Request]) -> list[Request]:
         """Those for which `any_room` is true; cheaper than asking for each."""
+
+    def shapes_with_room(self) -> Iterator[Request]:
+        """The waiting shapes that have room now, on enough nodes, in the order of their first jobs' ranks.
+
+        The iterator is lazy, and void once a job has started. Shapes without room cost next to nothing.
+        """
+
+    def waiting_with_room(self, count: int) -> list[Job]:
+        """The first `count` waiting jobs by rank, of the shapes that have room now."""
 
     def setup(self, job: Job) -> NDArray[np.float64]:
         """Seconds that loading the job's bitstream would take now; 0 where it is loaded, or none is needed."""

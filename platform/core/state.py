@@ -12,6 +12,7 @@ from duetto.platform.core.events import AttemptKey, Command
 from duetto.platform.core.jobs import Job, Outcome, Run
 from duetto.platform.core.progress import JobHistory, Pace, Progress, Reports, progress_of, work_in
 from duetto.platform.core.rules import Rules
+from duetto.platform.core.shape_index import ShapeIndex
 from duetto.platform.core.speeds import ProgramSpeeds
 
 _RECENT_RUNS = 50
@@ -61,6 +62,7 @@ class State:
         self.cluster = Cluster()
         self.entries: dict[int, Entry] = {}
         self.ready = ReadyJobs(by_user=bool(rules.fair_share or rules.quotas))
+        self.shapes = ShapeIndex(self.cluster, self.ready)
         self.running: dict[int, Run] = {}
         self.preemptible: dict[int, dict[int, Run]] = {}  # by priority and job, if preemption is on
         self.stoppable: dict[int, float] = {}  # running jobs that a policy may stop, and from when

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterator
+from itertools import islice
+
+import numpy as np
 
 from duetto.platform.core.backlog import JobQueue, as_one
 from duetto.platform.core.claims import Claims
@@ -14,7 +17,7 @@ from duetto.platform.core.stops import stoppable_now
 from duetto.platform.core.view import NOBODY, CoreView
 
 _MOST_IDLE_TURNS = 64  # in one round: turns in which something had room and the policy started nothing
-_MOST_SHAPES = 32  # looked at to see whether a turn could start anything
+_MOST_SHAPES = 32  # of one turn that are looked at one by one
 
 
 class Turns:
@@ -32,10 +35,14 @@ class Turns:
         self._rivals: list[tuple[float, str]] = []  # the two least served users who have not had their turn
         self._margin = 0.0
         self._idle_turns = 0
+        self._offered: set[int] = set()  # sites, as is the next
+        self._passed_over: set[int] = set()
         self.cut_short = False  # a start has changed whose turn it is
 
     def round(self) -> Iterator[CoreView]:
         state, view = self._state, self._view
+        if self._idle_turns >= _MOST_IDLE_TURNS:
+            self._offered, self._passed_over = set(), set()
         self._idle_turns = 0
         if self._ledger.ages or self._claims.by_job:
             self._reserver.review()
@@ -44,7 +51,7 @@ class Turns:
             for view.borrowing in (False, True) if state.quotas and state.quotas.lends else (False,):
                 view.stoppable = stoppable_now(state) if self.may_stop() and not view.borrowing else {}
                 priority = self._below(math.inf)
-                while priority is not None and self._idle_turns < _MOST_IDLE_TURNS:
+                while priority is not None:
                     yield from self._level(priority)
                     priority = self._below(priority)
         finally:
@@ -90,13 +97,13 @@ class Turns:
                 return
             self.cut_short = False
             for queues in self._bands(level, movable) if self._by_user else (list(level.values()),):
-                crowded = len(state.ready.levels) > 1 or len(level) > 1
-                if crowded and not view.stoppable and not self._might_start(queues):
-                    continue
                 view.waiting, version = as_one(queues), state.cluster.version
+                if not self._is_worth_a_turn(crowded=len(state.ready.levels) > 1 or len(level) > 1):
+                    continue
                 yield view
                 if version == state.cluster.version:
                     self._idle_turns += 1
+                    self._passed_over |= self._offered
                 elif (self._ledger.hungry and self._ledger.feed_arrays()) or self.cut_short:
                     break
             else:
@@ -104,13 +111,19 @@ class Turns:
         if state.preemptible and not view.borrowing:
             self._preempter.make_room(priority)
 
-    def _might_start(self, queues: list[JobQueue]) -> bool:
-        for queue in queues:
-            shapes = queue.shapes()
-            requests = (each for request in shapes for each in request.alternatives or (request,))
-            if len(shapes) > _MOST_SHAPES or any(map(self._state.cluster.any_room, requests)):
-                return True
-        return False
+    def _is_worth_a_turn(self, crowded: bool) -> bool:
+        """Whether to ask the policy about the view's waiting jobs."""
+        view = self._view
+        if self._idle_turns < _MOST_IDLE_TURNS:
+            return not crowded or bool(view.stoppable) or next(view.shapes_with_room(), None) is not None
+        # The policy has let many turns pass. It is now asked only about sites that it has not passed over since.
+        sites = np.zeros(len(view.sites), np.bool_)
+        for _, shape in islice(self._state.shapes.with_room(view.waiting.parts), _MOST_SHAPES):
+            job = next(shape.by_rank())
+            if self._state.cluster.layout.count_machines(fits := view.fits(job)) >= job.request.nodes:
+                sites |= fits
+        self._offered = set(sites.nonzero()[0].tolist())
+        return not self._offered <= self._passed_over
 
     def standings(self, users: Collection[str]) -> list[tuple[float, str]]:
         state = self._state
@@ -143,9 +156,11 @@ class Turns:
     def _affordable(self, user: str, queue: JobQueue) -> list[JobQueue]:
         """The queue without the shapes that its quota bars, which would only crowd out others."""
         quotas, borrowing = self._state.quotas, self._view.borrowing
-        if quotas is None or quotas.account(user) is None:
+        if quotas is None or (account := quotas.account(user)) is None:
             return [] if borrowing else [queue]
         shapes = queue.shapes()
+        if len(shapes) > _MOST_SHAPES:
+            return self._state.shapes.within(queue, account.left(borrowing), account.left(False) if borrowing else None)
         allowed = [
             shape
             for request, shape in shapes.items()

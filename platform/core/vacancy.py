@@ -11,7 +11,7 @@ from duetto.platform.core.jobs import Job, Request, Run
 from duetto.platform.core.machines import Machine, Pool, Room
 from duetto.platform.units import MILLI
 
-_Option = tuple[float, float, int, float]  # end, minus speed, site, start
+_Option = tuple[float, float, float, int, float]  # end, minus speed, accelerators per CPU, site, start
 _FIRST = itemgetter(0)
 
 
@@ -61,7 +61,7 @@ def find_opening(
     def offer(pool: Pool, start: float) -> None:
         nonlocal horizon
         if speed := speeds.item(pool.index):
-            option = (start + work / speed, -speed, pool.index, start)
+            option = (start + work / speed, -speed, pool.accelerators_per_cpu, pool.index, start)
             if pool.machine not in found or option < found[pool.machine]:
                 found[pool.machine] = option
                 if len(found) >= request.nodes:
@@ -88,7 +88,7 @@ def find_opening(
 
 def _best_opening(request: Request, pools: list[Pool], options: list[_Option], rooms: dict[Machine, Room]) -> Opening:
     start, sites, spare = -math.inf, [], {}
-    for _, _, site, ready in options[: request.nodes]:
+    for *_, site, ready in options[: request.nodes]:
         machine = pools[site].machine
         spare[machine] = rooms.get(machine) or machine.free.copy()
         spare[machine].set_apart(request, pools[site])

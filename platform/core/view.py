@@ -1,19 +1,20 @@
 """The core as a policy sees it, and the one test of whether a job may start."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from copy import copy
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
-from duetto.platform.core.backlog import JobQueue
+from duetto.platform.core.backlog import JobQueue, Merged, Ranked
 from duetto.platform.core.claims import Claims
 from duetto.platform.core.jobs import Job, Request, Run
 from duetto.platform.core.layout import Mask
 from duetto.platform.core.machines import UNLIMITED, Pool
 from duetto.platform.core.placement import nearest, one_per_node
-from duetto.platform.core.policy import Backlog, Proposal, Reservation, Site, StopProposal
+from duetto.platform.core.policy import Proposal, Reservation, Site, StopProposal
 from duetto.platform.core.progress import Progress
 from duetto.platform.core.reasons import Reason
 from duetto.platform.core.state import Entry, Stage, State
@@ -36,7 +37,7 @@ class CoreView:
         self.running: Mapping[int, Run] = state.running
         self.now = 0.0
         # Whose turn it is:
-        self.waiting: Backlog = NOBODY
+        self.waiting: JobQueue | Merged = NOBODY
         self.priority: int | None = None
         self.users: Container[str] | None = None  # None: everybody's
         self.borrowing = False
@@ -84,6 +85,22 @@ class CoreView:
 
     def with_room(self, requests: Iterable[Request]) -> list[Request]:
         return self._cluster.with_room(requests)
+
+    def shapes_with_room(self) -> Iterator[Request]:
+        seen = set()  # several users may wait with one shape
+        for request, _ in self._state.shapes.with_room(self.waiting.parts):
+            if request not in seen:
+                seen.add(request)
+                yield request
+
+    def waiting_with_room(self, count: int) -> list[Job]:
+        best: list[Ranked] = []
+        for _, shape in islice(self._state.shapes.with_room(self.waiting.parts), count):
+            jobs = list(islice(shape.ranked(), count))
+            if len(best) == count and jobs[0] > best[-1]:
+                break
+            best = sorted(best + jobs)[:count]
+        return [job for _, _, job in best]
 
     def fits(self, job: Job) -> Mask:
         mask = self._cluster.has_room(job.request)
@@ -211,7 +228,10 @@ class CoreView:
             return self._place_in_general(job, allowed)
         speeds = self.speeds(job) * self.fits(job)
         while (fastest := speeds.max()) > 0:
-            site = int(np.where(speeds == fastest, self.free, UNLIMITED).argmin())
+            best = speeds == fastest
+            if request.kind == "cpu" and (per_cpu := self._cluster.layout.accelerators_per_cpu) is not None:
+                best &= per_cpu == per_cpu[best].min()
+            site = int(np.where(best, self.free, UNLIMITED).argmin())
             if allowed is None or allowed(site):
                 return (site,)
             speeds[site] = 0
@@ -220,9 +240,9 @@ class CoreView:
     def _place_among(
         self, fastest_first: list[tuple[float, Pool]], job: Job, allowed: Callable[[int], bool] | None
     ) -> tuple[int, ...] | None:
-        best, best_speed, least_free = None, 0.0, UNLIMITED
+        best, best_speed, least_free, least_per_cpu = None, 0.0, UNLIMITED, math.inf
         for speed, pool in fastest_first:
-            if speed < best_speed:
+            if speed < best_speed or pool.accelerators_per_cpu > least_per_cpu:
                 break
             if (
                 pool.machine.free.holds(job.request, pool)
@@ -230,7 +250,7 @@ class CoreView:
                 and (not self._claims.by_machine or self._claims.admits(job, pool, self.borrowing))
                 and (allowed is None or allowed(pool.index))
             ):
-                best, best_speed, least_free = (pool.index,), speed, free
+                best, best_speed, least_free, least_per_cpu = (pool.index,), speed, free, pool.accelerators_per_cpu
         return best
 
     def _place_in_general(self, job: Job, allowed: Callable[[int], bool] | None) -> tuple[int, ...] | None:
@@ -240,7 +260,9 @@ class CoreView:
             return None
         seconds = self._state.expected_work(job) / self.speeds(job)[sites] + self.setup(job)[sites]
         by_site = dict(zip(sites.tolist(), seconds.tolist(), strict=True))
-        preferred = sites[np.lexsort((self.free[sites], seconds))].tolist()
+        per_cpu = self._cluster.layout.accelerators_per_cpu
+        keys = (self.free[sites], seconds) if per_cpu is None else (self.free[sites], per_cpu[sites], seconds)
+        preferred = sites[np.lexsort(keys)].tolist()
         preferred = one_per_node(self.sites, filter(allowed, preferred) if allowed else preferred)
         if len(preferred) < count:
             return None
