@@ -11,7 +11,6 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from duetto.platform.core.jobs import Job, Outcome, Run
 from duetto.platform.core.policy import Policy, Proposal, StopProposal, View
-from duetto.policies import heuristics
 from duetto.policies.heuristics.planner import Planner
 
 log = logging.getLogger(__name__)
@@ -19,6 +18,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 U = TypeVar("U")
 
+_BASELINE_MODULES = ("duetto.policies.heuristics.", "duetto.policies.priced.policy")
 _ALWAYS_LOGGED = 10  # later failures are logged ever more rarely, so that a broken policy cannot fill the disk
 _LATE_SHARE = 0.1  # of the service's time, which the late calls of one method may take in the long run
 _LATE_BURST = 20  # in deadlines: the time that late calls may take before that share applies
@@ -38,7 +38,7 @@ class CallObserver(Protocol):
 
 def guarded_in_simulation(policy: Policy) -> Policy:
     """A baseline gets no guard: it must be exactly its rule, and a guard takes a third of the simulator's time."""
-    return policy if type(policy).__module__.startswith(f"{heuristics.__name__}.") else Guarded(policy)
+    return policy if type(policy).__module__.startswith(_BASELINE_MODULES) else Guarded(policy)
 
 
 class _CallTimer:
