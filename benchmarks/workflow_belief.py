@@ -15,17 +15,17 @@ import numpy as np
 from benchmarks.workflow_schedules import unseen_streams
 from duetto.cli.output import print_table
 from duetto.platform.topology import Node
-from duetto.platform.workflows.counters import Readings, Wiring
-from duetto.platform.workflows.graph import Step
-from duetto.platform.workflows.simulation import Simulation
-from duetto.platform.workflows.state import State
-from duetto.platform.workflows.world import World
-from duetto.policies.workflows.bayes import LEVELS
+from duetto.platform.workflows.contention import SimulatedContention
+from duetto.platform.workflows.counters import CounterLayout, Readings
+from duetto.platform.workflows.graph import TaskNode
+from duetto.platform.workflows.planning import PlanningState
+from duetto.platform.workflows.simulation import WorkflowSimulation
+from duetto.policies.workflows.bayesian_belief import BayesianBelief
 from duetto.policies.workflows.belief import Belief, CounterBelief
 from duetto.policies.workflows.calibration import learn_parameters
-from duetto.policies.workflows.listing import EarliestFinish
-from duetto.policies.workflows.symphony import WEIGHTS, Symphony
-from duetto.policies.workflows.tracking import BayesianBelief
+from duetto.policies.workflows.counter_network import LEVELS
+from duetto.policies.workflows.earliest_finish import EarliestFinish
+from duetto.policies.workflows.symphony import shipped_weights
 from duetto.workflows import Task, Variant, Workflow, WorkflowClient
 from tests.support.service import Service, eventually
 
@@ -39,36 +39,38 @@ while not pathlib.Path("stop").exists():
 """
 
 
-def rewired(node: Node) -> Wiring:
-    """Each counter hangs on the next resource of the same kind instead of its own."""
-    wiring = Wiring(node)
-    for kind in set(wiring.kinds):
-        wiring.weights[:, wiring.kinds == kind] = np.roll(wiring.weights[:, wiring.kinds == kind], 1, axis=1)
-    return wiring
+def rewired(node: Node) -> CounterLayout:
+    """Each counter depends on the next resource of the same kind instead of its own."""
+    layout = CounterLayout(node)
+    for kind in set(layout.kinds):
+        layout.weights[:, layout.kinds == kind] = np.roll(layout.weights[:, layout.kinds == kind], 1, axis=1)
+    return layout
 
 
-class Audience(EarliestFinish):
-    """Schedules blindly, while several beliefs watch and are scored after each report."""
+class BeliefScorer(EarliestFinish):
+    """Schedules as `eft` does, and scores several beliefs after each report."""
 
-    def __init__(self, makers: dict[str, Callable[[State], Belief]], world: World, scores: dict[str, list]) -> None:
+    contention: SimulatedContention
+
+    def __init__(self, makers: dict[str, Callable[[PlanningState], Belief]], scores: dict[str, list]) -> None:
         super().__init__()
-        self._makers, self._world, self._scores = makers, world, scores
+        self._makers, self._scores = makers, scores
 
-    def attach(self, state: State) -> None:
+    def attach(self, state: PlanningState) -> None:
         super().attach(state)
-        self._watchers = {name: make(state) for name, make in self._makers.items()}
+        self._beliefs = {name: make(state) for name, make in self._makers.items()}
 
-    def started(self, step: Step, unit: int) -> None:
-        for belief in (self.belief, *self._watchers.values()):
-            belief.started(step, unit)
+    def started(self, task: TaskNode, device: int) -> None:
+        for belief in (self.belief, *self._beliefs.values()):
+            belief.started(task, device)
 
-    def ended(self, step: Step, unit: int, succeeded: bool) -> None:
-        for belief in (self.belief, *self._watchers.values()):
-            belief.ended(step, unit, succeeded)
+    def ended(self, task: TaskNode, device: int, succeeded: bool) -> None:
+        for belief in (self.belief, *self._beliefs.values()):
+            belief.ended(task, device, succeeded)
 
     def observe(self, node: int, readings: Readings) -> None:
-        true = self._world.utilisation()[:-1]
-        for name, belief in self._watchers.items():
+        true = self.contention.utilisation()[:-1]
+        for name, belief in self._beliefs.items():
             belief.observe(node, readings)
             if isinstance(belief, BayesianBelief):
                 marginals = belief.filters[node].utilisation
@@ -90,17 +92,18 @@ def coverage(marginals: np.ndarray, true: np.ndarray, confidence: float) -> np.n
 
 
 def simulated() -> None:
-    shipped = Symphony.load(WEIGHTS / "symphony.safetensors").weights["counters"].astype(float)
-    relearnt = learn_parameters(wire=rewired)
-    makers: dict[str, Callable[[State], Belief]] = {
+    shipped = shipped_weights()["counters"].astype(float)
+    relearnt = learn_parameters(make_layout=rewired)
+    makers: dict[str, Callable[[PlanningState], Belief]] = {
         "the network": lambda state: BayesianBelief(state, shipped),
         "rewired, parameters learnt again": lambda state: BayesianBelief(state, relearnt, rewired),
         "none: raw counters": CounterBelief,
     }
     scores: dict[str, list] = defaultdict(list)
-    for _, stream, make_world in unseen_streams(seeds=1):
-        world = make_world()
-        Simulation(stream, world, Audience(makers, world, scores)).run()
+    for _, scenario in unseen_streams(seeds=1):
+        simulation = WorkflowSimulation(scenario, scorer := BeliefScorer(makers, scores))
+        scorer.contention = simulation.contention
+        simulation.run()
     rows = []
     for name, reports in scores.items():
         errors, *covered = np.hstack(reports)

@@ -18,14 +18,12 @@ from duetto.platform.formats.topologies import load_topology
 from duetto.platform.topology import Node, Topology
 from duetto.platform.workflows.generator import mixed_stream
 from duetto.platform.workflows.hwloc import read_hwloc
-from duetto.platform.workflows.machine import Machine
+from duetto.platform.workflows.planning import TaskStart, WorkflowPolicy
 from duetto.platform.workflows.profiles import read_cholesky, read_ds3
-from duetto.platform.workflows.simulation import Arrival, Simulation
-from duetto.platform.workflows.state import Choice, WorkflowPolicy
-from duetto.platform.workflows.world import World
-from duetto.policies.workflows.listing import Paragon
+from duetto.platform.workflows.simulation import WorkflowScenario, WorkflowSimulation
+from duetto.policies.workflows.earliest_finish import Paragon
 from duetto.policies.workflows.loading import POLICIES, load_policy
-from duetto.policies.workflows.symphony import WEIGHTS, Symphony, Teacher
+from duetto.policies.workflows.symphony import WEIGHTS, Symphony
 from duetto.workflows import Task, Variant, Workflow, load, simulate
 
 SAGA = {
@@ -62,20 +60,24 @@ def with_resources(topology: Topology, change: Callable[[Node], tuple]) -> Topol
     return structs.replace(topology, nodes=tuple(structs.replace(node, shared=change(node)) for node in topology.nodes))
 
 
-def unseen_streams(seeds: int) -> Iterator[tuple[float, list[Arrival], Callable[[], World]]]:
+def unseen_streams(seeds: int) -> Iterator[tuple[float, WorkflowScenario]]:
     power8 = with_resources(
         read_hwloc(DATA / "devices/hwloc/power8gpudistances.xml"),
         lambda node: tuple(structs.replace(it, hidden_load=HIDDEN_LOADS[it.kind]) for it in node.shared),
     )
-    machines, pool = [Machine(load_topology("server")), Machine(power8)], [*map(wfcommons, SMALL), *accelerated()]
-    for seed, (_, machine, demand) in enumerate(product(range(seeds), machines, LOADS), 10_000):
+    machines, pool = [load_topology("server"), power8], [*map(wfcommons, SMALL), *accelerated()]
+    for seed, (_, topology, demand) in enumerate(product(range(seeds), machines, LOADS), 10_000):
         random = np.random.default_rng(seed)
         workflows = [pool[index] for index in random.integers(len(pool), size=WORKFLOWS_PER_STREAM)]
-        yield demand, mixed_stream(workflows, machine, demand, random), partial(World, machine, seed, TIME_NOISE)
+        yield demand, WorkflowScenario(mixed_stream(workflows, topology, demand, random), topology, seed, TIME_NOISE)
 
 
-def undisturbed(world: World) -> World:
-    return World(Machine(with_resources(world.machine.topology, lambda node: ())), world.seed, world.time_noise)
+def undisturbed(scenario: WorkflowScenario) -> WorkflowScenario:
+    return scenario._replace(topology=with_resources(scenario.topology, lambda node: ()))
+
+
+def log_time(scenario: WorkflowScenario, policy: WorkflowPolicy) -> float:
+    return float(np.log(WorkflowSimulation(scenario, policy).run().mean_completion_time))
 
 
 def ratio(logs: np.ndarray) -> str:
@@ -98,22 +100,16 @@ def without_contention(_: argparse.Namespace) -> None:
 def with_contention(options: argparse.Namespace) -> None:
     policies: dict[str, Callable[[], WorkflowPolicy]] = {
         **POLICIES,
-        "teacher": partial(Teacher.load, WEIGHTS / "symphony.safetensors"),
         "paragon, in arrival order": partial(Paragon, by_arrival=True),
         **{file: partial(load_policy, file) for file in options.also},
     }
     streams = list(unseen_streams(options.seeds))
-    loads = np.array([demand for demand, _, _ in streams])
+    loads = np.array([demand for demand, _ in streams])
     logs, header = {}, ["POLICY", "MEAN COMPLETION, S", "SYMPHONY OVER IT", *(f"AT LOAD {demand}" for demand in LOADS)]
     for name, make in policies.items():
-        logs[name] = np.log(
-            [Simulation(stream, world(), make()).run().mean_completion_time for _, stream, world in streams]
-        )
-    logs["symphony, were there no contention"] = np.log(
-        [
-            Simulation(stream, undisturbed(world()), load_policy("symphony")).run().mean_completion_time
-            for _, stream, world in streams
-        ]
+        logs[name] = np.array([log_time(scenario, make()) for _, scenario in streams])
+    logs["symphony, were there no contention"] = np.array(
+        [log_time(undisturbed(scenario), load_policy("symphony")) for _, scenario in streams]
     )
     gaps = {name: logs["symphony"] - values for name, values in logs.items()}
     rows = (
@@ -134,7 +130,7 @@ class Timed(Symphony):
 
     seconds: list[float]
 
-    def choose(self) -> Choice | None:
+    def choose(self) -> TaskStart | None:
         began = time.process_time()
         if choice := super().choose():
             self.seconds.append(time.process_time() - began)

@@ -15,11 +15,12 @@ from duetto.platform.api.generated import workflows_pb2 as wpb
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data, validate
 from duetto.platform.topology import Topology
-from duetto.platform.workflows.reading import read_workflow
+from duetto.platform.workflows.reading import parse_workflow, read_workflow
 from duetto.platform.workflows.spec import Task, Variant, Workflow
+from duetto.platform.workflows.task_files import up_to_date_tasks, with_file_sizes
 
 if TYPE_CHECKING:
-    from duetto.platform.workflows.state import WorkflowPolicy
+    from duetto.platform.workflows.planning import WorkflowPolicy
 
 __all__ = ["Task", "Variant", "Workflow", "WorkflowClient", "load", "simulate"]
 
@@ -52,14 +53,11 @@ def simulate(
     """
     from duetto.platform.formats.topologies import as_topology
     from duetto.platform.workflows.generator import spaced_stream
-    from duetto.platform.workflows.machine import Machine
-    from duetto.platform.workflows.simulation import Simulation
-    from duetto.platform.workflows.world import World
+    from duetto.platform.workflows.simulation import WorkflowScenario, WorkflowSimulation
     from duetto.policies.workflows.loading import load_policy
 
-    given = [
-        load(source) for source in ([workflows] if isinstance(workflows, Workflow | str | os.PathLike) else workflows)
-    ]
+    sources = [workflows] if isinstance(workflows, Workflow | str | os.PathLike) else workflows
+    given = [with_file_sizes(load(source), Path.cwd()) for source in sources]
     count = len(given) if count is None else count
     if not given or count < len(given):
         raise InputError(f"the stream must hold each workflow given: the count must be at least {max(1, len(given))}")
@@ -67,9 +65,9 @@ def simulate(
         raise InputError(f"the stream has more than the limit of {MAX_SIMULATED_TASKS:,} tasks")
     if seed < 0 or not interval >= 0:
         raise InputError("neither the seed nor the interval can be negative")
-    machine = Machine(as_topology(topology))
+    scenario = WorkflowScenario(spaced_stream(given, count, interval, seed), as_topology(topology), seed)
     chosen = load_policy(policy) if isinstance(policy, str) else policy
-    return Simulation(spaced_stream(given, count, interval, seed), World(machine, seed), chosen).run().summary()
+    return WorkflowSimulation(scenario, chosen).run().summary()
 
 
 class WorkflowClient(Client):
@@ -89,7 +87,7 @@ class WorkflowClient(Client):
             raise InputError(f"the priority {priority} is out of range")
         context = caller_context(inherit_env)
         request = wpb.SubmitWorkflowRequest(
-            document=json.dumps(as_plain_data(load(workflow))),
+            **_describe(workflow, Path(os.fsdecode(context.directory))),
             policy=str(Path(policy).absolute()) if policy.endswith(".safetensors") else policy,
             directory=context.directory,
             environment=context.environment,
@@ -128,9 +126,19 @@ class WorkflowClient(Client):
     def cancel_workflow(self, workflow: int) -> None:
         self._call(_SERVICE + "CancelWorkflow", wpb.WorkflowId(id=_checked(workflow)), wpb.Workflow)
 
-    def resume_workflow(self, workflow: int) -> None:
-        """Go on with a failed or cancelled workflow. Tasks that succeeded do not run again."""
-        self._call(_SERVICE + "ResumeWorkflow", wpb.WorkflowId(id=_checked(workflow)), wpb.Workflow, repeatable=False)
+    def resume_workflow(self, workflow: int, revised: Source | None = None) -> Path | None:
+        """Go on with a failed or cancelled workflow, as `revised` or else its own file now describes it.
+
+        Tasks that succeeded run again only if their commands, files or ancestors have changed. Returns the file that
+        was read. If there is none, the workflow goes on as it was last given.
+        """
+        source = self._call(_SERVICE + "GetWorkflowSource", wpb.WorkflowId(id=_checked(workflow)), wpb.WorkflowSource)
+        if revised is None:
+            file = Path(os.fsdecode(source.file))
+            revised = file if os.path.isfile(file) else parse_workflow(source.document)  # noqa: PTH113
+        revision = wpb.WorkflowRevision(id=workflow, **_describe(revised, Path(os.fsdecode(source.directory))))
+        self._call(_SERVICE + "ReviseWorkflow", revision, wpb.Workflow, repeatable=False)
+        return None if isinstance(revised, Workflow) else Path(revised)
 
     def utilization(self) -> list[dict[str, Any]]:
         """Every node's shared resources, each with the mean and deviation of its inferred utilisation."""
@@ -140,6 +148,17 @@ class WorkflowClient(Client):
     def _get(self, workflow: int, first: int, tasks: int) -> wpb.Workflow:
         request = wpb.GetWorkflowRequest(id=_checked(workflow), first_task=first, tasks=tasks)
         return self._call(_SERVICE + "GetWorkflow", request, wpb.Workflow)
+
+
+def _describe(source: Source, directory: Path) -> dict[str, Any]:
+    """The fields of a request that say what to run in this directory."""
+    workflow = with_file_sizes(load(source), directory)
+    is_file = not isinstance(source, Workflow) and Path(source).is_file()  # A pipe could not be read again.
+    return {
+        "document": json.dumps(as_plain_data(workflow)),
+        "file": os.fsencode(Path(source).absolute()) if is_file else b"",  # type: ignore[arg-type]
+        "up_to_date": up_to_date_tasks(workflow, directory),
+    }
 
 
 def _checked(workflow: int) -> int:

@@ -4,17 +4,19 @@ defaults:
   - override /trainer: a3c
 
 task:
-  _target_: duetto.policies.workflows.task.SymphonyTask
+  _target_: duetto.policies.workflows.training_task.SymphonyTask
   belief: network # or counters, for the same agent with no Bayesian network
   data: null # a folder of public data, whose training applications join the generated ones
   workflows: [] # your own files, to train on as well
-  cases: 20 # kept apart, to choose the best checkpoint
+  cases: 8 # kept apart, to choose the best checkpoint
+  width: 8 # of the network's narrow layers
+  plays: 8 # of each scenario, whose mean is the baseline
 
 trainer:
-  steps: 120000
-  validate_every: 60000
-  validate_first: false
-  learning_rate: 0.001
+  steps: 16000
+  validate_every: 2000
+  learning_rate: 0.01
   rollouts: 2
-  entropy_weight: 0.002
-  imitation: {share: 0.12, rollouts: 2, epochs: 3, minibatch: 16, learning_rate: 0.004}
+  normalize_advantages: none # each scenario's are scaled on their own
+  value_weight: 0.1
+  entropy_weight: 0

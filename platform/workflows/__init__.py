@@ -1,1 +1,1 @@
-"""Task graphs, machines with shared resources, their counters, and a simulator of both."""
+"""Workflows: their files, their task graphs as jobs of the core, and a simulator with hidden contention."""

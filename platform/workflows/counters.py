@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from duetto.platform.topology import Node
-from duetto.platform.workflows.machine import RESOURCE_KINDS, Floats, Indices
+from duetto.platform.workflows.device_table import RESOURCE_KINDS, Floats, Indices
 
 COUNTER_TYPES = ("busy", "cpu_pressure", "cache_misses", "stalls", "memory_pressure", "pcie_traffic")
 READINGS_PER_REPORT = 5
@@ -20,8 +20,8 @@ class Readings(NamedTuple):
     number: Indices
 
 
-class Wiring:
-    """The arrows from a node's resources to its counters."""
+class CounterLayout:
+    """The edges of the Bayesian network, from a node's resources to its counters."""
 
     def __init__(self, node: Node) -> None:
         cores, buses, links = ([r for r, it in enumerate(node.shared) if it.kind == kind] for kind in RESOURCE_KINDS)
@@ -45,7 +45,7 @@ class Wiring:
         for row, (_, parents, _) in zip(self.weights, counters, strict=True):
             row[parents] = 1 / np.bincount(self.kinds[parents])[self.kinds[parents]]
 
-    def per_arrow(self, table: Floats) -> Floats:
+    def per_edge(self, table: Floats) -> Floats:
         """Spreads a table by counter type and resource kind over counters and resources."""
         return table[self.types[:, None], self.kinds]
 

@@ -1,4 +1,4 @@
-"""Draws a simulated schedule: a row for each unit that was used, and a bar for each task."""
+"""Draws a simulated schedule: a row for each CPU or device that was used, and a bar for each task."""
 
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,13 @@ def check_format(path: Path) -> None:
 def draw_gantt(result: dict[str, Any], title: str, path: Path) -> None:
     """`result` is a simulation's summary. Colours are workflows or, for a single one, kernels."""
     tasks, stream = result["tasks"], len(result["workflows"]) > 1
-    held = [(task, (task["node"], task["kind"], number)) for task in tasks for number in task["devices"]]
+    held = [
+        (task, (node, field.removesuffix("s"), number))
+        for task in tasks
+        for node, share in task["allocation"].items()
+        for field, numbers in share.items()
+        for number in numbers
+    ]
     rows = {place: row for row, place in enumerate(sorted({place for _, place in held}))}
     names = [f"{number}: {workflow['name']}" for number, workflow in enumerate(result["workflows"])]
     groups = [names[task["workflow"]] if stream else task["kernel"] for task, _ in held]

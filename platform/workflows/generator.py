@@ -10,9 +10,9 @@ from numpy.random import Generator
 
 from duetto.platform.topology import DeviceGroup, Link, Node, SharedResource, Topology
 from duetto.platform.units import Bytes, Seconds
-from duetto.platform.workflows.graph import Graph
-from duetto.platform.workflows.machine import Machine
-from duetto.platform.workflows.simulation import Arrival
+from duetto.platform.workflows.device_table import DeviceTable
+from duetto.platform.workflows.graph import TaskGraph
+from duetto.platform.workflows.simulation import WorkflowArrival
 from duetto.platform.workflows.spec import Task, Variant, Workflow
 
 TASK_SECONDS = (0.5, 3.0)
@@ -23,13 +23,13 @@ def _log_uniform(random: Generator, low: float, high: float) -> float:
     return float(np.exp(random.uniform(np.log(low), np.log(high))))
 
 
-def random_workflow(random: Generator, name: str, accelerated: bool = True) -> Workflow:
+def random_workflow(random: Generator, name: str, *, accelerated: bool = True, small: bool = False) -> Workflow:
     """Layers of one kernel each, joined one to one, by forks and joins, or at random."""
     tasks: list[Task] = []
     earlier: list[str] = []
-    widest, bytes_per_second = _log_uniform(random, 3, 24), _log_uniform(random, 1e5, 1e8)
+    widest, bytes_per_second = _log_uniform(random, 3, 10 if small else 24), _log_uniform(random, 1e5, 1e8)
     offloaded = random.choice([0, 0.4, 0.9]) * accelerated
-    for layer in range(random.integers(3, 9)):
+    for layer in range(random.integers(3, 6 if small else 9)):
         parallel = bool(earlier) and random.random() < 0.4
         width = len(earlier) if parallel else int(_log_uniform(random, 1, widest) if layer % 2 else widest)
         typical, spread = _log_uniform(random, 0.3, 10), random.choice([0.05, 0.2, 0.6])
@@ -56,10 +56,12 @@ def random_workflow(random: Generator, name: str, accelerated: bool = True) -> W
     return Workflow(tuple(tasks), name)
 
 
-def random_server(random: Generator) -> Topology:
-    """One node of 6 to 64 threads with accelerators, and perhaps other tenants."""
+def random_server(random: Generator, *, small: bool = False) -> Topology:
+    """One node of 6 to 64 threads, or up to 16 if it is small, with accelerators, and perhaps other tenants."""
     sockets, cores = int(random.choice([1, 2, 2, 4])), int(random.choice([3, 4, 8]))
     gpus, fpgas = int(random.choice([2, 3, 6, 8])), int(random.integers(0, 4))
+    if small:
+        sockets, cores, gpus = min(sockets, 2), min(cores, 4), min(gpus, 4)
     tenants = random.choice([0, 0.7, 1, 1.3])
     shared: list[SharedResource] = []
 
@@ -108,24 +110,31 @@ def rescale(workflow: Workflow, factor: float) -> Workflow:
     return Workflow(tuple(tasks), workflow.name)
 
 
-def spaced_stream(workflows: Sequence[Workflow], count: int, interval: float, seed: int) -> list[Arrival]:
+def spaced_stream(workflows: Sequence[Workflow], count: int, interval: float, seed: int) -> list[WorkflowArrival]:
     """The workflows in turn, at random times that are `interval` seconds apart on average. The first comes at 0."""
     gaps = np.random.default_rng(seed).exponential(interval, count - 1)
-    return list(map(Arrival, accumulate(gaps.tolist(), initial=0.0), cycle(workflows)))
+    return list(map(WorkflowArrival, accumulate(gaps.tolist(), initial=0.0), cycle(workflows)))
 
 
-def poisson_stream(workflows: Sequence[Workflow], machine: Machine, load: float, random: Generator) -> list[Arrival]:
+def poisson_stream(
+    workflows: Sequence[Workflow], devices: DeviceTable, load: float, random: Generator
+) -> list[WorkflowArrival]:
     """Random arrivals that would keep the busiest kind of device busy for the share `load` of the time.
 
     That counts each task on its fastest device, with no contention.
     """
-    work = np.sum([Graph(workflow, machine).work_by_kind for workflow in workflows], axis=0)
-    span = (work / machine.kind_count).max() / load
+    work = np.sum([TaskGraph(workflow, devices).work_by_kind for workflow in workflows], axis=0)
+    span = (work / devices.kind_count).max() / load
     times = np.sort(random.uniform(0, span, len(workflows)))
-    return [Arrival(float(time - times[0]), workflow) for time, workflow in zip(times, workflows, strict=True)]
+    return [WorkflowArrival(float(time - times[0]), workflow) for time, workflow in zip(times, workflows, strict=True)]
 
 
-def mixed_stream(workflows: Sequence[Workflow], machine: Machine, load: float, random: Generator) -> list[Arrival]:
+def mixed_stream(
+    workflows: Sequence[Workflow], topology: Topology, load: float, random: Generator
+) -> list[WorkflowArrival]:
     """A Poisson stream of the workflows, brought to comparable time scales so that they meet."""
-    factors = [_log_uniform(random, *TASK_SECONDS) / Graph(workflow, machine).typical for workflow in workflows]
-    return poisson_stream(list(map(rescale, workflows, factors)), machine, load, random)
+    devices = DeviceTable.of(topology)
+    factors = [
+        _log_uniform(random, *TASK_SECONDS) / TaskGraph(workflow, devices).mean_task_seconds for workflow in workflows
+    ]
+    return poisson_stream(list(map(rescale, workflows, factors)), devices, load, random)

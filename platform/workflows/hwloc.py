@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from duetto.platform.devices.gpus import model_name
+from duetto.platform.devices.models import model_name
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import read_bytes, validate
 from duetto.platform.topology import Topology
@@ -15,7 +15,7 @@ _COMPUTE_INTERFACES = ("cuda", "nvml", "opencl", "rsmi", "ze")
 _3D_CONTROLLER, _ACCELERATOR, _XILINX = "0302", "1200", "[10ee:"
 
 
-class _Card(NamedTuple):
+class _PciCard(NamedTuple):
     address: str
     kind: str
     model: str
@@ -73,7 +73,7 @@ def _describe(root: Element, name: str) -> dict[str, Any]:
     return {"nodes": [node], "links": [{"between": ["cpu", m], "bandwidth": b} for m, b in bandwidths.items() if b]}
 
 
-def _cards(root: Element) -> list[_Card]:
+def _cards(root: Element) -> list[_PciCard]:
     ports: dict[Element, str] = {}
     for bridge in _objects(root, "Bridge"):  # outer ones come first; a host bridge has no address
         if address := bridge.get("pci_busid"):
@@ -90,5 +90,5 @@ def _cards(root: Element) -> list[_Card]:
         else:
             continue
         speed = float(device.get("pci_link_speed", 0)) * 1e9
-        cards[address] = _Card(address, kind, model, ports.get(device, address), round(speed))
+        cards[address] = _PciCard(address, kind, model, ports.get(device, address), round(speed))
     return list(cards.values())

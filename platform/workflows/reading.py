@@ -14,23 +14,23 @@ from duetto.platform.topology import NonNegative
 from duetto.platform.workflows.spec import Workflow
 
 
-class _Command(Struct):
+class _WfCommand(Struct):
     program: str = ""
     arguments: tuple[str, ...] = ()
 
 
-class _Record(Struct, rename="camel"):
+class _WfRecord(Struct, rename="camel"):
     id: str
     runtime_in_seconds: NonNegative | None = None
     core_count: Annotated[float, Meta(ge=0, le=100_000)] = 1
-    command: _Command | None = None
+    command: _WfCommand | None = None
 
 
-class _Execution(Struct):
-    tasks: tuple[_Record, ...] = ()
+class _WfExecution(Struct):
+    tasks: tuple[_WfRecord, ...] = ()
 
 
-class _Task(Struct, rename="camel"):
+class _WfTask(Struct, rename="camel"):
     id: str
     name: str = ""
     parents: tuple[str, ...] = ()
@@ -39,25 +39,25 @@ class _Task(Struct, rename="camel"):
     output_files: frozenset[str] = frozenset()
 
 
-class _File(Struct, rename="camel"):
+class _WfFile(Struct, rename="camel"):
     id: str
     size_in_bytes: NonNegative
 
 
-class _Specification(Struct):
-    tasks: tuple[_Task, ...]
-    files: tuple[_File, ...] = ()
+class _WfSpecification(Struct):
+    tasks: tuple[_WfTask, ...]
+    files: tuple[_WfFile, ...] = ()
 
 
-class _Body(Struct):
-    specification: _Specification
-    execution: _Execution | None = None
+class _WfBody(Struct):
+    specification: _WfSpecification
+    execution: _WfExecution | None = None
 
 
-class _Instance(Struct):
+class _WfInstance(Struct):
     """The parts of WfFormat 1.5 that bear on scheduling."""
 
-    workflow: _Body
+    workflow: _WfBody
 
 
 def read_workflow(path: Path) -> Workflow:
@@ -70,14 +70,22 @@ def read_workflow(path: Path) -> Workflow:
         raise InputError(f"{path}: the file is empty")
     if isinstance(data, dict):
         if "workflow" in data:
-            data = {"tasks": _wfformat_tasks(validate(data, _Instance, path).workflow, path)}
+            data = {"tasks": _wfformat_tasks(validate(data, _WfInstance, path).workflow, path)}
         data = {"name": path.stem, **data}
     return validate(data, Workflow, path)
 
 
-def _wfformat_tasks(body: _Body, path: Path) -> list[dict[str, Any]]:
+def parse_workflow(document: str) -> Workflow:
+    """The workflow in the JSON text that a client sends and the store keeps."""
+    try:
+        return validate(json.loads(document), Workflow, "the workflow")
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"the workflow is not valid JSON: {error}") from error
+
+
+def _wfformat_tasks(body: _WfBody, path: Path) -> list[dict[str, Any]]:
     tasks = {task.id: task for task in body.specification.tasks}
-    records = {record.id: record for record in (body.execution or _Execution()).tasks}
+    records = {record.id: record for record in (body.execution or _WfExecution()).tasks}
     sizes = {file.id: file.size_in_bytes for file in body.specification.files}
     parents = {task.id: list(task.parents) for task in tasks.values()}
     for task in tasks.values():
@@ -86,13 +94,13 @@ def _wfformat_tasks(body: _Body, path: Path) -> list[dict[str, Any]]:
                 raise InputError(f"{path}: task {task.id!r} has the child {child!r}, which is not in the workflow")
             parents[child].append(task.id)
 
-    def carried(parent: str, child: _Task) -> float:
+    def carried(parent: str, child: _WfTask) -> float:
         written = tasks[parent].output_files if parent in tasks else frozenset()
         return sum(sizes.get(file, 0) for file in written & child.input_files)
 
-    def convert(task: _Task) -> dict[str, Any]:
-        record = records.get(task.id) or _Record(task.id)
-        command = record.command or _Command()
+    def convert(task: _WfTask) -> dict[str, Any]:
+        record = records.get(task.id) or _WfRecord(task.id)
+        command = record.command or _WfCommand()
         is_script = any(char.isspace() for char in command.program)  # Nextflow records whole scripts as the program
         argv = [command.program, *command.arguments] if command.program else []
         kernel = re.sub(r"_(ID)?\d+$", "", task.name) if is_script or not argv else command.program

@@ -1,118 +1,167 @@
 """HEFT (Topcuoglu, Hariri and Wu, 2002): plan by upward rank, inserting each task where it ends first."""
 
 from bisect import bisect_left
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from duetto.platform.workflows.graph import Step
-from duetto.platform.workflows.machine import Floats
-from duetto.platform.workflows.state import Choice, State, WorkflowPolicy
+from duetto.platform.core.placement import one_per_node
+from duetto.platform.units import MILLI
+from duetto.platform.workflows.device_table import Floats
+from duetto.platform.workflows.graph import TaskNode
+from duetto.platform.workflows.planning import PlanningState, TaskStart, WorkflowPolicy
+from duetto.policies.workflows.bookings import amounts_by_site
+
+MOST_PLANNED = 2000
+"""Tasks in one plan. The rest are planned when it runs out, so that planning never holds up a service for long."""
+
+REPLAN_SECONDS = 5.0
+"""How long a plan stands while other jobs run, whose starts and ends it could not foresee."""
 
 
-class _Booking(NamedTuple):
+class _PlannedTask(NamedTuple):
     start: float
     end: float
-    step: Step
-    unit: int
+    task: TaskNode
+    devices: tuple[int, ...]  # the main one first
 
 
 class Heft(WorkflowPolicy):
-    """Plans all unstarted tasks when a workflow arrives, least work first, and keeps each unit to its planned order."""
+    """Plans all unstarted tasks when a workflow arrives, least work first. Each device keeps its planned order."""
 
-    def attach(self, state: State) -> None:
+    def attach(self, state: PlanningState) -> None:
         super().attach(state)
-        self._planned_for = -1
-        self._queues: dict[int, deque[_Booking]] = {}
+        self._version, self._planned_at, self._saw_others = -1, 0.0, False
+        self._queues: dict[int, deque[_PlannedTask]] = {}
 
-    def choose(self) -> Choice | None:
+    def choose(self) -> TaskStart | None:
         state = self.state
-        if self._planned_for != state.version:
-            self._planned_for = state.version
-            self._queues = {unit: deque(line) for unit, line in _Plan(state).lines.items()}
-        for unit, queue in self._queues.items():
-            if not queue or state.busy[unit] or queue[0].unit != unit or queue[0].step.missing:
-                continue
-            step = queue[0].step
-            span = state.machine.span(unit, step.cpus)
-            queues = [self._queues[member] for member in range(span.start, span.stop)]
-            if not state.busy[span].any() and all(other[0].step is step for other in queues):
-                for other in queues:
-                    other.popleft()
-                return Choice(step, unit)
+        self._saw_others |= bool(state.other_runs)
+        is_old = self._saw_others and state.now >= self._planned_at + REPLAN_SECONDS
+        if self._version != state.version or is_old or not any(self._queues.values()):
+            self._version, self._planned_at, self._saw_others = state.version, state.now, bool(state.other_runs)
+            self._queues = {device: deque(line) for device, line in _HeftPlan(state).lines.items()}
+        taken = {device for run, _ in state.other_runs for device in state.devices.named_by(run)}
+        for device, queue in self._queues.items():
+            if queue and queue[0].devices[0] == device and not (state.busy[device] or device in taken):
+                _, _, task, devices = queue[0]
+                if (
+                    state.may_start(task)
+                    and all(self._queues[each][0].task is task for each in devices)
+                    and state.fits(task, task.request_on(device))[state.devices.site_of[device]]
+                ):
+                    for each in devices:
+                        self._queues[each].popleft()
+                    return TaskStart(task, device, devices[1:])
         return None
 
 
-class _Plan:
-    def __init__(self, state: State) -> None:
-        self.state = state
-        self.lines: dict[int, list[_Booking]] = {}  # by unit, in order of time
-        self._stretches: dict[int, list[_Booking]] = {}  # the same, with bookings that touch merged
-        self._free_at = np.maximum(state.usable_at, state.now)
-        self._outputs: dict[Step, tuple[float, int]] = {}  # when and where, for tasks that have not ended
-        for unit, step in state.running.items():
-            end = max(state.now, step.start + step.durations[unit])
-            self._free_at[state.machine.span(unit, step.cpus)] = end
-            self._outputs[step] = end, unit
-        for graph in state.by_priority():
-            for step in sorted(graph.steps, key=Step.urgency):
-                waits = step.unit is None and not step.withheld
-                if waits and all(parent.end < np.inf or parent in self._outputs for parent, _ in step.parents):
-                    self._book(step)
+class _HeftPlan:
+    """It inserts tasks into gaps, which the timeline of the list schedulers cannot do."""
 
-    def _data_at(self, step: Step) -> Floats:
-        times = np.zeros(self.state.machine.size)
-        for parent, size in step.parents:
-            end, unit = self._outputs.get(parent, (parent.end, parent.unit))
-            times = np.maximum(times, end if unit is None else end + self.state.machine.transfer(unit, size))
+    def __init__(self, state: PlanningState) -> None:
+        self._state = state
+        self.lines: dict[int, list[_PlannedTask]] = defaultdict(list)  # by device, in order of time
+        self._stretches: dict[int, list[_PlannedTask]] = defaultdict(list)  # the same, with tasks that touch merged
+        self._outputs: dict[TaskNode, tuple[float, int]] = {}  # when and where, for tasks that have not ended
+        self._free_at = self._after_running_jobs()
+        tasks = (task for graph in state.by_priority() for task in graph.by_rank if self._can_plan(task))
+        for task in islice(tasks, MOST_PLANNED):
+            self._plan(task)
+
+    def _after_running_jobs(self) -> Floats:
+        state, devices = self._state, self._state.devices
+        free_at = np.full(devices.size, state.now)
+        for device, task in state.running.items():
+            free_at[task.held] = end = max(state.now, task.start + task.durations[device])
+            self._outputs[task] = end, device
+        for run, end in state.other_runs:
+            held = devices.named_by(run)
+            for site in run.sites:
+                cpus = devices.of_site[devices.cpu_site[site]]
+                held += sorted(cpus, key=lambda cpu: (free_at[cpu], -cpu))[: -(-run.job.request.millicpus // MILLI)]
+            free_at[held] = np.maximum(free_at[held], end)
+        return np.where(state.in_service, free_at, np.inf)
+
+    def _can_plan(self, task: TaskNode) -> bool:
+        if task.run or task.is_stalled:
+            return False
+        return all(parent.end < np.inf or parent in self._outputs for parent, _ in task.parents)
+
+    def _data_at(self, task: TaskNode) -> Floats:
+        times = np.zeros(self._state.devices.size)
+        for parent, size in task.parents:
+            end, device = self._outputs.get(parent, (parent.end, parent.device))
+            times = np.maximum(times, end if device is None else end + self._state.devices.transfer(device, size))
         return times
 
-    def _book(self, step: Step) -> None:
-        machine = self.state.machine
-        earliest = np.maximum(self._data_at(step), machine.latest_in_span(self._free_at, step.cpus))
-        bounds = earliest + step.durations
-        best = _Booking(np.inf, np.inf, step, machine.size)
-        for unit in np.argsort(bounds, kind="stable").tolist():
-            if (bounds[unit], unit) > (best.end, best.unit) or bounds[unit] == np.inf:
+    def _plan(self, task: TaskNode) -> None:
+        earliest = np.maximum(self._data_at(task), self._free_at)
+        bounds = earliest + task.durations
+        best = _PlannedTask(np.inf, np.inf, task, ())
+        for device in np.argsort(bounds, kind="stable").tolist():
+            if bounds[device] == np.inf or (bounds[device], (device,)) > (best.end, best.devices):
                 break
-            booking = self._first_gap(step, unit, float(earliest[unit]))
-            best = min(best, booking, key=lambda it: (it.end, it.unit))
-        span = machine.span(best.unit, step.cpus)
-        for unit in range(span.start, span.stop):
-            line = self.lines.setdefault(unit, [])
-            # After equal times, so that tasks that take no time stay behind their parents.
+            planned = self._first_gap(task, device, earliest.item(device), bounds)
+            best = min(best, planned, key=lambda it: (it.end, it.devices))
+        for device in best.devices:
+            line = self.lines[device]
+            # It goes after equal times, so that tasks that take no time stay behind their parents.
             line.insert(bisect_left(line, True, key=lambda it: it[:2] > best[:2]), best)
-            _merge(self._stretches.setdefault(unit, []), best)
-        self._outputs[step] = best.end, best.unit
+            _merge(self._stretches[device], best)
+            self._outputs[task] = best.end, best.devices[0]
 
-    def _first_gap(self, step: Step, unit: int, start: float) -> _Booking:
-        span = self.state.machine.span(unit, step.cpus)
-        taken = self._stretches if step.durations[unit] else self.lines  # no time at all fits between any two
-        lines = [taken.get(member, []) for member in range(span.start, span.stop)]
+    def _needs(self, task: TaskNode, device: int, bounds: Floats) -> list[tuple[Sequence[int], int]]:
+        """Sets of devices, each with the number of them that the task needs if this is its main device."""
+        devices, request = self._state.devices, task.request_on(device)
+        sites = [devices.site_of.item(device)]
+        if request.nodes > 1:
+            by_end = devices.site_of[np.argsort(bounds, kind="stable")]
+            sites = one_per_node(devices.sites, [*sites, *by_end[task.sites[request][by_end]].tolist()])[
+                : request.nodes
+            ]
+        needs: list[tuple[Sequence[int], int]] = [((device,), 1)]
+        for member in sites:
+            for site, amount in amounts_by_site(self._state, request, member):
+                if count := amount // MILLI - (device in devices.of_site[site]):
+                    needs.append(([each for each in reversed(devices.of_site[site]) if each != device], count))
+        return needs
+
+    def _first_gap(self, task: TaskNode, device: int, start: float, bounds: Floats) -> _PlannedTask:
+        needs, seconds = self._needs(task, device, bounds), task.durations.item(device)
+        taken = self._stretches if seconds else self.lines  # A task that takes no time fits between any two.
+
+        def blocked_until(each: int) -> float:
+            line = taken.get(each, ())
+            at = _first_ending_after(line, start)
+            clash = line[at].end if at < len(line) and line[at].start < end else start
+            return max(clash, self._free_at.item(each))
+
         while True:
-            end = start + float(step.durations[unit]) + self._loading(step, unit, start)
-            nexts = (line[at] for line in lines if (at := _first_ending_after(line, start)) < len(line))
-            clash = max((booking.end for booking in nexts if booking.start < end), default=None)
-            if clash is None:
-                return _Booking(start, end, step, unit)
-            start = clash
+            end = start + seconds + self._loading(task, device, start)
+            chosen = tuple(each for pool, count in needs for each in sorted(pool, key=blocked_until)[:count])
+            if (later := max(map(blocked_until, chosen))) <= start:
+                return _PlannedTask(start, end, task, chosen)
+            start = later
 
-    def _loading(self, step: Step, unit: int, start: float) -> float:
-        if not step.bitstream or unit not in self.state.bitstreams:
+    def _loading(self, task: TaskNode, device: int, start: float) -> float:
+        if not task.bitstream or device not in self._state.bitstreams:
             return 0.0
-        line = self.lines.get(unit, [])
+        line = self.lines.get(device, [])
         before = _first_ending_after(line, start)
-        loaded = line[before - 1].step.bitstream if before else self.state.bitstreams[unit]
-        return 0.0 if loaded == step.bitstream else float(self.state.machine.reconfiguration[unit])
+        loaded = line[before - 1].task.bitstream if before else self._state.bitstreams[device]
+        return 0.0 if loaded == task.bitstream else self._state.devices.reconfiguration[device]
 
 
-def _merge(stretches: list[_Booking], new: _Booking) -> None:
+def _merge(stretches: list[_PlannedTask], new: _PlannedTask) -> None:
     first = bisect_left(stretches, True, key=lambda it: it.end >= new.start)
     last = bisect_left(stretches, True, key=lambda it: it.start > new.end)
     touching = [new, *stretches[first:last]]
     stretches[first:last] = [new._replace(start=min(it.start for it in touching), end=max(it.end for it in touching))]
 
 
-def _first_ending_after(line: list[_Booking], time: float) -> int:
-    return bisect_left(line, True, key=lambda booking: booking.end > time)
+def _first_ending_after(line: Sequence[_PlannedTask], time: float) -> int:
+    return bisect_left(line, True, key=lambda planned: planned.end > time)

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from duetto.platform.errors import InputError
-from duetto.platform.workflows.state import WorkflowPolicy
+from duetto.platform.workflows.planning import WorkflowPolicy
+from duetto.policies.workflows.critical_path import CriticalPath
+from duetto.policies.workflows.earliest_finish import EarliestFinish, Paragon
 from duetto.policies.workflows.heft import Heft
-from duetto.policies.workflows.listing import EarliestFinish, Paragon
-from duetto.policies.workflows.symphony import WEIGHTS, Symphony
+from duetto.policies.workflows.symphony import WEIGHTS, Symphony, belief_maker, shipped_weights
 
 POLICIES: dict[str, Callable[[], WorkflowPolicy]] = {
     "symphony": lambda: Symphony.load(WEIGHTS / "symphony.safetensors"),
+    "critical-path": lambda: CriticalPath(belief_maker("network", shipped_weights())),
     "heft": Heft,
     "eft": EarliestFinish,
     "paragon": Paragon,

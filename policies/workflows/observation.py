@@ -6,191 +6,140 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from duetto.platform.workflows.graph import Step
-from duetto.platform.workflows.machine import Floats, Indices
-from duetto.platform.workflows.state import Choice, State
+from duetto.platform.workflows.device_table import Floats
+from duetto.platform.workflows.graph import TaskNode
+from duetto.platform.workflows.planning import PlanningState, TaskStart
 from duetto.policies.workflows.belief import Belief
-from duetto.policies.workflows.outlook import Bookings, shortlist
-from duetto.policies.workflows.stakes import Stakes, WeighedOutlook
+from duetto.policies.workflows.critical_path import WeightedForecast
 
-PAIRS, NEIGHBOURS, CHILDREN = 8, 12, 3
-WAIT, PRELOAD = PAIRS, PAIRS + 1
-SHAPES = {
-    "pairs": (PAIRS, 16),  # a task on a free unit
-    "tasks": (PAIRS, 5),
-    "children": (PAIRS, CHILDREN, 6),
-    "resources": (PAIRS, 3, 5),  # of the pair's unit
-    "neighbours": (NEIGHBOURS, 5),  # running tasks
-    "edges": (PAIRS, 3, NEIGHBOURS),  # which of them are on each of those resources
-    "context": (12,),
-    "mask": (PAIRS + 2,),
-}
-FURTHER_TASKS = 4  # that are candidates, after the first that would start now
-MAX_REGRET = 1.0
-"""A pair is no candidate if the task would end later than elsewhere by more than this multiple of its run time."""
+MOST_PAIRS, MOST_NEIGHBOURS, MOST_CHILDREN = 32, 12, 3
+FURTHER_TASKS = 3
+"""The tasks that are candidates are those up to the first that is booked for now, and so many more."""
+
+FEATURES = {"pairs": 16, "tasks": 5, "children": 6, "resources": 5, "neighbours": 5, "context": 12}
+WAIT = 0
+"""The action that waits for the next event. Action N starts the Nth pair."""
 
 Observation = dict[str, NDArray[np.float32]]
 
 
-class Decision:
-    """Up to `PAIRS` ways to start a task, waiting, and perhaps loading a bitstream ahead of its task."""
+class Candidates:
+    """Pairs of a waiting task and a device on which the core would start it now.
 
-    def __init__(self, state: State, belief: Belief) -> None:
-        self.state, self.belief = state, belief
-        self.choices: dict[int, Choice | None] = {}
-        self.has_booking = False
-        self.tasks: Indices = np.zeros(0, np.intp)
-        steps = shortlist(state)
-        claimed: set[int] = set()
-        if steps:
-            self.stakes = Stakes(state, belief, steps)
-            self.outlook = WeighedOutlook(state, belief, steps, self.stakes)
-            self.bookings = Bookings(self.outlook, self.outlook.toll, self.outlook.stake.tolist(), FURTHER_TASKS)
-            self._find_pairs()
-            claimed = {unit for unit in state.bitstreams if self.bookings.first_claim[unit] < len(self.outlook.steps)}
-        if state.can_preload and (preload := _useful_preload(state, claimed)):
-            self.choices[PRELOAD] = preload
-        if state.running or not self.has_booking:
-            self.choices[WAIT] = None
+    If there are more than `MOST_PAIRS`, each task keeps the devices on which it would end first.
+    """
 
-    def _find_pairs(self) -> None:
-        state, outlook, bookings = self.state, self.outlook, self.bookings
-        order = np.arange(len(bookings.costs))[:, None]
-        best = bookings.costs.argmin(axis=1)[:, None]
-        self._scale = outlook.seconds[order, best] + 1e-9
-        regret = (bookings.costs - bookings.costs[order, best]) / (self._scale * (1 + outlook.toll[order, best]))
-        displaces = np.array(bookings.first_claim) < order
-        blocked = np.where(state.busy, np.inf, 0)
-        merit = regret + 0.3 * displaces + 0.02 * order + blocked
-        for index, step in enumerate(outlook.steps[: len(merit)]):
-            if step.missing:
-                merit[index] = np.inf
-            elif step.cpus > 1:
-                merit[index] += state.machine.latest_in_span(blocked, step.cpus)
-        merit[regret > MAX_REGRET] = np.inf
-        if bookings.immediate:
-            self.has_booking = True
-            merit[bookings.immediate] = -1
-        cells = merit.argsort(axis=None, kind="stable")[:PAIRS]
-        self.tasks, self.units = np.divmod(cells[merit.flat[cells] < np.inf], state.machine.size)
-        self.regret: Floats = regret[self.tasks, self.units]
-        self.displaces = displaces[self.tasks, self.units]
-        for action, (task, unit) in enumerate(zip(self.tasks.tolist(), self.units.tolist(), strict=True)):
-            self.choices[action] = Choice(outlook.steps[task], unit)
+    def __init__(self, state: PlanningState, belief: Belief, waiting: list[TaskNode]) -> None:
+        self._state, self._belief = state, belief
+        self._forecast = forecast = WeightedForecast(state, belief, waiting)
+        self.bookings = bookings = forecast.book(FURTHER_TASKS)
+        self._rows, self._devices = np.nonzero(bookings.allowed)
+        if len(self._rows) > MOST_PAIRS:
+            ends = (bookings.starts + forecast.seconds[: len(bookings.starts)])[self._rows, self._devices]
+            order = np.lexsort((ends, self._rows))
+            places = np.arange(len(order)) - self._rows.searchsorted(self._rows)
+            kept = order[places.argsort(kind="stable")[:MOST_PAIRS]]
+            self._rows, self._devices = self._rows[kept], self._devices[kept]
+        self.pairs = len(self._rows)
+        # With none of its own tasks running, the policy might never be asked again.
+        self.may_wait = bool(state.running) or bookings.first is None
+
+    def start(self, action: int) -> TaskStart | None:
+        if action == WAIT:
+            return None
+        return TaskStart(self._forecast.tasks[self._rows[action - 1]], int(self._devices[action - 1]))
 
     def observe(self) -> Observation:
-        seen = {name: np.zeros(shape, np.float32) for name, shape in SHAPES.items()}
-        seen["mask"][list(self.choices)] = 1
-        seen["context"][:2] = self.has_booking, PRELOAD in self.choices
-        if len(self.tasks):
-            self._describe_pairs(seen)
-            self._describe_machine(seen)
-        return seen
+        """All arrays but `neighbours`, `context` and `mask` have a row for each pair."""
+        forecast, costs = self._forecast, self.bookings.costs
+        best = costs.argmin(axis=1)[self._rows]
+        scale = np.minimum(forecast.seconds[self._rows, best], forecast.seconds[self._rows, self._devices].max()) + 1e-9
+        seen = self._describe_pairs(best, scale) | self._describe_machine(float(scale[0]))
+        seen["mask"] = np.ones(self.pairs + 1)
+        seen["mask"][WAIT] = self.may_wait
+        return {name: array.astype(np.float32) for name, array in seen.items()}
 
-    def _describe_pairs(self, seen: Observation) -> None:
-        outlook, stakes, machine = self.outlook, self.stakes, self.state.machine
-        cells = tasks, units = self.tasks, self.units
-        steps = [outlook.steps[task] for task in tasks.tolist()]
-        scale, kinds = self._scale[tasks, 0], machine.kind_of[units]
-        shortest, due_in, laxity, place = np.array(
-            [(s.shortest, stakes.due_in[s.graph], stakes.laxity(s), stakes.place[s.graph]) for s in steps]
-        ).T
-        seconds = outlook.seconds[cells]
-        columns = (
-            4 * self.regret,
-            np.minimum(1, 20 * self.regret),
-            2.0 * self.displaces,
-            3 * np.log(outlook.slowdown[cells]),
-            np.log1p(3 * outlook.toll[cells]),
-            10 * outlook.harm[cells],
-            np.log((outlook.undisturbed[cells] + 1e-9) / (shortest + 1e-9)),
-            np.log1p(np.maximum(0, outlook.data_in[cells]) / scale),
-            np.log1p(np.maximum(0, self.bookings.starts[cells]) / scale),
+    def _describe_pairs(self, best: NDArray[np.intp], scale: Floats) -> dict[str, Floats]:
+        forecast, bookings, paths = self._forecast, self.bookings, self._forecast.paths
+        cells = rows, devices = self._rows, self._devices
+        tasks = forecast.tasks[: len(bookings.costs)]
+        facts = [(it.shortest, paths.due_in[it.graph], paths.slack(it), paths.place[it.graph]) for it in tasks]
+        shortest, due_in, slack, place = np.array(facts)[rows].T
+        seconds, kinds = forecast.seconds[cells], self._state.devices.kind_of[devices]
+        # The regret is what a pair costs beyond the task's cheapest booking, in multiples of its run time there.
+        least = np.minimum(bookings.costs[rows, best], 1e30)
+        regret = (bookings.costs[cells] - least) / (scale * (1 + forecast.surcharge[rows, best]))
+        of_pairs = (
+            4 * np.minimum(regret, 1) + np.log(np.maximum(regret, 1)),
+            np.minimum(1, 20 * regret),
+            2.0 * bookings.must_wait[cells],
+            3 * np.log(forecast.slowdown[cells]),
+            np.log1p(3 * forecast.surcharge[cells]),
+            10 * forecast.imposed_delay[cells],
+            np.log((forecast.undisturbed[cells] + 1e-9) / (shortest + 1e-9)),
+            np.log1p(np.maximum(0, forecast.data_in[cells]) / scale),
+            np.log1p(np.maximum(0, bookings.starts[cells]) / scale),
             np.log1p(4 * seconds / due_in),
-            np.log1p(stakes.backlog[-1, kinds] / due_in),
-            stakes.backlog[place.astype(int), kinds] / due_in,
-            np.log1p(tasks),
+            np.log1p(paths.backlog[-1, kinds] / due_in),
+            paths.backlog[place.astype(int), kinds] / due_in,
+            np.log1p(rows),
             kinds == 1,
             kinds == 2,
-            np.log1p(seconds / (outlook.steps[0].shortest + 1e-9)),
+            np.log1p(seconds / (tasks[0].shortest + 1e-9)),
         )
-        seen["pairs"][: len(steps)] = np.minimum(4, np.array(columns)).T
-        behind = len(stakes.place) - 1 - place
-        columns_of_tasks = (
-            laxity / due_in,
-            np.log1p(np.maximum(0, laxity) / scale) / 2,
+        of_tasks = (
+            slack / due_in,
+            np.log1p(np.maximum(0, slack) / scale) / 2,
             np.log1p(place),
-            np.log1p(behind),
-            2 * outlook.stake[tasks],
+            np.log1p(len(paths.place) - 1 - place),
+            2 * forecast.criticality[rows],
         )
-        seen["tasks"][: len(steps)] = np.clip(np.array(columns_of_tasks), -1, 3).T
-        seen["children"][: len(steps)] = [_describe_children(step) for step in steps]
+        return {
+            "pairs": np.minimum(4, np.array(of_pairs)).T,
+            "tasks": np.minimum(3, np.maximum(-1, np.array(of_tasks))).T,
+            "children": np.array([_describe_children(task) for task in tasks])[rows],
+        }
 
-    def _describe_machine(self, seen: Observation) -> None:
-        state, belief, stakes, machine = self.state, self.belief, self.stakes, self.state.machine
-        count, scale = len(self.units), float(self._scale[self.tasks[0], 0])
-        resources = machine.resources_of[self.units]
-        labels = np.array([np.minimum(1, belief.demand()), belief.outsiders, 4 * belief.doubt, machine.severity])
-        seen["resources"][:count, :, :4] = labels.T[resources]
-        seen["resources"][:count, :, 4] = belief.appetites[self.outlook.rows][self.tasks]
-        seen["resources"][:count] *= (resources < len(machine.resources))[:, :, None]
+    def _describe_machine(self, scale: float) -> dict[str, Floats]:
+        state, belief, paths, table = self._state, self._belief, self._forecast.paths, self._state.devices
+        resources = table.resources_of[self._devices]
+        exists = (resources < len(table.resources))[:, :, None]
+        labels = np.array([np.minimum(1, belief.demand()), belief.background, 4 * belief.deviation, table.severity])
+        intensities = belief.intensities[self._forecast.rows][self._rows, :, None]
 
+        # The neighbours are running tasks, and the edges say which of them are on each resource of a pair's device.
         running = np.fromiter(state.running, np.intp)
-        edges = (resources[:, :, None] == machine.resources_of[running].T) & (resources < len(machine.resources))[
-            :, :, None
-        ]
-        near = np.flatnonzero(edges.any(axis=(0, 1)))[:NEIGHBOURS]
-        if len(near):
-            units = running[near]
-            steps = [state.running[unit] for unit in units.tolist()]
-            seen["edges"][:count, :, : len(near)] = edges[:, :, near] * machine.share[resources][:, :, None]
-            seen["neighbours"][: len(near), :3] = belief.appetites[belief.row_on[units]]
-            seen["neighbours"][: len(near), 3] = np.minimum(2, stakes.free_in[units] / scale)
-            seen["neighbours"][: len(near), 4] = [2 * stakes.of[step] for step in steps]
+        edges = (resources[:, :, None] == table.resources_of[running].T) & exists
+        near = np.flatnonzero(edges.any(axis=(0, 1)))[:MOST_NEIGHBOURS]
+        devices, neighbours = running[near], np.empty((len(near), FEATURES["neighbours"]))
+        neighbours[:, :3] = belief.intensities[belief.row_on[devices]]
+        neighbours[:, 3] = np.minimum(2, paths.free_in[devices] / scale)
+        neighbours[:, 4] = [2 * paths.criticality[state.running[device]] for device in devices.tolist()]
 
-        soonest = stakes.free_in[running].min() if len(running) else 0
-        seen["context"][2:5] = np.bincount(machine.kind_of, state.busy, 3) / machine.kind_count
-        seen["context"][5:8] = np.minimum(3, np.log1p(stakes.backlog[-1] / scale) / 2)
-        seen["context"][8:] = (
+        context = (
+            self.bookings.first is not None,
+            0,  # Policy files have a weight for this input, which once told whether a bitstream could be loaded ahead.
+            *np.bincount(table.kind_of, state.busy, 3) / table.kind_count,
+            *np.minimum(3, np.log1p(paths.backlog[-1] / scale) / 2),
             min(3, math.log(len(state.graphs))),
-            math.log(len(self.outlook.steps)) / 2,
-            min(2, soonest / scale),
-            bool(machine.resources),
+            math.log(len(self._forecast.tasks)) / 2,
+            min(2, paths.free_in[running].min() / scale) if len(running) else 0,
+            bool(table.resources),
         )
+        return {
+            "resources": np.concatenate((labels.T[resources], intensities), axis=2) * exists,
+            "neighbours": neighbours,
+            "edges": edges[:, :, near] * table.share[resources][:, :, None],
+            "context": np.array(context),
+        }
 
 
 @lru_cache(maxsize=256)
-def _describe_children(step: Step) -> Floats:
-    """The labels of a task's most urgent children, and of the edges to them."""
-    labels = np.zeros(SHAPES["children"][1:])
-    per_byte, scale = step.graph.machine.mean_route[1], step.shortest + 1e-9
-    for row, (child, size) in zip(labels, sorted(step.children, key=lambda edge: edge[0].urgency()), strict=False):
-        times = child.shortest / scale, size * per_byte / scale, len(child.parents) - 1, len(child.children)
-        row[:] = 1, child.tail / (step.tail + 1e-9), *(min(2, math.log1p(value) / 2) for value in times)
+def _describe_children(task: TaskNode) -> Floats:
+    """The labels of a task's children of highest rank, and of the edges to them."""
+    labels = np.zeros((MOST_CHILDREN, FEATURES["children"]))
+    per_byte, scale = task.graph.mean_route.seconds_per_byte, task.shortest + 1e-9
+    for row, (child, size) in zip(labels, sorted(task.children, key=lambda edge: edge[0].sort_key()), strict=False):
+        amounts = child.shortest / scale, size * per_byte / scale, len(child.parents) - 1, len(child.children)
+        row[:] = 1, child.path_length / (task.path_length + 1e-9), *(min(2, math.log1p(it) / 2) for it in amounts)
     return labels
-
-
-def _useful_preload(state: State, claimed: set[int]) -> Choice | None:
-    """An idle FPGA whose bitstream nothing is about to need, with a coming task whose bitstream no FPGA has."""
-    idle = [u for u in state.bitstreams if not (u in claimed or state.busy[u] or state.usable_at[u] > state.now)]
-    coming = list(state.coming()) if idle else []
-    wanted = {step.bitstream for step in coming}
-    for step in coming:
-        if step.bitstream not in state.bitstreams.values():
-            for unit in idle:
-                if state.bitstreams[unit] not in wanted and step.durations[unit] == step.shortest:
-                    return Choice(step, unit, preload=True)
-    return None
-
-
-def teacher_logits(decision: Decision) -> Floats:
-    """The list scheduler that training starts from, softened so that near ties stay open to exploration."""
-    logits = np.full(PAIRS + 2, -np.inf)
-    if count := len(decision.tasks):
-        logits[:count] = -12 * decision.regret - 1.5 * np.minimum(1, 20 * decision.regret) - 4 * decision.displaces
-        logits[:count] -= 0.5 * np.log1p(decision.tasks)
-    if WAIT in decision.choices:
-        logits[WAIT] = -4 if decision.has_booking else 0
-    if PRELOAD in decision.choices:
-        logits[PRELOAD] = -3 if decision.has_booking else 2
-    return logits

@@ -9,12 +9,11 @@ from scipy.stats import t as student
 from duetto.platform.formats.topologies import load_topology
 from duetto.platform.topology import Node, SharedResource
 from duetto.platform.workflows import sampling
-from duetto.platform.workflows.counters import Readings, Wiring
-from duetto.platform.workflows.machine import Machine
-from duetto.platform.workflows.simulation import Arrival, Simulation
-from duetto.platform.workflows.world import GAINS, THRESHOLDS, World
-from duetto.policies.workflows.bayes import LEVELS, MODEL_ERROR, CounterNetwork, moments
+from duetto.platform.workflows.contention import GAINS, THRESHOLDS
+from duetto.platform.workflows.counters import CounterLayout, Readings
+from duetto.platform.workflows.simulation import WorkflowArrival, WorkflowScenario, WorkflowSimulation
 from duetto.policies.workflows.calibration import learn_parameters
+from duetto.policies.workflows.counter_network import LEVELS, MODEL_ERROR, CounterNetwork, moments
 from duetto.policies.workflows.loading import load_policy
 from duetto.workflows import Task, Variant, Workflow
 
@@ -23,24 +22,24 @@ SHARED = (
     SharedResource("bus", "memory", (0, 1)),
     SharedResource("link", "pcie", fpgas=(0,)),
 )
-WIRING = Wiring(Node("n", cpus=2, shared=SHARED))
+LAYOUT = CounterLayout(Node("n", cpus=2, shared=SHARED))
 PARAMETERS = np.stack([GAINS + 0.1, THRESHOLDS + 0.033])  # no threshold lies on a level, where the slope jumps
 STATES = np.array(list(product(range(len(LEVELS)), repeat=3)))
 
 
 def evidence(seed):
     """A random prior, and readings of a state drawn from it, some of them missing."""
-    random, size = np.random.default_rng(seed), len(WIRING.types)
+    random, size = np.random.default_rng(seed), len(LAYOUT.types)
     prior = random.dirichlet(np.full(len(LEVELS), 3), 3)
-    excess = np.maximum(0, [random.choice(LEVELS, p=row) for row in prior] - PARAMETERS[1, WIRING.types])
-    values = (WIRING.weights * PARAMETERS[0, WIRING.types] * excess).sum(axis=1) + random.normal(0, 0.08, size)
+    excess = np.maximum(0, [random.choice(LEVELS, p=row) for row in prior] - PARAMETERS[1, LAYOUT.types])
+    values = (LAYOUT.weights * PARAMETERS[0, LAYOUT.types] * excess).sum(axis=1) + random.normal(0, 0.08, size)
     return prior, Readings(values, random.uniform(0.1, 0.3, size), random.choice([0, 2, 5, 9], size))
 
 
 def log_joint(parameters, prior, readings):
     """Of every combination of levels, written out from the definition."""
     total = np.log(prior[np.arange(3), STATES]).sum(axis=1)
-    for kind, weights, mean, deviation, number in zip(WIRING.types, WIRING.weights, *readings, strict=True):
+    for kind, weights, mean, deviation, number in zip(LAYOUT.types, LAYOUT.weights, *readings, strict=True):
         if number:
             value = np.maximum(0, LEVELS[STATES] - parameters[1, kind]) @ (weights * parameters[0, kind])
             total += student.logpdf(value, number - 1, mean, np.sqrt(deviation**2 / number + MODEL_ERROR**2))
@@ -58,20 +57,20 @@ def test_posterior_and_gradient_agree_with_exact_enumeration(seed):
         moved[index] += 1e-6
         slopes[index] = (logsumexp(log_joint(moved, prior, readings)) - logsumexp(joint)) / 1e-6
 
-    network = CounterNetwork(WIRING, PARAMETERS, samples=250_000)
+    network = CounterNetwork(LAYOUT, PARAMETERS, samples=250_000)
     posterior = network.infer(prior, readings)
     assert np.abs(posterior.marginals() - exact).max() < 0.01
     assert np.linalg.norm(network.gradient(posterior, readings) - slopes) < 0.03 * np.linalg.norm(slopes)
-    served = CounterNetwork(WIRING, PARAMETERS).infer(prior, readings)
+    served = CounterNetwork(LAYOUT, PARAMETERS).infer(prior, readings)
     assert moments(served.marginals())[0] == pytest.approx(exact @ LEVELS, abs=0.1)  # 128 samples: one level
 
 
 def test_missing_counters_widen_the_belief():
     full = {"busy.0": 0.5, "busy.1": 0.5, "cpu_pressure": 0, "stalls.0": 0.15, "cache_misses.0": 0.35}
     without_perf = {name: value for name, value in full.items() if name.startswith(("busy", "cpu"))}
-    network, flat = CounterNetwork(WIRING, PARAMETERS), np.ones((3, len(LEVELS)))
+    network, flat = CounterNetwork(LAYOUT, PARAMETERS), np.ones((3, len(LEVELS)))
     both, cheap, none = (
-        moments(network.infer(flat, WIRING.summarise([sample] * 5)).marginals())[1]
+        moments(network.infer(flat, LAYOUT.summarise([sample] * 5)).marginals())[1]
         for sample in (full, without_perf, {})
     )
     assert both[1] < cheap[1] / 2
@@ -86,14 +85,15 @@ def test_gains_are_learnt_without_seeing_utilisations():
     assert np.abs(gains - GAINS)[strong].mean() < 0.1
 
 
-def test_the_belief_finds_hungry_kernels_and_follows_utilisation():
+def test_the_belief_finds_intense_kernels_and_follows_utilisation():
     tasks = [Task(str(n), cpu=Variant(estimate=2 + n % 5 / 3), kernel=f"k{n % 6}") for n in range(240)]
-    world, policy, errors = World(Machine(load_topology("server")), seed=3), load_policy("symphony"), []
-    Simulation([Arrival(0, Workflow(tasks))], world, policy).run(
-        lambda: errors.append(np.minimum(1, policy.belief.demand()) - world.utilisation())
+    policy, errors = load_policy("critical-path"), []
+    run = WorkflowSimulation(
+        WorkflowScenario([WorkflowArrival(0, Workflow(tasks))], load_topology("server"), 3), policy
     )
-    believed = np.array([policy.belief.appetites[policy.belief.row(f"k{n}")] for n in range(6)])
-    true = np.array([world.appetite(f"k{n}") for n in range(6)])
+    run.run(lambda: errors.append(np.minimum(1, policy.belief.demand()) - run.contention.utilisation()))
+    believed = np.array([policy.belief.intensities[policy.belief.row(f"k{n}")] for n in range(6)])
+    true = np.array([run.contention.intensity(f"k{n}") for n in range(6)])
     assert np.sqrt(np.mean(np.square(errors))) < 0.2
     assert np.corrcoef(believed[:, :2].ravel(), true[:, :2].ravel())[0, 1] > 0.8
 

@@ -87,6 +87,58 @@ def test_a_failed_workflow_resumes_without_repeating_finished_tasks(service, cli
     assert sorted((tmp_path / "ran").read_text().split()) == ["aside", "first", "flaky", "flaky", "last"]
 
 
+def test_resume_runs_the_file_as_it_has_been_mended(service, client, tmp_path):
+    def describe(*tasks):
+        lines = [
+            {"name": name, "after": after, "cpu": {"command": f"echo {name} >> ran; {more}"}}
+            for name, after, more in tasks
+        ]
+        (tmp_path / "flow.yaml").write_text(json.dumps({"tasks": lines}))
+        (tmp_path / "ran").write_text("")
+
+    same = ("same", [], ""), ("child", ["edited"], "")
+    describe(*same, ("edited", [], "true"), ("broken", ["same"], "false | cat"), ("dropped", ["broken"], ""))
+    workflow = client.submit_workflow("flow.yaml", policy="eft")
+    assert client.wait_for_workflow(workflow, 120)["reason"] == "these tasks did not succeed: broken"
+    describe(*same, ("edited", [], ":"), ("broken", ["same"], "true | cat"), ("added", ["broken"], ""))
+    assert service.run("workflow", "resume", workflow, "--wait").stderr == ""
+    assert sorted((tmp_path / "ran").read_text().split()) == ["added", "broken", "child", "edited"]
+    assert states(client, workflow) == dict.fromkeys(["same", "child", "edited", "broken", "added"], "succeeded")
+    assert client.workflow_status(workflow)["succeeded"] == 5
+
+
+def test_tasks_whose_commands_and_inputs_are_unchanged_are_not_run_again(client, tmp_path):
+    def run(text):
+        (tmp_path / "words").write_text(text)
+        (tmp_path / "ran").write_text("")
+        count = logged("count", "wc -l < sorted > count", inputs="sorted", outputs="count")
+        workflow = Workflow([count, logged("sort", "sort words > sorted", inputs="words", outputs="sorted")])
+        ended = client.wait_for_workflow(client.submit_workflow(workflow, policy="eft"), 120)
+        assert (ended["state"], ended["succeeded"]) == ("succeeded", 2)
+        return (tmp_path / "ran").read_text().split(), sum(task["job"] is not None for task in ended["tasks"])
+
+    assert run("b\na\n") == (["sort", "count"], 2)
+    assert run("b\na\n") == ([], 0)
+    assert run("a\nb\n") == (["sort"], 2)
+
+
+def test_tasks_take_several_gpus_or_nodes_and_their_jobs_say_why_they_wait(client, tmp_path):
+    tasks = [
+        Task("both", gpu=Variant(until("go"), 9, count=2)),
+        Task("either", cpu=Variant("true", 900), gpu=Variant("true", 1), cpus=2, after="brief"),
+        Task("brief", cpu=Variant("true", 0.001)),
+        Task("gang", cpu=Variant("echo $DUETTO_NODE >> nodes", 1, nodes=2), after="both"),
+    ]
+    workflow = client.submit_workflow(Workflow(tasks), policy="eft")
+    eventually(lambda: states(client, workflow)["either"] == "pending")
+    both, either = (task["job"] for task in client.workflow_status(workflow)["tasks"][:2])
+    assert client.status(both).allocation[0].gpus == (0, 1)
+    assert "GPU" in client.why(either).detail
+    (tmp_path / "go").touch()
+    assert client.wait_for_workflow(workflow, 120)["state"] == "succeeded"
+    assert sorted((tmp_path / "nodes").read_text().split()) == ["a", "b"]
+
+
 def test_only_its_owner_cancels_a_workflow(service, client):
     workflow = client.submit_workflow(Workflow([logged("long", until("never")), logged("next", after="long")]))
     eventually(lambda: states(client, workflow)["long"] == "running")

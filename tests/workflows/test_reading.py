@@ -1,12 +1,16 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from duetto.platform.errors import InputError
+from duetto.platform.topology import Node, Topology
+from duetto.platform.workflows.device_table import DeviceTable
 from duetto.platform.workflows.hwloc import read_hwloc
-from duetto.platform.workflows.machine import Machine
 from duetto.platform.workflows.profiles import read_cholesky, read_ds3
-from duetto.workflows import Task, Variant, Workflow, load
+from duetto.workflows import Task, Variant, Workflow, load, simulate
+
+SAMPLES = Path(__file__).parent / "samples"
 
 
 def written(tmp_path, text, name="flow.yaml"):
@@ -29,6 +33,7 @@ def written(tmp_path, text, name="flow.yaml"):
         ("{name: a, cpu: {estimate: -1}}", "not a duration"),
         ("{name: a, cpu: {bitstream: x}}", "only an fpga variant"),
         ("{name: a, cpu: {comand: x}}", "unknown field `comand`"),
+        ("{name: a, cpu: {count: 2}}", "a cpu variant takes `cpus`"),
         ("", "length >= 1"),
     ],
 )
@@ -51,7 +56,7 @@ def test_python_and_yaml_describe_the_same_workflow(tmp_path):
     workflow = load(written(tmp_path, text))
     assert workflow == load(Workflow(tasks, "flow"))
     assert workflow.tasks[0].cpu.estimate == 120
-    assert workflow.tasks[1].gpu.argv == ("sh", "-c", "echo hi")
+    assert workflow.tasks[1].gpu.argv == ("bash", "-e", "-o", "pipefail", "-c", "echo hi")
 
 
 def test_a_wfformat_edge_carries_the_files_that_the_child_reads(tmp_path):
@@ -65,6 +70,39 @@ def test_a_wfformat_edge_carries_the_files_that_the_child_reads(tmp_path):
     first, second = load(written(tmp_path, json.dumps(document), "any.txt")).tasks
     assert first.cpu.estimate is None
     assert (second.after, second.cpus, second.cpu.estimate, second.cpu.argv) == ({"a": 5}, 2, 0, ("cat", "x"))
+
+
+def test_a_wfformat_sample_is_read_and_planned():
+    workflow = load(SAMPLES / "mosaic.json")
+    assert [task.kernel for task in workflow.tasks] == ["split", "tile", "tile", "join"]
+    cluster = Topology((Node("slow", speed=2), Node("fast", speed=4)), bandwidth=125e6)
+    # The smaller tile goes to the slow node, and its input and output take 1 s and 0.5 s to cross.
+    assert simulate(workflow, cluster, "heft")["makespan"] == pytest.approx(8 / 4 + 1 + 20 / 2 + 0.5 + 4 / 4)
+
+
+def test_a_ds3_sample_is_read():
+    workflow = read_ds3(SAMPLES / "job_Radio.txt", SAMPLES / "SoC.Radio.txt")
+    first = workflow.tasks[1]
+    assert workflow.edges["sink"] == {"filter_1": 16, "filter_2": 0}
+    assert first.cpu.estimates == pytest.approx({"small": 60e-6, "large": 25e-6})
+    assert (first.kernel, first.fpga.bitstream, first.fpga.estimate) == ("filter", "FIR", pytest.approx(5e-6))
+
+
+def test_a_starpu_sample_is_read():
+    workflow = read_cholesky(SAMPLES / "starpu", "sample", tiles=3, tile_width=10)
+    gemm = next(task for task in workflow.tasks if task.kernel == "gemm")
+    assert len(workflow.tasks) == 3 + 3 + 3 + 1
+    assert (gemm.cpu.estimate, gemm.gpu.estimate, gemm.output) == pytest.approx((4000e-6, 200e-6, 400))
+    with pytest.raises(InputError, match="no cpu time for operands of 36 bytes"):
+        read_cholesky(SAMPLES / "starpu", "sample", tiles=3, tile_width=3)
+
+
+def test_an_hwloc_sample_is_read():
+    topology = read_hwloc(SAMPLES / "workstation.xml")
+    (node,), (link,) = topology.nodes, topology.links
+    assert (node.cpus, node.memory, [(it.model, it.count) for it in node.devices]) == (4, 16 * 2**30, [("t4", 2)])
+    assert [it.cpus or it.gpus for it in node.shared] == [(0, 2), (1, 3), (0, 1, 2, 3), (0, 1)]
+    assert (link.between, link.bandwidth) == (("cpu", "t4"), 8e9)
 
 
 def test_every_public_workflow_is_read(shared):
@@ -93,7 +131,7 @@ def test_hwloc_gives_the_shared_resources(shared):
     assert [it.cpus for it in node.shared if it.kind == "core"] == [(n, n + 1) for n in range(0, 16, 2)]
     assert [it.cpus for it in node.shared if it.kind == "memory"] == [tuple(range(8)), tuple(range(8, 16))]
     assert [it.gpus for it in dgx2.nodes[0].shared if it.gpus] == [tuple(range(n, n + 4)) for n in (0, 4, 8, 12)]
-    assert Machine(dgx2).transfer(0, 15.753846e9)[-1] == pytest.approx(1)
+    assert DeviceTable.of(dgx2).transfer(0, 15.753846e9)[-1] == pytest.approx(1)
 
 
 @pytest.mark.parametrize("text", ["", "<html/>", '<topology><object type="PU"/></topology>'])

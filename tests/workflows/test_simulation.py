@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import validate
 from duetto.platform.topology import Node, Topology
-from duetto.platform.workflows.machine import Machine
+from duetto.platform.workflows.contention import SimulatedContention
+from duetto.platform.workflows.device_table import DeviceTable
 from duetto.platform.workflows.profiles import read_ds3
-from duetto.platform.workflows.simulation import Arrival, Simulation
-from duetto.platform.workflows.world import World
-from duetto.policies.workflows.listing import EarliestFinish
+from duetto.platform.workflows.simulation import WorkflowArrival, WorkflowScenario, WorkflowSimulation
+from duetto.policies.workflows.earliest_finish import EarliestFinish
 from duetto.policies.workflows.loading import POLICIES
 from duetto.workflows import Task, Variant, Workflow, load, simulate
 
@@ -66,11 +66,15 @@ def workflows(draw):
         parents = draw(st.sets(st.integers(0, number - 1), max_size=3)) if number else ()
         kinds = draw(st.sets(st.sampled_from(["cpu", "gpu", "fpga"]), min_size=1))
         bitstream = draw(st.sampled_from(["x", "y", None]))
-        variants = {
-            k: Variant(estimate=draw(seconds), bitstream=bitstream if k == "fpga" else None) for k in sorted(kinds)
+        cpus = draw(st.sampled_from([1, 1, 2, 3]))
+        options = {
+            "cpu": {"nodes": draw(st.integers(1, 2)) if cpus < 3 else 1},
+            "gpu": {"cpus": draw(st.sampled_from([None, 3]))},
+            "fpga": {"bitstream": bitstream, "count": draw(st.integers(1, 2))},
         }
+        variants = {kind: Variant(estimate=draw(seconds), **options[kind]) for kind in sorted(kinds)}
         after = {str(parent): draw(st.sampled_from([0, 10])) for parent in sorted(parents)}
-        tasks.append(Task(str(number), after, cpus=draw(st.sampled_from([1, 1, 2, 3])), **variants))
+        tasks.append(Task(str(number), after, cpus=cpus, **variants))
     return Workflow(draw(st.permutations(tasks)))
 
 
@@ -101,42 +105,60 @@ def test_schedules_are_valid(policy, workflow, seed):
     for number, arrival in enumerate(it["arrival"] for it in result["workflows"]):
         for task in workflow.tasks:
             run = runs[number, task.name]
-            alone = task.variants[run["kind"]].estimate / (2 if run["node"] == "b" else 1)
+            variant = task.variants[run["kind"]]
+            alone = variant.estimate / (2 if list(run["allocation"]) == ["b"] else 1)
             assert alone - 1e-9 <= run["end"] - run["start"] <= 1.4 * 2.6 * alone + 1e-9
             assert run["start"] >= arrival
-            assert len(run["devices"]) == (task.cpus if run["kind"] == "cpu" else 1)
+            assert len(run["devices"]) == (task.cpus if run["kind"] == "cpu" else variant.count)
             for name, size in task.after.items():
                 parent = runs[number, name]
                 assert run["start"] >= parent["end"] + size / 10 * (parent["node"] != run["node"]) - 1e-9
-            for device in run["devices"]:
-                lines.setdefault((run["node"], run["kind"], device), []).append((run["start"], run["end"]))
+            assert len(run["allocation"]) == variant.nodes
+            for name, share in run["allocation"].items():
+                assert len(share["cpus"]) == (variant.cpus or (task.cpus if run["kind"] == "cpu" else 1))
+                for place in ((name, kind, number) for kind, numbers in share.items() for number in numbers):
+                    lines.setdefault(place, []).append((run["start"], run["end"]))
     for line in lines.values():
         assert all(first[1] <= second[0] + 1e-9 for first, second in pairwise(sorted(line)))
 
 
-class HungryWorld(World):
-    def appetite(self, kernel):
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_gpu_task_holds_a_cpu(policy):
+    node = {"name": "n", "cpus": 1, "devices": [{"kind": "gpu", "model": "g", "count": 2}]}
+    workflow = Workflow([Task(name, gpu=Variant(estimate=5)) for name in "ab"])
+    assert simulate(workflow, topology(node), policy)["makespan"] == 10
+
+
+def test_heft_plans_a_large_workflow_in_parts(monkeypatch):
+    monkeypatch.setattr("duetto.policies.workflows.heft.MOST_PLANNED", 3)
+    tasks = [Task(str(n), after=str(n - 2) if n > 1 else (), cpu=Variant(estimate=1)) for n in range(12)]
+    assert 6 <= simulate(Workflow(tasks), topology({"name": "n", "cpus": 2}), "heft")["makespan"] <= 8
+
+
+class IntenseKernels(SimulatedContention):
+    def intensity(self, kernel):
         return np.ones(3)
 
 
 @pytest.mark.parametrize(
     ("kind", "device", "worst"), [("core", "cpu", 1.4), ("memory", "cpu", 2.6), ("pcie", "gpu", 1.8)]
 )
-def test_hungry_neighbours_slow_each_other_by_the_published_figure_while_they_overlap(kind, device, worst):
+def test_intense_neighbours_slow_each_other_by_the_published_figure_while_they_overlap(kind, device, worst):
     shared = [{"name": "it", "kind": kind, f"{device}s": [0, 1]}]
     node = {"name": "n", "cpus": 2, "devices": [{"kind": "gpu", "model": "g", "count": 2}], "shared": shared}
     workflow = Workflow([Task(str(seconds), **{device: Variant(estimate=seconds)}) for seconds in (1, 10)])
-    run = Simulation([Arrival(0, workflow)], HungryWorld(Machine(topology(node))), EarliestFinish()).run()
-    assert [step.end for step in run.graphs[0].steps] == pytest.approx([worst, worst + 9])
+    run = WorkflowSimulation(
+        WorkflowScenario([WorkflowArrival(0, workflow)], topology(node)), EarliestFinish(), IntenseKernels
+    ).run()
+    assert [task.end for task in run.graphs[0].tasks] == pytest.approx([worst, worst + 9])
 
 
-def test_an_fpga_is_reconfigured_when_the_bitstream_changes_and_symphony_loads_it_ahead():
+def test_an_fpga_is_reconfigured_when_the_bitstream_changes():
     board = topology({"name": "n", "devices": [{"kind": "fpga", "model": "f", "reconfiguration": 3}]})
     tasks = [Task("prepare", cpu=Variant(estimate=5))]
     for name, bitstream in (("a", "x"), ("b", "x"), ("c", "y")):
         tasks.append(Task(name, after=tasks[-1].name, fpga=Variant(estimate=1, bitstream=bitstream)))
     assert simulate(Workflow(tasks), board, "eft")["makespan"] == 5 + 3 + 1 + 1 + 3 + 1
-    assert simulate(Workflow(tasks), board, "symphony")["makespan"] == 5 + 1 + 1 + 3 + 1
 
 
 @pytest.mark.parametrize("policy", sorted(POLICIES.keys() - {"oracle"}))
@@ -160,6 +182,7 @@ def test_the_same_seed_gives_the_same_stream():
     ("task", "needs"),
     [
         (Task("t", fpga=Variant()), "1 FPGA"),
+        (Task("t", cpu=Variant(nodes=5)), "1 CPU on each of 5 nodes"),
         (Task("t", cpu=Variant(), cpus=2), "2 CPUs"),
         (Task("t", cpu=Variant(estimates={"big": 1})), "1 CPU of model big"),
     ],
@@ -171,7 +194,7 @@ def test_a_task_that_no_device_can_run_is_refused(task, needs):
 
 def test_a_shared_resource_names_devices_that_exist():
     with pytest.raises(InputError, match="'link': the node has no gpu 0"):
-        Machine(topology({"name": "n", "shared": [{"name": "link", "kind": "pcie", "gpus": [0]}]}))
+        DeviceTable.of(topology({"name": "n", "shared": [{"name": "link", "kind": "pcie", "gpus": [0]}]}))
 
 
 def test_renaming_a_workflow_does_not_change_its_contention():

@@ -6,29 +6,28 @@ from duetto.platform.errors import InputError
 from duetto.policies.files import Description, PolicyFile, write_policy_file
 from duetto.policies.training.batches import Batch
 from duetto.policies.training.learner import load_weights
-from duetto.policies.workflows.bayes import initial_parameters
+from duetto.policies.workflows.counter_network import initial_parameters
 from duetto.policies.workflows.loading import load_policy
 from duetto.policies.workflows.network import SymphonyNetwork
-from duetto.policies.workflows.task import SymphonyTask
+from duetto.policies.workflows.training_task import SymphonyTask
 from duetto.workflows import Task, Variant, Workflow, simulate
 
 
 def test_torch_and_numpy_agree_over_whole_sequences():
     weights = load_policy("symphony").weights
-    batch = Batch.of(SymphonyTask().collect(weights, seed=1), torch.device("cpu"))
-    network = SymphonyNetwork(initial_parameters())
+    batch = Batch.of(SymphonyTask(plays=3).collect(weights, seed=1), torch.device("cpu"))
+    network = SymphonyNetwork(initial_parameters(), len(weights["lstm_state"]))
     load_weights(network, weights)
     judgement, real = network(batch.inputs), batch.weight > 0
-    assert real.sum() > 100
+    assert real.sum() > 50
     assert torch.allclose(judgement.log_prob[real], batch.log_prob[real], atol=1e-3)
     assert torch.allclose(judgement.value[real], (batch.value_target - batch.advantage)[real], atol=1e-3)
 
 
 def test_a3c_trains_a_policy_file_that_schedules(duetto, tmp_path):
-    settings = "trainer.steps=500", "trainer.imitation.share=0.5", "trainer.rollouts=1", "task.cases=1"
+    settings = "trainer.steps=300", "trainer.rollouts=1", "trainer.validate_first=false", "task.cases=1", "task.plays=2"
     duetto("train", "task=symphony", "trainer.actors=0", *settings, f"hydra.run.dir={tmp_path}")
-    imitated, last = (load_policy(str(tmp_path / f"{name}.safetensors")).weights for name in ("imitation", "last"))
-    assert not np.array_equal(imitated["lstm_input"], last["lstm_input"])
+    assert load_policy(str(tmp_path / "last.safetensors")).weights["lstm_input_bias"].any()  # It starts from zeros.
     workflow = Workflow([Task(name, cpu=Variant(estimate=1)) for name in "abc"])
     assert len(simulate(workflow, "server", str(tmp_path / "policy.safetensors"))["tasks"]) == 3
 

@@ -39,9 +39,11 @@ class WorkflowPages:
 
     async def workflow(self, request: web.Request) -> web.Response:
         caller, first = caller_of(request), whole_number(request.query.get("first", "0"), "first", digits=9)
-        wanted = wpb.GetWorkflowRequest(id=_workflow_id(request), first_task=first, tasks=TASKS_PER_PAGE)
-        workflow = await self._workflows.get_workflow(caller, wanted)
-        return web.json_response(as_dict(workflow) | {"own": caller.owns(workflow.user), "page": TASKS_PER_PAGE})
+        records, state = self._workflows.records, request.query.get("state", "")
+        workflow = records.get(_workflow_id(request))
+        workflow.tasks.extend(records.tasks(workflow.id, first, TASKS_PER_PAGE, state))
+        more = {"own": caller.owns(workflow.user), "page": TASKS_PER_PAGE, "counts": records.count_tasks(workflow.id)}
+        return web.json_response(as_dict(workflow) | more)
 
     async def cancel(self, request: web.Request) -> web.Response:
         await self._workflows.cancel_workflow(caller_of(request), wpb.WorkflowId(id=_workflow_id(request)))

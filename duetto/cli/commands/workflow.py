@@ -11,6 +11,7 @@ from duetto.cli.options import TopologyOption
 from duetto.cli.output import JsonFlag, print_json, print_table, printable
 from duetto.cli.queueing import print_fields, time_text
 from duetto.platform.formats.documents import as_plain_data
+from duetto.platform.formats.outputs import check_outputs
 from duetto.platform.units import format_duration, parse_duration
 from duetto.workflows import WorkflowClient
 from duetto.workflows import simulate as simulate_workflows
@@ -21,7 +22,8 @@ app = typer.Typer(help="Run or simulate task graphs, with a policy that picks ea
 
 IdArgument = Annotated[int, typer.Argument(metavar="ID", help="A workflow's id.", show_default=False)]
 PolicyOption = Annotated[
-    str, typer.Option("--policy", "-p", help="symphony, heft, eft, paragon, no-network, oracle, or a trained file.")
+    str,
+    typer.Option("--policy", "-p", help="symphony, critical-path, heft, eft, paragon, no-network, oracle, or a file."),
 ]
 WaitFlag = Annotated[bool, typer.Option("--wait", help="Wait for the end; exit with 1 unless it succeeds.")]
 
@@ -68,10 +70,19 @@ def cancel(workflow: IdArgument) -> None:
 
 
 @app.command()
-def resume(workflow: IdArgument, wait: WaitFlag = False) -> None:
-    """Go on with a failed or cancelled workflow, without repeating the tasks that succeeded."""
+def resume(
+    workflow: IdArgument,
+    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="By default, the one submitted.")] = None,
+    wait: WaitFlag = False,
+) -> None:
+    """Go on with a failed or cancelled workflow as its file now stands, without repeating unchanged tasks."""
     with WorkflowClient() as client:
-        client.resume_workflow(workflow)
+        if not client.resume_workflow(workflow, file):
+            typer.echo(
+                f"duetto: no file of workflow {workflow} was found, so its stored commands run; "
+                f"to change them, use `duetto workflow resume {workflow} FILE`",
+                err=True,
+            )
         if wait:
             _wait(client, workflow)
 
@@ -95,6 +106,7 @@ def simulate(
     as_json: JsonFlag = False,
 ) -> None:
     """Simulate one workflow, or a stream of them. Needs no service."""
+    check_outputs([gantt], [*files, topology, policy])
     if gantt:
         from duetto.platform.workflows.gantt import check_format, draw_gantt
 

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x0fworkflows.proto\x12\tduetto.v1\"\xaa\x01\n\x15SubmitWorkflowRequest\x12\x10\n\x08\x64ocument\x18\x01 \x01(\t\x12\x0e\n\x06policy\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\x0c\x12\x13\n\x0b\x65nvironment\x18\x04 \x03(\x0c\x12\x12\n\x05umask\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x17\n\x0fidempotency_key\x18\x07 \x01(\tB\x08\n\x06_umask\"\x18\n\nWorkflowId\x12\n\n\x02id\x18\x01 \x01(\x03\"C\n\x12GetWorkflowRequest\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x12\n\nfirst_task\x18\x02 \x01(\x05\x12\r\n\x05tasks\x18\x03 \x01(\x05\"%\n\x14ListWorkflowsRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x03\"\xb3\x01\n\x0cWorkflowTask\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x10\n\x03job\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x14\n\x07started\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05\x65nded\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x0e\n\x06reason\x18\x08 \x01(\tB\x06\n\x04_jobB\n\n\x08_startedB\x08\n\x06_ended\"\xdc\x01\n\x08Workflow\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06policy\x18\x04 \x01(\t\x12\r\n\x05state\x18\x05 \x01(\t\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\x11\n\tsubmitted\x18\x07 \x01(\x01\x12\x12\n\x05\x65nded\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05total\x18\t \x01(\x05\x12\x11\n\tsucceeded\x18\n \x01(\x05\x12&\n\x05tasks\x18\x0b \x03(\x0b\x32\x17.duetto.v1.WorkflowTaskB\x08\n\x06_ended\"6\n\x0cWorkflowList\x12&\n\tworkflows\x18\x01 \x03(\x0b\x32\x13.duetto.v1.Workflow\"\x14\n\x12UtilizationRequest\"{\n\x0bUtilization\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0c\n\x04mean\x18\x04 \x01(\x01\x12\x11\n\tdeviation\x18\x05 \x01(\x01\x12\x10\n\x08\x63ounters\x18\x06 \x03(\t\x12\x0f\n\x07missing\x18\x07 \x03(\t\"<\n\x0fUtilizationList\x12)\n\tresources\x18\x01 \x03(\x0b\x32\x16.duetto.v1.Utilization2\xaf\x03\n\tWorkflows\x12I\n\x0eSubmitWorkflow\x12 .duetto.v1.SubmitWorkflowRequest\x1a\x15.duetto.v1.WorkflowId\x12\x41\n\x0bGetWorkflow\x12\x1d.duetto.v1.GetWorkflowRequest\x1a\x13.duetto.v1.Workflow\x12I\n\rListWorkflows\x12\x1f.duetto.v1.ListWorkflowsRequest\x1a\x17.duetto.v1.WorkflowList\x12<\n\x0e\x43\x61ncelWorkflow\x12\x15.duetto.v1.WorkflowId\x1a\x13.duetto.v1.Workflow\x12<\n\x0eResumeWorkflow\x12\x15.duetto.v1.WorkflowId\x1a\x13.duetto.v1.Workflow\x12M\n\x10InferUtilization\x12\x1d.duetto.v1.UtilizationRequest\x1a\x1a.duetto.v1.UtilizationListb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x0fworkflows.proto\x12\tduetto.v1\"\xcc\x01\n\x15SubmitWorkflowRequest\x12\x10\n\x08\x64ocument\x18\x01 \x01(\t\x12\x0e\n\x06policy\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\x0c\x12\x13\n\x0b\x65nvironment\x18\x04 \x03(\x0c\x12\x12\n\x05umask\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x17\n\x0fidempotency_key\x18\x07 \x01(\t\x12\x0c\n\x04\x66ile\x18\x08 \x01(\x0c\x12\x12\n\nup_to_date\x18\t \x03(\tB\x08\n\x06_umask\"R\n\x10WorkflowRevision\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x10\n\x08\x64ocument\x18\x02 \x01(\t\x12\x0c\n\x04\x66ile\x18\x03 \x01(\x0c\x12\x12\n\nup_to_date\x18\x04 \x03(\t\"C\n\x0eWorkflowSource\x12\x10\n\x08\x64ocument\x18\x01 \x01(\t\x12\x11\n\tdirectory\x18\x02 \x01(\x0c\x12\x0c\n\x04\x66ile\x18\x03 \x01(\x0c\"\x18\n\nWorkflowId\x12\n\n\x02id\x18\x01 \x01(\x03\"C\n\x12GetWorkflowRequest\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x12\n\nfirst_task\x18\x02 \x01(\x05\x12\r\n\x05tasks\x18\x03 \x01(\x05\"%\n\x14ListWorkflowsRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x03\"\xb3\x01\n\x0cWorkflowTask\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x10\n\x03job\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x14\n\x07started\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05\x65nded\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x0e\n\x06reason\x18\x08 \x01(\tB\x06\n\x04_jobB\n\n\x08_startedB\x08\n\x06_ended\"\xdc\x01\n\x08Workflow\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06policy\x18\x04 \x01(\t\x12\r\n\x05state\x18\x05 \x01(\t\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\x11\n\tsubmitted\x18\x07 \x01(\x01\x12\x12\n\x05\x65nded\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05total\x18\t \x01(\x05\x12\x11\n\tsucceeded\x18\n \x01(\x05\x12&\n\x05tasks\x18\x0b \x03(\x0b\x32\x17.duetto.v1.WorkflowTaskB\x08\n\x06_ended\"6\n\x0cWorkflowList\x12&\n\tworkflows\x18\x01 \x03(\x0b\x32\x13.duetto.v1.Workflow\"\x14\n\x12UtilizationRequest\"{\n\x0bUtilization\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0c\n\x04mean\x18\x04 \x01(\x01\x12\x11\n\tdeviation\x18\x05 \x01(\x01\x12\x10\n\x08\x63ounters\x18\x06 \x03(\t\x12\x0f\n\x07missing\x18\x07 \x03(\t\"<\n\x0fUtilizationList\x12)\n\tresources\x18\x01 \x03(\x0b\x32\x16.duetto.v1.Utilization2\xba\x04\n\tWorkflows\x12I\n\x0eSubmitWorkflow\x12 .duetto.v1.SubmitWorkflowRequest\x1a\x15.duetto.v1.WorkflowId\x12\x41\n\x0bGetWorkflow\x12\x1d.duetto.v1.GetWorkflowRequest\x1a\x13.duetto.v1.Workflow\x12I\n\rListWorkflows\x12\x1f.duetto.v1.ListWorkflowsRequest\x1a\x17.duetto.v1.WorkflowList\x12<\n\x0e\x43\x61ncelWorkflow\x12\x15.duetto.v1.WorkflowId\x1a\x13.duetto.v1.Workflow\x12<\n\x0eResumeWorkflow\x12\x15.duetto.v1.WorkflowId\x1a\x13.duetto.v1.Workflow\x12\x42\n\x0eReviseWorkflow\x12\x1b.duetto.v1.WorkflowRevision\x1a\x13.duetto.v1.Workflow\x12\x45\n\x11GetWorkflowSource\x12\x15.duetto.v1.WorkflowId\x1a\x19.duetto.v1.WorkflowSource\x12M\n\x10InferUtilization\x12\x1d.duetto.v1.UtilizationRequest\x1a\x1a.duetto.v1.UtilizationListb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,25 +22,29 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'workflows_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_SUBMITWORKFLOWREQUEST']._serialized_start=31
-  _globals['_SUBMITWORKFLOWREQUEST']._serialized_end=201
-  _globals['_WORKFLOWID']._serialized_start=203
-  _globals['_WORKFLOWID']._serialized_end=227
-  _globals['_GETWORKFLOWREQUEST']._serialized_start=229
-  _globals['_GETWORKFLOWREQUEST']._serialized_end=296
-  _globals['_LISTWORKFLOWSREQUEST']._serialized_start=298
-  _globals['_LISTWORKFLOWSREQUEST']._serialized_end=335
-  _globals['_WORKFLOWTASK']._serialized_start=338
-  _globals['_WORKFLOWTASK']._serialized_end=517
-  _globals['_WORKFLOW']._serialized_start=520
-  _globals['_WORKFLOW']._serialized_end=740
-  _globals['_WORKFLOWLIST']._serialized_start=742
-  _globals['_WORKFLOWLIST']._serialized_end=796
-  _globals['_UTILIZATIONREQUEST']._serialized_start=798
-  _globals['_UTILIZATIONREQUEST']._serialized_end=818
-  _globals['_UTILIZATION']._serialized_start=820
-  _globals['_UTILIZATION']._serialized_end=943
-  _globals['_UTILIZATIONLIST']._serialized_start=945
-  _globals['_UTILIZATIONLIST']._serialized_end=1005
-  _globals['_WORKFLOWS']._serialized_start=1008
-  _globals['_WORKFLOWS']._serialized_end=1439
+  _globals['_SUBMITWORKFLOWREQUEST']._serialized_end=235
+  _globals['_WORKFLOWREVISION']._serialized_start=237
+  _globals['_WORKFLOWREVISION']._serialized_end=319
+  _globals['_WORKFLOWSOURCE']._serialized_start=321
+  _globals['_WORKFLOWSOURCE']._serialized_end=388
+  _globals['_WORKFLOWID']._serialized_start=390
+  _globals['_WORKFLOWID']._serialized_end=414
+  _globals['_GETWORKFLOWREQUEST']._serialized_start=416
+  _globals['_GETWORKFLOWREQUEST']._serialized_end=483
+  _globals['_LISTWORKFLOWSREQUEST']._serialized_start=485
+  _globals['_LISTWORKFLOWSREQUEST']._serialized_end=522
+  _globals['_WORKFLOWTASK']._serialized_start=525
+  _globals['_WORKFLOWTASK']._serialized_end=704
+  _globals['_WORKFLOW']._serialized_start=707
+  _globals['_WORKFLOW']._serialized_end=927
+  _globals['_WORKFLOWLIST']._serialized_start=929
+  _globals['_WORKFLOWLIST']._serialized_end=983
+  _globals['_UTILIZATIONREQUEST']._serialized_start=985
+  _globals['_UTILIZATIONREQUEST']._serialized_end=1005
+  _globals['_UTILIZATION']._serialized_start=1007
+  _globals['_UTILIZATION']._serialized_end=1130
+  _globals['_UTILIZATIONLIST']._serialized_start=1132
+  _globals['_UTILIZATIONLIST']._serialized_end=1192
+  _globals['_WORKFLOWS']._serialized_start=1195
+  _globals['_WORKFLOWS']._serialized_end=1765
 # @@protoc_insertion_point(module_scope)

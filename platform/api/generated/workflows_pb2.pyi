@@ -23,6 +23,8 @@ class SubmitWorkflowRequest(google.protobuf.message.Message):
     UMASK_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    UP_TO_DATE_FIELD_NUMBER: builtins.int
     document: builtins.str
     """a workflow file's content, as JSON"""
     policy: builtins.str
@@ -33,9 +35,15 @@ class SubmitWorkflowRequest(google.protobuf.message.Message):
     """of its jobs"""
     idempotency_key: builtins.str
     """a repeat of a user's key returns the first reply and adds nothing"""
+    file: builtins.bytes
+    """that the document was read from, so that a client can read it again; the service never does"""
     @property
     def environment(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """NAME=value"""
+
+    @property
+    def up_to_date(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """tasks whose commands and files are unchanged since they last succeeded"""
 
     def __init__(
         self,
@@ -47,12 +55,62 @@ class SubmitWorkflowRequest(google.protobuf.message.Message):
         umask: builtins.int | None = ...,
         priority: builtins.int = ...,
         idempotency_key: builtins.str = ...,
+        file: builtins.bytes = ...,
+        up_to_date: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_umask", b"_umask", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_umask", b"_umask", "directory", b"directory", "document", b"document", "environment", b"environment", "idempotency_key", b"idempotency_key", "policy", b"policy", "priority", b"priority", "umask", b"umask"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_umask", b"_umask", "directory", b"directory", "document", b"document", "environment", b"environment", "file", b"file", "idempotency_key", b"idempotency_key", "policy", b"policy", "priority", b"priority", "umask", b"umask", "up_to_date", b"up_to_date"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_umask", b"_umask"]) -> typing.Literal["umask"] | None: ...
 
 global___SubmitWorkflowRequest = SubmitWorkflowRequest
+
+@typing.final
+class WorkflowRevision(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    DOCUMENT_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    UP_TO_DATE_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    document: builtins.str
+    """these three are as in SubmitWorkflowRequest"""
+    file: builtins.bytes
+    @property
+    def up_to_date(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        document: builtins.str = ...,
+        file: builtins.bytes = ...,
+        up_to_date: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["document", b"document", "file", b"file", "id", b"id", "up_to_date", b"up_to_date"]) -> None: ...
+
+global___WorkflowRevision = WorkflowRevision
+
+@typing.final
+class WorkflowSource(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DOCUMENT_FIELD_NUMBER: builtins.int
+    DIRECTORY_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    document: builtins.str
+    directory: builtins.bytes
+    file: builtins.bytes
+    """given only to the user who submitted it"""
+    def __init__(
+        self,
+        *,
+        document: builtins.str = ...,
+        directory: builtins.bytes = ...,
+        file: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["directory", b"directory", "document", b"document", "file", b"file"]) -> None: ...
+
+global___WorkflowSource = WorkflowSource
 
 @typing.final
 class WorkflowId(google.protobuf.message.Message):

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duetto.platform.workflows.counters import COUNTER_TYPES, Readings, Wiring
-from duetto.platform.workflows.machine import RESOURCE_KINDS, Floats, Indices
+from duetto.platform.workflows.counters import COUNTER_TYPES, CounterLayout, Readings
+from duetto.platform.workflows.device_table import RESOURCE_KINDS, Floats, Indices
 
 LEVELS: Floats = np.linspace(0, 1, 11)
 """The values that a utilisation can take."""
 
 MODEL_ERROR = 0.04
-"""Added to each counter's standard error: readings that all agree are still no proof."""
+"""This is added to each counter's standard error, since readings that all agree may still be wrong."""
 
 
 def initial_parameters() -> Floats:
@@ -46,22 +46,22 @@ class CounterNetwork:
     N readings with mean m and deviation s put that value at m + s/√N · Student-t(N − 1).
     """
 
-    def __init__(self, wiring: Wiring, parameters: Floats, samples: int = 128) -> None:
-        self.wiring = wiring
-        resources = len(wiring.kinds)
+    def __init__(self, layout: CounterLayout, parameters: Floats, samples: int = 128) -> None:
+        self.layout = layout
+        resources = len(layout.kinds)
         self._offsets = np.arange(resources) * len(LEVELS)
-        self._single = np.count_nonzero(wiring.weights, axis=1) == 1
+        self._single = np.count_nonzero(layout.weights, axis=1) == 1
         self._joint = ~self._single
-        self._parent = (wiring.weights[self._single] > 0).astype(float)
+        self._parent = (layout.weights[self._single] > 0).astype(float)
         # One Latin hypercube serves every inference, so the same evidence always gives the same belief.
         strata = np.tile((np.arange(samples)[:, None] + 0.5) / samples, resources)
         self._uniforms = np.random.default_rng(0).permuted(strata, axis=0)[:, :, None]
         self.set_parameters(parameters)
 
     def set_parameters(self, parameters: Floats) -> None:
-        self._gains, self._thresholds = map(self.wiring.per_arrow, parameters)
+        self._gains, self._thresholds = map(self.layout.per_edge, parameters)
         excess = np.maximum(0, LEVELS - self._thresholds[:, :, None])
-        response = (self.wiring.weights * self._gains)[:, :, None] * excess  # [counters, resources, levels]
+        response = (self.layout.weights * self._gains)[:, :, None] * excess  # [counters, resources, levels]
         self._single_response = response[self._single].sum(axis=1)
         self._joint_response = response[self._joint].reshape(-1, len(self._offsets) * len(LEVELS)).T.copy()
 
@@ -80,16 +80,16 @@ class CounterNetwork:
         return Posterior(levels, weights / weights.sum())
 
     def gradient(self, posterior: Posterior, readings: Readings) -> Floats:
-        """Of the readings' log probability, by the parameters: the posterior mean of the likelihood's gradient."""
+        """The gradient of the readings' log probability, which is the posterior mean of the likelihood's gradient."""
         excess = np.maximum(0, LEVELS[posterior.levels][:, None, :] - self._thresholds)
-        residual = readings.mean - (self.wiring.weights * self._gains * excess).sum(axis=2)
+        residual = readings.mean - (self.layout.weights * self._gains * excess).sum(axis=2)
         spread, exponent = _student(readings)
-        pull = posterior.weights[:, None] * 2 * exponent * residual / (spread + residual**2)
-        by_gain = np.einsum("sc,scr->cr", pull, excess)
-        by_threshold = -np.einsum("sc,scr->cr", pull, excess > 0) * self._gains
+        slope = posterior.weights[:, None] * 2 * exponent * residual / (spread + residual**2)
+        by_gain = np.einsum("sc,scr->cr", slope, excess)
+        by_threshold = -np.einsum("sc,scr->cr", slope, excess > 0) * self._gains
         gradient = np.zeros_like(initial_parameters())
-        for table, by_arrow in zip(gradient, (by_gain, by_threshold), strict=True):
-            np.add.at(table, (self.wiring.types[:, None], self.wiring.kinds), by_arrow * self.wiring.weights)
+        for table, by_edge in zip(gradient, (by_gain, by_threshold), strict=True):
+            np.add.at(table, (self.layout.types[:, None], self.layout.kinds), by_edge * self.layout.weights)
         return gradient
 
 
