@@ -4,7 +4,7 @@ defaults:
   - override /trainer: a3c
 
 task:
-  _target_: duetto.policies.workflows.training_task.SymphonyTask
+  _target_: duetto.policies.workflows.task.SymphonyTask
   belief: network # or counters, for the same agent with no Bayesian network
   data: null # a folder of public data, whose training applications join the generated ones
   workflows: [] # your own files, to train on as well

@@ -17,17 +17,19 @@ SEQUENCE = 8
 
 
 class ExploringSymphony(Symphony):
-    """Samples its actions, and records each decision."""
+    """Samples its actions or, to give examples for imitation, follows `critical-path`. It records each decision."""
 
-    def __init__(self, weights: Weights, belief: BeliefName, random: np.random.Generator) -> None:
+    def __init__(self, weights: Weights, belief: BeliefName, random: np.random.Generator, imitate: bool) -> None:
         super().__init__(weights, belief)
-        self._random = random
+        self._random, self._imitate = random, imitate
         self.decisions: list[dict[str, Any]] = []
 
     def act(self, candidates: Candidates) -> int:
         seen, memory = candidates.observe(), {"hidden": self.hidden, "cell": self.cell}
         logits, value = self.evaluate(seen)
         action = int((logits + self._random.gumbel(size=len(logits))).argmax())
+        if self._imitate and (example := candidates.rule_action()) is not None:
+            action = example
         log_prob = logits[action] - np.logaddexp.reduce(logits)
         self.decisions.append(
             {"seen": seen, "action": action, **memory, "log_prob": log_prob, "value": value, "time": self.state.now}
@@ -35,14 +37,17 @@ class ExploringSymphony(Symphony):
         return action
 
 
-def play_group(weights: Weights, belief: BeliefName, scenario: WorkflowScenario, plays: int) -> Rollout:
+def play_group(
+    weights: Weights, belief: BeliefName, scenario: WorkflowScenario, plays: int, *, imitate: bool = False
+) -> Rollout:
     """Plays one scenario several times.
 
     A decision's cost is the time that workflows go on to spend in the system. Its baseline is the mean of that over
     all the plays, from the same moment, and the critic estimates what the difference will be.
     """
     agents = [
-        ExploringSymphony(weights, belief, random) for random in np.random.default_rng(scenario.seed).spawn(plays)
+        ExploringSymphony(weights, belief, random, imitate)
+        for random in np.random.default_rng(scenario.seed).spawn(plays)
     ]
     simulations = [WorkflowSimulation(scenario, agent).run() for agent in agents]
     arrivals = np.array([graph.arrival for graph in simulations[0].graphs])

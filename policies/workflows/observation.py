@@ -49,6 +49,10 @@ class Candidates:
             return None
         return TaskStart(self._forecast.tasks[self._rows[action - 1]], int(self._devices[action - 1]))
 
+    def rule_action(self) -> int | None:
+        """What `critical-path` would do, if that is among the actions. The network is never told."""
+        return next((action for action in range(self.pairs + 1) if self.start(action) == self.bookings.first), None)
+
     def observe(self) -> Observation:
         """All arrays but `neighbours`, `context` and `mask` have a row for each pair."""
         forecast, costs = self._forecast, self.bookings.costs

@@ -3,13 +3,15 @@ import pytest
 import torch
 
 from duetto.platform.errors import InputError
+from duetto.platform.workflows.simulation import WorkflowSimulation
 from duetto.policies.files import Description, PolicyFile, write_policy_file
 from duetto.policies.training.batches import Batch
 from duetto.policies.training.learner import load_weights
 from duetto.policies.workflows.counter_network import initial_parameters
+from duetto.policies.workflows.episodes import ExploringSymphony
 from duetto.policies.workflows.loading import load_policy
 from duetto.policies.workflows.network import SymphonyNetwork
-from duetto.policies.workflows.training_task import SymphonyTask
+from duetto.policies.workflows.task import SymphonyTask
 from duetto.workflows import Task, Variant, Workflow, simulate
 
 
@@ -22,6 +24,13 @@ def test_torch_and_numpy_agree_over_whole_sequences():
     assert real.sum() > 50
     assert torch.allclose(judgement.log_prob[real], batch.log_prob[real], atol=1e-3)
     assert torch.allclose(judgement.value[real], (batch.value_target - batch.advantage)[real], atol=1e-3)
+
+
+def test_examples_for_imitation_follow_the_hand_written_rule():
+    weights, scenario = load_policy("symphony").weights, SymphonyTask().scenario(1, short=True)
+    agent = ExploringSymphony(weights, "network", np.random.default_rng(0), imitate=True)
+    followed, rule = (WorkflowSimulation(scenario, it).run().summary() for it in (agent, load_policy("critical-path")))
+    assert followed == rule
 
 
 def test_a3c_trains_a_policy_file_that_schedules(duetto, tmp_path):

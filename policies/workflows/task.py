@@ -80,6 +80,10 @@ class SymphonyTask(Task):
     def collect(self, weights: Weights, seed: int) -> Rollout:
         return play_group(weights, self._belief, self.scenario(seed, short=True), self._plays)
 
+    def demonstrate(self, weights: Weights, seed: int) -> Rollout:
+        """This is used only if `trainer.imitation.share` is set. The shipped weights imitated nothing."""
+        return play_group(weights, self._belief, self.scenario(seed, short=True), 1, imitate=True)
+
     def validation_cases(self) -> int:
         return self._cases
 
