@@ -76,10 +76,9 @@ def run_live(service, rows, folder):
 
 def run_simulated(service, trace, policy):
     """The mean JCT, and the number of stops."""
-    topology, schedule = trace.with_name("topology.yaml"), trace.with_name("schedule.csv")
-    words = ["-t", topology, "-p", policy, "--schedule", schedule, "--json", "rules=live", MIN_RUN]
+    words = ["-t", trace.with_name("topology.yaml"), "-p", policy, "--json", "rules=live", MIN_RUN]
     result = json.loads(service.run("simulate", trace, *words).stdout)
-    return result["mean_jct"], len(schedule.read_text().splitlines()) - 1 - result["jobs"]
+    return result["mean_jct"], round(result["stops_per_job"] * result["jobs"])
 
 
 def main():

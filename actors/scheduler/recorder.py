@@ -144,7 +144,8 @@ class Recorder:
         result = result or AttemptResult(job.id, run.attempt, ended.outcome)
         if result.ran or ended.outcome not in (Outcome.RETURNED, Outcome.CANCELLED):
             self._begin(run, ended.time)
-            start, end = _span(result, run.started, self.began[job.id], ended.time)
+            # The core moves `run.started` of a prefetched attempt to when it heard that the one before had ended.
+            start, end = _span(result, (self.open_run(job.id) or run).started, self.began[job.id], ended.time)
             self._writer.attempt_ended(job.id, run.attempt, (start, end), ended.outcome, ended.exit_code, ended.detail)
             for model, (used, fee) in attempts.charges(run, end - start, self._nodes).items():
                 self._store.add_usage(end, job.user, model, 1, used, fee)

@@ -15,9 +15,9 @@ from contextlib import AsyncExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from duetto.actors.http.server import HttpFront
+from duetto.actors.http.server import HttpServer
 from duetto.actors.scheduler.loop import SchedulerLoop, steady_clock
-from duetto.actors.scheduler.policies import Choice, PolicySwitch
+from duetto.actors.scheduler.policies import PolicyChoice, PolicySwitch
 from duetto.actors.scheduler.queue import Queue
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.actors.scheduler.settings import ServiceConfig
@@ -68,7 +68,7 @@ class Runtime:
                 store.save(name, value)
         store.commit()
 
-        configured = Choice(config.policy_name, config.policy)
+        configured = PolicyChoice(config.policy_name, config.policy)
         self._policies = PolicySwitch(
             store, home.policies, configured, settings.decision_deadline, config.config_dir, config.policy_call_file
         )
@@ -87,7 +87,7 @@ class Runtime:
         server = GrpcServer(
             authenticator, {pb.DESCRIPTOR.services_by_name["Queue"]: self.queue, WORKFLOWS: self._workflows}
         )
-        http = HttpFront(self.queue, authenticator, home, self._workflows)
+        http = HttpServer(self.queue, authenticator, home, self._workflows)
         endpoint = await self._bind(server, http)
         job_environment["RAY_API_SERVER_ADDRESS"] = endpoint.http_address
         self._parts.callback(self._save)
@@ -125,7 +125,7 @@ class Runtime:
             await asyncio.sleep(0.1)
         raise HomeInUseError(f"process {self._home.holder('store')} still has the store in {self._home.root} open")
 
-    async def _bind(self, server: GrpcServer, http: HttpFront) -> Endpoint:
+    async def _bind(self, server: GrpcServer, http: HttpServer) -> Endpoint:
         settings, last = self._settings, self._home.endpoint() or Endpoint("")
         tls = settings.tls_context()
         pair = (Path(str(settings.tls_key)).read_bytes(), Path(str(settings.tls_cert)).read_bytes()) if tls else None

@@ -86,7 +86,8 @@ class Scheduler:
                 self._recorder.arrays[event.job.id] = event.job.tasks
             if event.underway:
                 shares = event.underway.shares
-                run = Run(event.job.holding(shares[0]), event.attempts, event.underway.started, (), shares)
+                # An attempt in a prefetch queue may have begun at any time since the job was submitted.
+                run = Run(event.job.holding(shares[0]), event.attempts, event.job.submitted, (), shares)
                 runs[event.job.id] = self.core.running.get(event.job.id, run)
         for job, attempt in open_attempts.items():
             self._recorder.adopt(runs[job], attempt)
@@ -161,7 +162,7 @@ class Scheduler:
             self.core.apply(events.Progressed(written, report.job, report.attempt, report.done))
             known, earlier = self.core.progress(report.job), self._recorder.progress.get(report.job)
             done = report.done if known is None or known.done is None else known.done
-            restart = getattr(known, "restart", None) if run.resumed else None  # TEMPORARY
+            restart = known.restart if known and run.resumed else None
             self._recorder.progress[report.job] = AttemptProgress(done, earlier.reports + 1 if earlier else 1, restart)
             self.reports_taken += 1
             if not earlier and run.job.name == run.job.program:

@@ -132,14 +132,3 @@ def _restarts(attempts: Iterable[AttemptStatus]) -> list[float]:
 def _slowest(attempt: AttemptStatus, speeds: Mapping[str, float]) -> tuple[float, str]:
     """The speed and the model of the attempt's slowest member, which sets a gang's pace."""
     return min((speeds.get(share.model, share.speed), share.model) for share in attempt.allocation)
-
-
-def history(client: Client, since: float) -> tuple[list[TraceJob], dict[str, float], int]:  # TEMPORARY
-    ran = [job for job in client.jobs(history=True) if job.done and job.history and job.submitted >= since]
-    return ([*map(_Converter(ran, [], []).trace_job, ran)] if ran else []), {}, 0
-
-
-def served_topology(client: Client) -> str:  # TEMPORARY
-    info = client.info()
-    nodes = [json.loads(node["description"]) for node in info["nodes"]]
-    return yaml.safe_dump({"nodes": nodes, "links": json.loads(info["links"])}, sort_keys=False)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from duetto import DuettoError
 from duetto.actors.scheduler.loop import SchedulerLoop
-from duetto.actors.scheduler.policies import Choice, PolicySwitch
+from duetto.actors.scheduler.policies import PolicyChoice, PolicySwitch
 from duetto.actors.scheduler.queue import Queue
 from duetto.platform.api.access import Authenticator, Caller
 from duetto.platform.api.generated import duetto_pb2 as pb
@@ -90,7 +90,7 @@ def send(bench, method, request):
     async def call():
         loop = SchedulerLoop(pytest.fail)
         loop.attach(bench.scheduler)
-        fifo = Choice("fifo", {"_target_": "duetto.policies.heuristics.greedy.Fifo"})
+        fifo = PolicyChoice("fifo", {"_target_": "duetto.policies.heuristics.greedy.Fifo"})
         policies = PolicySwitch(bench.store, bench.home.policies, fifo, 1, None, "")
         reply = getattr(Queue(loop, NoLogs(), Authenticator({}, 1, float), policies), method_name(method))
         reply = reply(Caller("ann", admin=True), request)
