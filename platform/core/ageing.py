@@ -8,7 +8,9 @@ from sortedcontainers import SortedList
 from duetto.platform.core.jobs import Job
 from duetto.platform.core.rules import Ageing
 from duetto.platform.core.state import Entry, State
-from duetto.platform.core.waiting_work import WaitingWork, WorkAhead
+from duetto.platform.core.waiting_work import WaitingWork, ExpectedWait
+
+_MOST_GROWTH = 4  # a later burst of work lengthens the wait that a job is allowed, by up to this factor
 
 _LineKey = tuple[int, str, bool]  # priority, kind of device, and whether the times are those at which jobs are due
 
@@ -25,7 +27,7 @@ class OverdueJobs:
         self.settings = settings
         self.work = WaitingWork(state)
         self._lines: dict[_LineKey, SortedList[tuple[float, int]]] = {}
-        self._places: dict[int, tuple[_LineKey, float, WorkAhead | None]] = {}  # no work ahead: it has been put off
+        self._places: dict[int, tuple[_LineKey, float, ExpectedWait | None]] = {}  # no wait: it has been put off
         self._overtaken: dict[str, tuple[int, float]] = {}  # by kind: the latest start ahead of a higher priority
         self._keyed_typical = 0.0  # the typical run time from which `next_due` was worked out
         self._next_due = math.inf
@@ -38,10 +40,15 @@ class OverdueJobs:
     def review_at(self, time: float) -> None:
         self._next_due = min(self._next_due, time)
 
-    def _allowed_wait(self, job: Job, ahead: WorkAhead) -> float:
+    def _allowed_wait(self, job: Job, at_arrival: ExpectedWait, is_new: bool = False) -> float:
         settings, typical, wait = self.settings, self._state.typical_runtime, math.inf
         if settings.backlog is not None:
-            wait = settings.backlog * ahead.in_seconds(typical)
+            request, wait = job.request, at_arrival.in_seconds(typical)
+            if not is_new:
+                wait = max(wait, min(self.work.peak(request.kind).in_seconds(typical), _MOST_GROWTH * wait))
+            # A job that is easy to find room for waits by the policy's choice, so it is left to the policy for longer.
+            ease = 1.0 if job.resumable else min(self.work.mean_size(request.kind) / request.size, 1.0)
+            wait *= settings.backlog * (1.0 + ease)
         if settings.stretch is not None:
             wait = min(wait, settings.stretch * (job.told or typical))
         if settings.most is not None:
@@ -50,16 +57,15 @@ class OverdueJobs:
 
     def add(self, entry: Entry) -> None:
         job = entry.job
-        self.work.add(entry)
-        ahead = self.work.ahead_of(job)
-        due = entry.ready_at + self._allowed_wait(job, ahead)
+        ahead = self.work.add(entry)
+        due = entry.ready_at + self._allowed_wait(job, ahead, is_new=True)
         self._insert(job, bool(job.told), due if job.told else entry.ready_at, ahead)
         if due < self._next_due:
             self._next_due = due
         if self._state.typical_runtime > self._keyed_typical:
             self._keyed_typical = self._state.typical_runtime
 
-    def _insert(self, job: Job, is_due_time: bool, time: float, ahead: WorkAhead | None) -> None:
+    def _insert(self, job: Job, is_due_time: bool, time: float, ahead: ExpectedWait | None) -> None:
         key = (job.priority, job.request.kind, is_due_time)
         line = self._lines.get(key)
         if line is None:
@@ -100,6 +106,8 @@ class OverdueJobs:
     def _heads(self) -> Iterator[tuple[float, Entry]]:
         for (priority, kind, is_due_time), line in self._lines.items():
             if line:
+                if is_due_time:
+                    self._lengthen_waits(line)
                 due, job = line[0]
                 entry, ahead = self._state.entries[job], self._places[job][2]
                 if ahead is not None:
@@ -109,6 +117,18 @@ class OverdueJobs:
                     if priority > passer and entry.ready_at <= passed_at:
                         due = min(due, entry.ready_at + self.settings.least)
                 yield due, entry
+
+    def _lengthen_waits(self, line: SortedList[tuple[float, int]]) -> None:
+        """Until the first job is still overdue in the light of the work that has come since."""
+        now = self._state.now
+        while line[0][0] <= now and (at_arrival := (place := self._places[line[0][1]])[2]):
+            entry = self._state.entries[line[0][1]]
+            due = entry.ready_at + self._allowed_wait(entry.job, at_arrival)
+            if due <= now:
+                return
+            line.pop(0)
+            line.add((due, entry.job.id))
+            self._places[entry.job.id] = (place[0], due, at_arrival)
 
     def most_overdue(self) -> dict[str, Entry]:
         """The most urgent overdue job for each kind of device. `next_due` becomes the time at which that may change."""

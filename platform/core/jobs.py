@@ -70,6 +70,11 @@ class Request(Struct, frozen=True, cache_hash=True, omit_defaults=True):
         return self.milligpus or (self.fpgas or self.cpu_units) * MILLI or self.millicpus
 
     @property
+    def size(self) -> int:
+        """Thousandths of its main device, over all its nodes."""
+        return (self.milligpus or (self.fpgas or self.cpu_units) * MILLI or self.millicpus) * self.nodes
+
+    @property
     def totals(self) -> tuple[int, int, int, int]:
         """Over all its nodes: thousandths of a CPU, bytes, thousandths of a GPU and thousandths of an FPGA."""
         nodes = self.nodes

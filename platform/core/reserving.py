@@ -12,6 +12,7 @@ from duetto.platform.core.vacancy import find_opening
 from duetto.platform.core.view import CoreView
 
 _MOST_TRIES = 16  # in one round, to find an overdue job for which room can be kept
+_PROTECTED = 0.25  # an overdue job cannot be stopped for this share of the time that it waited
 _SEARCHES_PER_RUN = 8  # for newcomers' jobs, in one typical run time
 
 
@@ -135,7 +136,8 @@ class Reserver:
                 self._attempts.start(entry, sites)
                 if not claim.preempting and claim.job.id in state.stoppable:
                     # An overdue job would gain nothing from its reservation if the policy could stop it at once.
-                    state.stoppable[claim.job.id] = max(state.stoppable[claim.job.id], 2 * state.now - entry.ready_at)
+                    protected_until = state.now + _PROTECTED * (state.now - entry.ready_at)
+                    state.stoppable[claim.job.id] = max(state.stoppable[claim.job.id], protected_until)
             elif claim.preempting and claim.leaving.isdisjoint(state.stopping):
                 self._claims.drop(claim.job.id)  # a more urgent job took the room
 

@@ -8,11 +8,11 @@ from duetto.platform.core.state import Entry, State
 
 _POSITIONS = {"cpu": 0, "gpu": 2, "fpga": 3}  # in `Cluster.size`
 _PEAK_HALF_LIFE = 20  # times the wait at the peak
-_FADE = 0.995  # the weight that earlier runs keep in a calibration, at each new one
+_FADE = 0.995  # the weight that earlier jobs keep in a mean, at each new one
 _LONGEST_BY_LIMIT = 20  # typical run times; a limit far beyond that says little about the job
 
 
-class WorkAhead(NamedTuple):
+class ExpectedWait(NamedTuple):
     """Work over the capacity for it. Jobs of unknown length are kept apart, as the typical run time keeps changing."""
 
     seconds: float
@@ -23,65 +23,73 @@ class WorkAhead(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Calibration:
-    """What finished jobs took, and what they were said to take, in thousandths of a device times seconds."""
+class _FadingRatio:
+    above: float = 0.0
+    below: float = 0.0
+    value: float = 1.0
 
-    actual: float = 0.0
-    told: float = 0.0
+    def add(self, above: float, below: float) -> None:
+        self.above = self.above * _FADE + above
+        self.below = self.below * _FADE + below
+        self.value = self.above / self.below
+
+
+class _Demand:
+    """For one kind of device. Sizes are thousandths of a device, and work is that times seconds."""
+
+    def __init__(self) -> None:
+        self.known_work = 0.0
+        self.unknown_size = 0
+        self.mean_size = _FadingRatio()
+        self.peak, self.peak_time = ExpectedWait(0.0, 0.0), 0.0
 
 
 class WaitingWork:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._jobs: dict[int, tuple[list[float], int, float]] = {}  # its kind's sums, the one that it is in, its part
-        self._sums = {kind: [0.0, 0.0] for kind in _POSITIONS}  # in the order of `WorkAhead`
-        self._peaks: dict[str, tuple[WorkAhead, float]] = {}  # by kind, with the time at which each was seen
-        self._estimates, self._limits = _Calibration(), _Calibration()
+        self._demands = {kind: _Demand() for kind in _POSITIONS}
+        self._jobs: dict[int, tuple[_Demand, float, int]] = {}  # what each adds to `known_work` and `unknown_size`
+        self._estimates, self._limits = _FadingRatio(), _FadingRatio()  # what jobs took, over what they told
 
-    def add(self, entry: Entry) -> None:
-        job, request, state = entry.job, entry.job.request, self._state
-        size, seconds = request.amount * request.nodes, None
+    def add(self, entry: Entry) -> ExpectedWait:
+        """Returns the work that waits for its kind of device and one typical run more, or a recent peak of that."""
+        job, state = entry.job, self._state
+        kind, size, typical = job.request.kind, job.request.size, state.typical_runtime
         if entry.history is not None:
-            seconds = state.expected_work(job)
+            seconds = state.expected_work(job) * (self._estimates.value if job.estimate else 1.0)
         elif job.estimate:
-            seconds = job.estimate
-        elif job.limit:
-            seconds = min(job.limit * self._ratio(self._limits), _LONGEST_BY_LIMIT * state.typical_runtime)
-        if seconds and job.estimate:
-            seconds *= self._ratio(self._estimates)
-        sums = self._sums[request.kind]
-        position, part = (1, size) if seconds is None else (0, size * seconds)
-        sums[position] += part
-        self._jobs[job.id] = (sums, position, part)
+            seconds = job.estimate * self._estimates.value
+        else:
+            seconds = min((job.limit or 0.0) * self._limits.value, _LONGEST_BY_LIMIT * typical)
+        demand, work, unknown = self._jobs[job.id] = (self._demands[kind], size * seconds, 0 if seconds else size)
+        demand.known_work += work
+        demand.unknown_size += unknown
+        demand.mean_size.add(size, 1)
+        capacity = state.cluster.size[_POSITIONS[kind]] or 1
+        wait, peak = ExpectedWait(demand.known_work / capacity, demand.unknown_size / capacity + 1.0), self.peak(kind)
+        if wait.in_seconds(typical) < peak.in_seconds(typical):
+            return peak
+        demand.peak, demand.peak_time = wait, state.now
+        return wait
 
     def remove(self, job: int) -> None:
-        sums, position, part = self._jobs.pop(job)
-        sums[position] = max(sums[position] - part, 0.0)
+        demand, work, unknown = self._jobs.pop(job)
+        demand.known_work = demand.known_work - work if demand.known_work > work else 0.0
+        demand.unknown_size -= unknown
 
-    @staticmethod
-    def _ratio(calibration: _Calibration) -> float:
-        return calibration.actual / calibration.told if calibration.told else 1.0
+    def peak(self, kind: str) -> ExpectedWait:
+        """The longest such wait that a job has had lately. Load comes in bursts, so the latest says too little."""
+        demand, state = self._demands[kind], self._state
+        peak = demand.peak
+        if (longest := peak.in_seconds(state.typical_runtime)) <= 0:
+            return peak
+        fade = 0.5 ** ((state.now - demand.peak_time) / (_PEAK_HALF_LIFE * longest))
+        return ExpectedWait(peak.seconds * fade, peak.typical_runs * fade)
+
+    def mean_size(self, kind: str) -> float:
+        return self._demands[kind].mean_size.value
 
     def note_success(self, job: Job, seconds: float) -> None:
         if told := job.estimate or job.limit:
-            calibration = self._estimates if job.estimate else self._limits
-            size = job.request.amount * job.request.nodes
-            calibration.actual = calibration.actual * _FADE + size * seconds
-            calibration.told = calibration.told * _FADE + size * told
-
-    def ahead_of(self, job: Job) -> WorkAhead:
-        """The work that waits for the job's kind of device and one typical run more, or a recent peak of that.
-
-        On a cluster whose load comes in bursts, a job that arrives just before one has to expect that wait too.
-        """
-        kind = job.request.kind
-        capacity = self._state.cluster.size[_POSITIONS[kind]] or 1
-        known, unknown = self._sums[kind]
-        ahead, typical = WorkAhead(known / capacity, unknown / capacity + 1.0), self._state.typical_runtime
-        peak, seen = self._peaks.get(kind, (ahead, self._state.now))
-        longest = peak.in_seconds(typical)
-        fade = 0.5 ** ((self._state.now - seen) / (_PEAK_HALF_LIFE * longest or 1.0))
-        if ahead.in_seconds(typical) >= longest * fade:
-            self._peaks[kind] = (ahead, self._state.now)
-            return ahead
-        return WorkAhead(peak.seconds * fade, peak.typical_runs * fade)
+            size = job.request.size
+            (self._estimates if job.estimate else self._limits).add(size * seconds, size * max(told, 1e-3))
