@@ -71,7 +71,7 @@ class DiscreteSchedulingEnv(WorkloadEnv[Features, SupportsIndex]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Features, dict[str, Any]]:
         self._choice = None
-        jobs = self.draw_jobs(seed)
+        jobs = self._draw_jobs(seed)
         self._work, self._job_seconds = sum(entry.runtime for entry in jobs), 0.0
         self._simulation = Simulation(jobs, self.topology, _RanksOnly(), self.rules)
         self._choices = self._play()

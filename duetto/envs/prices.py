@@ -52,7 +52,7 @@ class SchedulingEnv(WorkloadEnv[Arrays, Arrays]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Arrays, dict[str, Any]]:
         self.close()
-        jobs = self.draw_jobs(seed)
+        jobs = self._draw_jobs(seed)
         self._episode, self._charged = PriceEpisode(self.topology, jobs, self.objective), 0.0
         return self._padded(self._episode.pause.observation), {}
 

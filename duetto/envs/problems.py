@@ -32,7 +32,7 @@ class WorkloadEnv(gymnasium.Env[ObservationT, ActionT]):
         else:
             self.workload = workload
 
-    def draw_jobs(self, seed: int | None) -> list[TraceJob]:
+    def _draw_jobs(self, seed: int | None) -> list[TraceJob]:
         """With a seed, the jobs are those of `duetto simulate seed=N`. The seed also decides the later episodes."""
         super().reset(seed=seed)
         return self.workload.generate(self.topology, int(self.np_random.integers(2**31)) if seed is None else seed)
