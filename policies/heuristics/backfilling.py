@@ -5,7 +5,7 @@ from typing import Any
 
 from duetto.platform.core.jobs import Job, Outcome, Request, Run
 from duetto.platform.core.policy import Policy, Proposal, Vacancy, View
-from duetto.policies.heuristics.candidates import DEPTH, by_arrival, in_passes
+from duetto.policies.heuristics.candidates import DEPTH, by_arrival, in_passes, still_with_room
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME
 
 _MOST_USERS = 100_000
@@ -72,7 +72,7 @@ class Easy(Policy):
                 has_started = True
                 yield Proposal(job, sites)
                 continue
-            if has_started and not (may_fit := set(view.with_room(may_fit))):
+            if has_started and not (may_fit := still_with_room(view, may_fit)):
                 return
             # A job whose nodes are all away gets no reservation, and so holds nobody up.
             if vacancy := self._vacancy(job, view):
@@ -104,7 +104,7 @@ class Easy(Policy):
                     if not ends_in_time(site):
                         vacancy.take(request, site)
                 yield Proposal(job, sites)
-                if not (may_fit := set(view.with_room(may_fit))):
+                if not (may_fit := still_with_room(view, may_fit)):
                     return
             elif too_long and not job.speeds:
                 blocked.add(request)

@@ -1,6 +1,6 @@
 """A bounded choice of waiting jobs, so that a policy's work does not grow with the backlog."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from operator import attrgetter, methodcaller
 
@@ -20,6 +20,7 @@ DEPTH = 2048
 _WINDOW = 128
 _REQUEST = attrgetter("request")
 _PER_SHAPE = 4
+_FEW_SHAPES = 32
 
 
 def candidates(view: View, order: Order, with_room: list[Request], depth: int = DEPTH) -> list[Job]:
@@ -37,21 +38,31 @@ def candidates(view: View, order: Order, with_room: list[Request], depth: int = 
     return list(jobs.values())
 
 
+def still_with_room(view: View, shapes: Collection[Request]) -> set[Request]:
+    """Those of these waiting shapes that have room. Many are looked up in the core's index, and a few are tried."""
+    if len(shapes) <= _FEW_SHAPES:
+        return set(view.with_room(shapes))
+    return set(filter(shapes.__contains__, view.shapes_with_room()))
+
+
 def in_passes(view: View, order: Order, depth: int, one_pass: Pass) -> Iterable[Proposal]:
     """One pass over the candidates, and more while a pass that saw only part of the backlog starts jobs."""
     if len(view.waiting) > depth:
         return _in_many_passes(view, order, depth, one_pass)
     if len(view.waiting) > _WINDOW:
-        with_room = view.with_room(view.waiting.shapes())
+        with_room = list(view.shapes_with_room())
         return one_pass(list(order(view.waiting)), with_room, view) if with_room else ()
-    jobs = list(order(view.waiting))  # so few that listing their shapes is cheaper than having the core index them
+    # There are so few that trying their shapes is cheaper than having the core index them.
+    jobs = list(order(view.waiting))
     with_room = view.with_room(dict.fromkeys(map(_REQUEST, jobs)))
     return one_pass(jobs, with_room, view) if with_room else ()
 
 
 def _in_many_passes(view: View, order: Order, depth: int, one_pass: Pass) -> Iterator[Proposal]:
-    while with_room := view.with_room(view.waiting.shapes()):
-        before = len(view.waiting)
-        yield from one_pass(candidates(view, order, with_room, depth), with_room, view)
+    while with_room := list(islice(view.shapes_with_room(), _WINDOW)):
+        before, jobs = len(view.waiting), candidates(view, order, with_room, depth)
+        if len(with_room) == _WINDOW:  # The first jobs in this order may have room too, though their rank is later.
+            with_room += view.with_room(set(map(_REQUEST, jobs)).difference(with_room))
+        yield from one_pass(jobs, with_room, view)
         if before <= depth or len(view.waiting) == before:
             return

@@ -12,7 +12,7 @@ from duetto.platform.core.jobs import Job, Outcome, Request, Run
 from duetto.platform.core.placement import nearest, one_per_node
 from duetto.platform.core.policy import Policy, Proposal, Site, View
 from duetto.policies.estimators.ranking import Ranking
-from duetto.policies.heuristics.candidates import DEPTH, by_rank, in_passes
+from duetto.policies.heuristics.candidates import DEPTH, by_rank, in_passes, still_with_room
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME, RidgeCorrection, name_of, told_runtime
 from duetto.policies.heuristics.run_table import RunTable
 from duetto.policies.heuristics.site_rules import SiteRules
@@ -23,6 +23,9 @@ Times = NDArray[np.float64]
 _LEAST_SECONDS = 1e-3  # no job is expected to take less, or to have less left
 _NOWHERE = ((), math.inf, math.inf)
 _MOST_NEW_ENDS = 1024
+# The timeline cannot tell when memory or CPUs come free, so a pass books no more jobs without room once it has
+# met this many that lack only those.
+_MOST_BLOCKED = 8
 _CACHED_NUMBERS = 4_000_000
 
 
@@ -39,8 +42,10 @@ class Planner(Policy):
         # Starts and ends are processed only when a decision needs them, so a planner that is a fall-back costs little.
         self._new_runs: dict[int, Run] = {}
         self._new_ends: deque[tuple[Run, float, Sequence[Site]]] = deque(maxlen=_MOST_NEW_ENDS)
-        self._paces: dict[object, tuple[Times, float]] = {}  # by request and speeds
-        self._paces_basis: tuple[int, bytes] | None = None
+        # Shapes that differ only in memory, say, have equal speeds, and so share the work of correcting them.
+        self._speeds: dict[object, bytes] = {}  # by a job's request and own speeds, for one layout
+        self._paces: dict[bytes, tuple[Times, float]] = {}  # by speeds, for one set of the sites' factors
+        self._layout_version, self._site_factors = -1, b""
 
     def rank(self, job: Job, view: View) -> float:
         """Ranks only choose the candidates from a long backlog. Those are ordered by the latest correction."""
@@ -63,12 +68,15 @@ class Planner(Policy):
     def pace(self, job: Job, view: View) -> tuple[Times, float]:
         """Seconds for each second of `work` on each site, infinite where the job cannot run, and the least of them."""
         key = (job.request, job.speeds)
-        pace = self._paces.get(key)
+        known = self._speeds.get(key)
+        if known is None:
+            known = self._speeds[key] = view.speeds(job).tobytes()
+        pace = self._paces.get(known)
         if pace is None:
             speeds = view.speeds(job)
             seconds = np.full(len(speeds), np.inf)
             np.divide(self.correction.site_factors(view.sites), speeds, out=seconds, where=speeds > 0)
-            pace = self._paces[key] = (seconds, float(seconds.min()))
+            pace = self._paces[known] = (seconds, float(seconds.min()))
         return pace
 
     def durations(self, job: Job, view: View) -> Times:
@@ -99,10 +107,7 @@ class Planner(Policy):
 
     def _book_all(self, jobs: list[Job], with_room: list[Request], view: View) -> Iterator[Proposal]:
         self._learn()
-        basis = (view.layout_version, self.correction.site_factors(view.sites).tobytes())
-        if basis != self._paces_basis or len(self._paces) * (len(view.sites) + 100) > _CACHED_NUMBERS:
-            self._paces.clear()
-            self._paces_basis = basis
+        self._drop_outdated_paces(view)
         timeline = self.timeline(view)
         self._rules.survey(view)
         idle_types = self._rules.types_with_idle_sites(timeline.unbooked)
@@ -111,22 +116,43 @@ class Planner(Policy):
         for request in {job.request for job in jobs}.intersection(with_room):
             np.minimum(least, request.amount, out=least, where=view.has_room(request))
         open_sites = set((timeline.unbooked >= least).nonzero()[0].tolist())
-        for job in self.order(jobs, view):
-            if not open_sites:
+        ordered, may_fit, blocked = self.order(jobs, view), set(with_room), 0
+        last = _last_with_room(ordered, len(ordered) - 1, may_fit)
+        for position, job in enumerate(ordered):
+            if not open_sites or position > last:
                 return
-            sites, start = self._book(job, idle_types, timeline, view)
+            has_room = job.request in may_fit
+            if not has_room and blocked >= _MOST_BLOCKED:
+                continue
+            sites, start, was_blocked = self._book(job, idle_types, timeline, view)
+            blocked += was_blocked and not has_room
             for site in sites:
                 if site in open_sites and timeline.unbooked[site] < least[site]:
                     open_sites.remove(site)
             if sites and start <= view.now:
                 yield self._ranking.earliest_like(Proposal(job, sites), view)
+                if open_sites:
+                    may_fit = still_with_room(view, may_fit)
+                    last = _last_with_room(ordered, last, may_fit)
 
-    def _book(self, job: Job, idle_types: set[int], timeline: Timeline, view: View) -> tuple[tuple[int, ...], float]:
-        """Returns the job's sites and start; no sites if it cannot be booked."""
+    def _drop_outdated_paces(self, view: View) -> None:
+        site_factors = self.correction.site_factors(view.sites).tobytes()
+        is_full = len(self._speeds) * (len(view.sites) + 100) > _CACHED_NUMBERS
+        if is_full or view.layout_version != self._layout_version:
+            self._speeds.clear()
+        if not self._speeds or site_factors != self._site_factors:
+            self._paces.clear()
+        self._layout_version, self._site_factors = view.layout_version, site_factors
+
+    def _book(
+        self, job: Job, idle_types: set[int], timeline: Timeline, view: View
+    ) -> tuple[tuple[int, ...], float, bool]:
+        """Returns the job's sites, if it can be booked, its start, and whether its best free sites refused it."""
         amount = job.request.amount
         starts, durations = timeline.ready(amount), self.durations(job, view)
         sites, start, duration = self._choose(job, starts, durations, timeline, view)
-        if start <= view.now and not view.fits(job)[list(sites)].all():
+        blocked = start <= view.now and not view.fits(job)[list(sites)].all()
+        if blocked:
             # The timeline counts only the main device. These sites lack something else, or are reserved.
             starts = np.where((starts <= view.now) & ~view.fits(job), np.inf, starts)
             sites, start, duration = self._choose(job, starts, durations, timeline, view)
@@ -142,7 +168,7 @@ class Planner(Policy):
             duration = float(durations[list(sites)].max())
         for site in sites:
             timeline.book(site, amount, start + duration)
-        return sites, start
+        return sites, start, blocked
 
     def _choose(
         self, job: Job, starts: Times, durations: Times, timeline: Timeline, view: View
@@ -206,3 +232,10 @@ class Planner(Policy):
     def recall(self, memory: dict[str, Any]) -> None:
         if "ridge_correction" in memory:
             self.correction.load(memory["ridge_correction"])
+
+
+def _last_with_room(jobs: list[Job], position: int, with_room: set[Request]) -> int:
+    """Searches backwards from the position. The jobs after the one found cannot start, so they need no booking."""
+    while position >= 0 and jobs[position].request not in with_room:
+        position -= 1
+    return position

@@ -35,7 +35,7 @@ class SiteRules:
         self._types = np.array([types.setdefault(_type_of(site), len(types)) for site in sites], np.int64)
         self._racks = np.array([site.node.rack for site in sites], object)
         self._sizes = np.array([site.size for site in sites], np.int64)
-        self.accelerators_per_cpu = np.array([_accelerators_per_cpu(site) for site in sites])
+        self.accelerators_per_cpu = np.array([site.accelerators_per_cpu for site in sites])
         cpu_sites = [index for index, site in enumerate(sites) if site.model == CPU_MODEL]
         self._least_per_cpu = min(self.accelerators_per_cpu[cpu_sites], default=0.0)
 
@@ -87,9 +87,3 @@ def _type_of(site: Site) -> Hashable:
     node = site.node
     devices = tuple((group.kind, group.model, group.count) for group in node.devices)
     return site.kind, site.model, site.size, site.speed, site.price, site.memory, node.cpus, node.memory, devices
-
-
-def _accelerators_per_cpu(site: Site) -> float:
-    if site.model != CPU_MODEL:
-        return 0.0
-    return sum(group.count for group in site.node.devices if group.kind != "cpu") / site.node.cpus

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,6 @@ from duetto.policies.estimators.ranking import Ranking
 from duetto.policies.heuristics.site_rules import SiteRules
 from duetto.policies.priced.pricing import PriceList
 from duetto.policies.priced.releases import Releases
-from duetto.policies.priced.room import RoomFinder
 from duetto.policies.priced.search import BookingSearch
 from duetto.policies.priced.site_choice import FreeSite, Positions, SiteChooser
 from duetto.policies.priced.site_groups import SiteGroup
@@ -25,6 +24,8 @@ _OVERDUE, _LEAST_SLEEP = 1.5, 1.0  # a job that has room is booked again after t
 _RESERVATIONS, _URGENT = 2, 100.0
 # If every leading job of a long backlog waited for its best model, the other models would be idle, so only one may.
 _LONG_BACKLOG, _HOLDS_IF_LONG = 0.5, 1  # the former is in waiting jobs for each job that the group runs at once
+# On more sites than this, each pass lists the shapes that have room, unless there are this many.
+_FEW_SITES, _MOST_SHAPES = 64, 32
 
 
 class Booker:
@@ -32,7 +33,6 @@ class Booker:
 
     def __init__(self, releases: Releases, chooser: SiteChooser, ranking: Ranking) -> None:
         self._releases, self._chooser, self._ranking = releases, chooser, ranking
-        self.room = RoomFinder()
         self.wake_at = math.inf  # when to book again, if nothing happens before
         self.seen: set[int] = set()  # the jobs that this pass has considered
         self._rules = SiteRules()
@@ -43,7 +43,6 @@ class Booker:
         self._holds = 0  # the jobs that have room, but are booked for later
 
     def forget_layout(self) -> None:
-        self.room = RoomFinder()
         self._models.clear()
 
     def begin(self, view: View) -> None:
@@ -51,6 +50,10 @@ class Booker:
         self._releases.update(view.now)
         self._rules.survey(view)
         self._idle_types: set[int] | None = None
+        self._with_room: set[Request] | None = None
+        if len(view.sites) > _FEW_SITES:
+            shapes = set(islice(view.shapes_with_room(), _MOST_SHAPES))
+            self._with_room = shapes if len(shapes) < _MOST_SHAPES else None
         for bookings in (self.seen, self._timelines, self._reserved, self._deferred):
             bookings.clear()
         for models in self._models.values():
@@ -61,6 +64,11 @@ class Booker:
             return iter(())
         self.seen.update(prices.candidate.job.id for prices in lists)
         return self._book_by_model(group, lists) if group.large else self._book_by_site(group, lists)
+
+    def has_room(self, request: Request) -> bool:
+        """Room only shrinks during a pass, so a large cluster is searched only for the shapes that had some."""
+        had_room = self._with_room is None or request.nodes > 1 or request in self._with_room
+        return had_room and self._view.any_room(request)
 
     def leaves_room(self, group: SiteGroup, request: Request) -> bool:
         """Whether so much may still be free and unbooked."""
@@ -84,7 +92,7 @@ class Booker:
         for prices in lists:
             request = prices.candidate.job.request
             wide = request.amount * request.nodes > MILLI
-            if not self.room.exists(request, view):
+            if not self.has_room(request):
                 if reservations and (wide or prices.weight > _URGENT):
                     reservations -= 1
                     without_room.append(prices)

@@ -5,6 +5,7 @@ import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Annotated, Any
 
 import msgspec
@@ -35,6 +36,7 @@ DEPTH = 96
 
 _FEW_SITES = 8  # half the depth is enough for so few, and also for a large group, where few jobs are booked for later
 _SPARE_CANDIDATES = 1024
+_MOST_SHAPES = 256  # that are considered for backfilling
 
 
 class BookingPolicy(Policy):
@@ -87,7 +89,6 @@ class BookingPolicy(Policy):
         self._survey(view)
         while view.waiting and (yield from self._pass(view)):
             pass
-        self._booker.room.recheck(view)
 
     def _pass(self, view: View) -> Generator[Proposal, None, bool]:
         """Books the leading jobs, then others in the room that is left. Returns whether another pass is needed."""
@@ -108,11 +109,11 @@ class BookingPolicy(Policy):
             return True
         waiting = len(view.waiting)
         yield from self._backfill(view)
-        return len(view.waiting) < waiting and any(booker.room.among(view.waiting.shapes(), view))
+        return len(view.waiting) < waiting and any(view.shapes_with_room())
 
     def _backfill(self, view: View) -> Iterator[Proposal]:
         booker = self._booker
-        with_room = booker.room.among(view.waiting.shapes(), view)
+        with_room = islice(view.shapes_with_room(), _MOST_SHAPES)
         shapes = (each for each in with_room if booker.leaves_room(self._groups[group_of(each)], each))
         for group, own in self._by_group(backfill_jobs(view, shapes, booker.seen), view):
             cache, waiting = self._caches[group.name], len(view.waiting)
@@ -130,7 +131,7 @@ class BookingPolicy(Policy):
         for job in jobs:
             by_name[group_of(job.request)].append(job)
         for name in filter(by_name.__contains__, GROUPS):
-            if any(self._booker.room.exists(job.request, view) for job in by_name[name]):
+            if any(self._booker.has_room(job.request) for job in by_name[name]):
                 yield self._groups[name], by_name[name]
 
     def _price(self, jobs: list[Job], others_waiting: float, group: SiteGroup, view: View) -> list[PriceList]:
@@ -159,12 +160,10 @@ class BookingPolicy(Policy):
         self._survey(view)
         candidate = self._stop_waiting(run.job)
         self.releases.add(run, candidate.forecast if candidate else None, view.now)
-        self._booker.room.note_taken()
 
     def ended(self, run: Run, outcome: Outcome, view: View) -> None:
         self._survey(view)
         self.releases.remove(run)
-        self._booker.room.note_freed(run.sites, view)
         if not run.resumed:
             self.beliefs.learn(run, outcome, view.now)
             self._ranking.learnt_from(run.job)

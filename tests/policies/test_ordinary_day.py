@@ -94,16 +94,20 @@ def test_a_node_that_is_known_to_be_slow_is_still_used_when_its_twins_are_busy(p
     assert max(record.start - record.job.submitted for record in records) < 10
 
 
-@pytest.mark.parametrize("policy", ["planner", "priced"])
+@pytest.mark.parametrize("policy", POLICIES)
 def test_cpu_jobs_take_the_nodes_with_the_fewest_accelerators_for_each_cpu(policy):
     cloud = load_topology("cloud").nodes
     records = run(policy, cloud, [job(number, HOUR, Request(millicpus=62_000)) for number in range(3)])
     assert [nodes_of(record)[0].split("-")[0] for record in records] == ["cpu", "cpu", "a100"]
-    [gang] = run(policy, cloud, [job(0, HOUR, Request(nodes=2, millicpus=30_000))])
-    assert nodes_of(gang) == ["cpu-0", "cpu-1"]
 
 
 @pytest.mark.parametrize("policy", ["planner", "priced"])
+def test_a_cpu_gang_takes_the_nodes_without_accelerators(policy):
+    [gang] = run(policy, load_topology("cloud").nodes, [job(0, HOUR, Request(nodes=2, millicpus=30_000))])
+    assert nodes_of(gang) == ["cpu-0", "cpu-1"]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
 def test_cpu_jobs_keep_off_a_gpu_node_that_is_fuller_or_has_seemed_faster(policy):
     nodes = [gpu_node("gpu", 4), Node("plain", cpus=16)]
     on_gpu_node = [job(0, 60, GPU, estimate=HOUR), job(0, 9 * HOUR, GPU, estimate=HOUR * 20)]
