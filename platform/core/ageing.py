@@ -8,7 +8,7 @@ from sortedcontainers import SortedList
 from duetto.platform.core.jobs import Job
 from duetto.platform.core.rules import Ageing
 from duetto.platform.core.state import Entry, State
-from duetto.platform.core.waiting_work import WaitingWork, ExpectedWait
+from duetto.platform.core.waiting_work import ExpectedWait, WaitingWork
 
 _MOST_GROWTH = 4  # a later burst of work lengthens the wait that a job is allowed, by up to this factor
 
@@ -48,7 +48,7 @@ class OverdueJobs:
                 wait = max(wait, min(self.work.peak(request.kind).in_seconds(typical), _MOST_GROWTH * wait))
             # A job that is easy to find room for waits by the policy's choice, so it is left to the policy for longer.
             ease = 1.0 if job.resumable else min(self.work.mean_size(request.kind) / request.size, 1.0)
-            wait *= settings.backlog * (1.0 + ease)
+            wait *= settings.backlog * (1.0 + 2.0 * ease)
         if settings.stretch is not None:
             wait = min(wait, settings.stretch * (job.told or typical))
         if settings.most is not None:
