@@ -106,8 +106,11 @@ class Usage:
         return use
 
     def started(self, job: Job, cluster_size: Iterable[int], now: float) -> None:
-        parts = (amount / size for amount, size in zip(job.request.totals, cluster_size, strict=True) if size)
-        rate = self._rates[job.id] = max(parts, default=0.0)
+        rate = 0.0
+        for amount, size in zip(job.request.totals, cluster_size, strict=True):
+            if size and amount > rate * size:
+                rate = amount / size
+        self._rates[job.id] = rate
         for use in (self._at(job.user, now), self._advance(self._everybody, now)):
             use.rate += rate
             use.runs += 1

@@ -10,6 +10,8 @@ from duetto.platform.core.rules import Ageing
 from duetto.platform.core.state import Entry, State
 from duetto.platform.core.waiting_work import ExpectedWait, WaitingWork
 
+_EASY_EXTRA = 3  # a job of no more than the mean size is allowed so many times more than the widest
+_MOST_SHORTENED = 256  # jobs of one line whose times are worked out again at once
 _MOST_GROWTH = 4  # a later burst of work lengthens the wait that a job is allowed, by up to this factor
 
 _LineKey = tuple[int, str, bool]  # priority, kind of device, and whether the times are those at which jobs are due
@@ -26,16 +28,17 @@ class OverdueJobs:
         self._state = state
         self.settings = settings
         self.work = WaitingWork(state)
+        self._new: dict[int, Entry] = {}
         self._lines: dict[_LineKey, SortedList[tuple[float, int]]] = {}
         self._places: dict[int, tuple[_LineKey, float, ExpectedWait | None]] = {}  # no wait: it has been put off
         self._overtaken: dict[str, tuple[int, float]] = {}  # by kind: the latest start ahead of a higher priority
-        self._keyed_typical = 0.0  # the typical run time from which `next_due` was worked out
+        self._keyed_typical = 0.0  # the longest typical run time from which a time was worked out
         self._next_due = math.inf
 
     @property
     def next_due(self) -> float:
         """No job falls overdue much before this."""
-        return self._next_due if 2 * self._state.typical_runtime > self._keyed_typical else self._state.now
+        return self._next_due if 2 * self._state.typical_runtime >= self._keyed_typical else self._state.now
 
     def review_at(self, time: float) -> None:
         self._next_due = min(self._next_due, time)
@@ -48,7 +51,7 @@ class OverdueJobs:
                 wait = max(wait, min(self.work.peak(request.kind).in_seconds(typical), _MOST_GROWTH * wait))
             # A job that is easy to find room for waits by the policy's choice, so it is left to the policy for longer.
             ease = 1.0 if job.resumable else min(self.work.mean_size(request.kind) / request.size, 1.0)
-            wait *= settings.backlog * (1.0 + 2.0 * ease)
+            wait *= settings.backlog * (1.0 + _EASY_EXTRA * ease)
         if settings.stretch is not None:
             wait = min(wait, settings.stretch * (job.told or typical))
         if settings.most is not None:
@@ -56,6 +59,17 @@ class OverdueJobs:
         return max(wait, settings.least)
 
     def add(self, entry: Entry) -> None:
+        self.work.note_arrival(entry.job)
+        self._new[entry.job.id] = entry
+
+    def enter_new_jobs(self) -> None:
+        """Call after each decision. Most jobs start in their first, and so never need a place in a line."""
+        if self._new:
+            for entry in self._new.values():
+                self._enter(entry)
+            self._new.clear()
+
+    def _enter(self, entry: Entry) -> None:
         job = entry.job
         ahead = self.work.add(entry)
         due = entry.ready_at + self._allowed_wait(job, ahead, is_new=True)
@@ -81,8 +95,9 @@ class OverdueJobs:
             del self._lines[key]
 
     def remove(self, entry: Entry) -> None:
-        self.work.remove(entry.job.id)
-        self._take_out(entry.job.id)
+        if self._new.pop(entry.job.id, None) is None:
+            self.work.remove(entry.job.id)
+            self._take_out(entry.job.id)
 
     def put_off(self, entry: Entry) -> None:
         """Move a job for which nothing can be reserved behind the others, for longer the longer it has waited."""
@@ -93,7 +108,8 @@ class OverdueJobs:
         self.review_at(due)
 
     def note_start(self, job: Job) -> None:
-        if (top := self._state.ready.below(math.inf)) is not None and top > job.priority:
+        ready = self._state.ready
+        if len(ready.levels) > (job.priority in ready.levels) and (ready.below(math.inf) or 0) > job.priority:
             self._overtaken[job.request.kind] = (job.priority, self._state.now)
             self.review_at(self._state.now + self.settings.least)
 
@@ -130,10 +146,23 @@ class OverdueJobs:
             line.add((due, entry.job.id))
             self._places[entry.job.id] = (place[0], due, at_arrival)
 
+    def _shorten_waits(self) -> None:
+        """Runs have proved much shorter than was thought, as they may when a service is new."""
+        self._keyed_typical = self._state.typical_runtime
+        for (_, _, is_due_time), line in list(self._lines.items()):
+            for _, job in line[:_MOST_SHORTENED] if is_due_time else ():
+                entry, at_arrival = self._state.entries[job], self._places[job][2]
+                if at_arrival:
+                    self._take_out(job)
+                    self._insert(
+                        entry.job, True, entry.ready_at + self._allowed_wait(entry.job, at_arrival), at_arrival
+                    )
+
     def most_overdue(self) -> dict[str, Entry]:
         """The most urgent overdue job for each kind of device. `next_due` becomes the time at which that may change."""
+        if 2 * self._state.typical_runtime < self._keyed_typical:
+            self._shorten_waits()
         heads, now = list(self._heads()), self._state.now
         self._next_due = min((due for due, _ in heads if due > now), default=math.inf)
-        self._keyed_typical = self._state.typical_runtime
         overdue = [(self.urgency(e), e.job.priority, -due, -e.job.id, e) for due, e in heads if due <= now]
         return {entry.job.request.kind: entry for *_, entry in sorted(overdue)}

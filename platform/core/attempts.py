@@ -52,7 +52,14 @@ class Attempts:
         self._view = view
         self.lanes: dict[AttemptKey, list[int]] = {}  # the first job of a lane holds the share; the rest are ahead
 
-    def start(self, entry: Entry, sites: Sequence[int], part: int | None = None, chosen: Request | None = None) -> None:
+    def start(
+        self,
+        entry: Entry,
+        sites: Sequence[int],
+        part: int | None = None,
+        chosen: Request | None = None,
+        protected_until: float = -math.inf,
+    ) -> None:
         """Start a ready job on sites that are known to hold it."""
         state, job = self._state, entry.job.taking(chosen)
         request, shares, setup = job.request, [], 0.0
@@ -65,7 +72,7 @@ class Attempts:
         self._ledger.dequeue(entry)
         entry.attempts += 1
         run = _new_run(entry, job, state.now, tuple(map(int, sites)), tuple(shares), setup)
-        self._open(entry, Attempt(run))
+        self._open(entry, Attempt(run, protected_until=protected_until))
         state.commands.append(Start(run))
         if self._claims.by_job:
             self._claims.note_start(run)
@@ -73,9 +80,9 @@ class Attempts:
             self._ledger.ages.note_start(job)
         self._occupy(entry, run)
 
-    def start_after_stops(self, entry: Entry, sites: Sequence[int], stops: Sequence[int]) -> None:
+    def start_after_stops(self, entry: Entry, sites: Sequence[int], stops: Sequence[int], chosen: Request) -> None:
         """Carry out a `StopProposal` that has been checked."""
-        state, job = self._state, entry.job
+        state, job = self._state, entry.job.taking(chosen)
         pools = [state.cluster.pools[site] for site in sites]
         for other in stops:
             if other == job.id:
@@ -87,7 +94,7 @@ class Attempts:
         if leaving or entry.attempt:
             self._claims.add(Claim(job, pools, -math.inf, leaving, job.priority, preempting=True, proposed=True))
         else:
-            self.start(entry, sites)
+            self.start(entry, sites, chosen=chosen)
 
     def hand_ahead(self, entry: Entry, leader: Attempt) -> None:
         """Send a ready job to wait behind a running one with the same request."""
@@ -151,8 +158,8 @@ class Attempts:
             state.usage.started(job, state.cluster.size, state.now)
         if job.preemptible and state.rules.preemption:
             state.preemptible.setdefault(job.priority, {})[job.id] = run
-        if job.resumable and job.id not in state.stopping and not self.loses_its_work(entry):
-            state.stoppable[job.id] = run.started + state.rules.resume.min_run
+        if job.resumable:
+            self.review_stoppable(entry)
         self._ledger.policy.started(run, self._view)
 
     def _vacate(self, run: Run) -> None:
@@ -160,7 +167,7 @@ class Attempts:
         for site in run.sites:
             state.cluster.release(job, state.cluster.pools[site].machine)
         del state.running[job.id]
-        state.stoppable.pop(job.id, None)
+        state.stoppable.discard(job.id)
         if state.quotas:
             state.quotas.charge(job, -1)
         if state.usage:
@@ -169,6 +176,18 @@ class Attempts:
             del state.preemptible[job.priority][job.id]
             if not state.preemptible[job.priority]:
                 del state.preemptible[job.priority]
+
+    def review_stoppable(self, entry: Entry) -> None:
+        """Call when a job starts, and when its hold or priority changes. A held job would not start again."""
+        state, job, attempt = self._state, entry.job, entry.attempt
+        if attempt is None or not job.resumable or entry.stage is not Stage.RUNNING:
+            return
+        is_held = job.held or (job.array is not None and state.entries[job.array].job.held)
+        is_ending = attempt.stopping or attempt.done or (attempt.reports and attempt.reports.done == 1)
+        if is_held or is_ending or self.loses_its_work(entry):
+            state.stoppable.discard(job.id)
+        else:
+            state.stoppable.add(job, max(attempt.run.started + state.rules.resume.min_run, attempt.protected_until))
 
     def loses_its_work(self, entry: Entry) -> bool:
         return entry.history is not None and entry.history.losses >= self._state.rules.resume.most_losses
@@ -186,7 +205,7 @@ class Attempts:
             attempt.reports = reports
             progress.measure(history, reports, run, state.pace(run), state.speeds)
             if self.loses_its_work(entry) or event.done == 1:
-                state.stoppable.pop(event.job, None)
+                state.stoppable.discard(event.job)
 
     def stop(self, entry: Entry, outcome: Outcome, reason: str = "") -> None:
         """Ask for the attempt to be stopped, once. Only a cancel overrides an earlier reason."""
@@ -195,7 +214,7 @@ class Attempts:
         if attempt.stopping is None or (outcome is Outcome.CANCELLED and attempt.stopping is not outcome):
             attempt.stopping, attempt.stop_reason = outcome, reason
             self._state.stopping.add(entry.job.id)
-            self._state.stoppable.pop(entry.job.id, None)
+            self._state.stoppable.discard(entry.job.id)
             nodes = tuple(share.node for share in attempt.run.shares if share.node not in attempt.done)
             self._state.commands.append(Stop(entry.job.id, entry.attempts, nodes, outcome, reason))
 
@@ -222,6 +241,7 @@ class Attempts:
             attempt.outcome, attempt.exit_code, attempt.detail = event.outcome, event.exit_code, event.detail
         if event.node is not None and len(attempt.done) + 1 < len(attempt.run.shares):
             attempt.done += (event.node,)
+            self._state.stoppable.discard(event.job)
             if event.outcome is not Outcome.SUCCEEDED:
                 self.stop(entry, event.outcome)
         else:
@@ -286,6 +306,8 @@ class Attempts:
         history = entry.history and structs.replace(entry.history, lengths=dict(entry.history.lengths))
         self._state.commands.append(Requeued(job.id, entry.failures, max(entry.not_before, now), history))
         self._ledger.review(entry, stopped=outcome is Outcome.STOPPED)
+        if entry.stage is not Stage.READY:
+            self._claims.drop(job.id)  # it may have been on its way to other sites
 
     def on_node(self, name: str) -> list[Run]:
         """Attempts with an unfinished member on the node; those of a lane in the order sent."""

@@ -9,7 +9,7 @@ from duetto.platform.core.state import State
 from duetto.platform.core.vacancy import as_whole
 
 
-@dataclass
+@dataclass(slots=True)
 class Claim:
     job: Job
     pools: list[Pool]
@@ -22,7 +22,7 @@ class Claim:
 
     @property
     def sites(self) -> tuple[int, ...]:
-        return tuple(pool.index for pool in self.pools)
+        return tuple([pool.index for pool in self.pools])
 
 
 class Claims:
@@ -48,8 +48,29 @@ class Claims:
                     del self.by_machine[pool.machine]
             self._spare.clear()
 
+    def forget_spare_room(self) -> None:
+        """Call after changing a claim."""
+        self._spare.clear()
+
     def is_preempting(self, job: int) -> bool:
         return job in self.by_job and self.by_job[job].preempting
+
+    def quota_allows(self, job: Job) -> bool:
+        """Whether jobs may be stopped for this one. Claims count too, or some of their jobs could then not start."""
+        quotas, running = self._state.quotas, self._state.running
+        if quotas is None:
+            return True
+        changes = [
+            (each.job, 1) for each in self.by_job.values() if each.job.id not in running and each.job.id != job.id
+        ]
+        if job.id in running:
+            changes.append((running[job.id].job, -1))
+        for other, sign in changes:
+            quotas.charge(other, sign)
+        allowed = quotas.affords(job.user, job.request, False)
+        for other, sign in changes:
+            quotas.charge(other, -sign)
+        return allowed
 
     def binding(self, machine: Machine, priority: float) -> list[Claim]:
         return [claim for claim in self.by_machine.get(machine, ()) if claim.urgency >= priority]
@@ -65,12 +86,14 @@ class Claims:
 
     def imagine(self, machine: Machine, claims: list[Claim], leaving: set[int]) -> Room | None:
         room = machine.free.copy()
-        leaving = leaving.union(*[claim.leaving for claim in claims])
+        if claims:
+            leaving = leaving.union(*[claim.leaving for claim in claims])
         for job in machine.holdings:
             if job in leaving:
                 room.release(self._state.running[job], machine)
         for claim in claims:
-            pool = next(pool for pool in claim.pools if pool.machine is machine)
+            pools = claim.pools
+            pool = pools[0] if len(pools) == 1 else next(pool for pool in pools if pool.machine is machine)
             if not room.holds(claim.job.request, pool):
                 return None
             room.set_apart(claim.job.request, pool)
@@ -79,16 +102,20 @@ class Claims:
     def admits(self, job: Job, pool: Pool, borrowing: bool) -> bool:
         """Whether the job may start there: it ends before the claims start, or uses only what they leave spare."""
         priority: float = -math.inf if borrowing else job.priority
+        if pool.machine not in self.by_machine:
+            return True
         claims = self.binding(pool.machine, priority)
         if own := next((claim for claim in claims if claim.job.id == job.id), None):
             priority = math.nextafter(own.urgency, math.inf)  # it yields only to more urgent claims
             claims = [claim for claim in claims if claim.urgency > own.urgency]
-        if all(self.ends_in_time(job, pool, claim) for claim in claims):
+        if not claims or all(self.ends_in_time(job, pool, claim) for claim in claims):
             return True
         room = self.spare(pool.machine, priority)
         return room is not None and room.holds(as_whole(job.request), pool)
 
     def ends_in_time(self, job: Job, pool: Pool, claim: Claim) -> bool:
+        if claim.preempting:
+            return False
         seconds = job.limit or math.inf
         # A gang goes at the speed of its slowest member, which need not be this one.
         if job.estimate and not claim.postponed and job.request.nodes == 1:

@@ -57,7 +57,7 @@ class Core:
     ) -> None:
         """`fetch_reports` is called with a job's id before a policy reads its progress, and may apply `Progressed`."""
         state = self._state = State(rules)
-        claims = Claims(state)
+        claims = self._claims = Claims(state)
         view = self._view = CoreView(state, claims)
         view.fetch_reports = fetch_reports
         ledger = self._ledger = Ledger(state, claims, policy, view)
@@ -110,7 +110,7 @@ class Core:
         return self.commands()
 
     def apply(self, event: Event) -> None:
-        if event.time > self._state.now:
+        if self._state.now < event.time < math.inf:
             self._state.now = self._view.now = event.time
         self._handlers[type(event)](event)
 
@@ -147,34 +147,32 @@ class Core:
         self._finish_decision()
 
     def _finish_decision(self) -> None:
-        ledger = self._ledger
+        ledger, now = self._ledger, self._state.now
+        times = []
         if self._lanes:
             self._lanes.review()
-        wake_at = ledger.policy.wake_at(self._view)
-        if wake_at is None and not (ledger.ages or ledger.backoffs or self._lanes):
-            self.wake_at = None
-        else:
-            self._set_wake_at(wake_at)
-
-    def _set_wake_at(self, for_policy: float | None) -> None:
-        ledger, wake_at = self._ledger, [for_policy]
+            times.append(self._lanes.wake_at)
         if ledger.ages:
-            wake_at.append(self._reserver.wake_at())
+            times.append(self._reserver.wake_at())
         if ledger.backoffs:
-            wake_at.append(ledger.backoffs[0][0])
-        if self._lanes:
-            wake_at.append(self._lanes.wake_at)
-        times = (float(time) for time in wake_at if isinstance(time, Real))
-        self.wake_at = min((time for time in times if self._state.now < time < math.inf), default=None)
+            times.append(ledger.backoffs[0][0])
+        for_policy = ledger.policy.wake_at(self._view)
+        if for_policy is not None and isinstance(for_policy, (float, Real)):
+            times.append(float(for_policy))
+        first = math.inf
+        for time in times:
+            if now < time < first:
+                first = time
+        self.wake_at = first if first < math.inf else None
 
     def start(self, proposal: Proposal | StopProposal) -> Reason | None:
         """Start a job of the present rank, or say why not. A refused proposal changes nothing."""
         if reason := self._view.refusal(proposal):
             self.refused += 1
             return reason
-        entry = self._state.entries[proposal.job.id]
+        entry, self._state.accepted = self._state.entries[proposal.job.id], None
         if isinstance(proposal, StopProposal):
-            self._attempts.start_after_stops(entry, proposal.sites, proposal.stops)
+            self._attempts.start_after_stops(entry, proposal.sites, proposal.stops, proposal.job.request)
             return None
         self._attempts.start(entry, proposal.sites, proposal.part, proposal.job.request)
         if self._view.users is not None:
@@ -318,23 +316,28 @@ class Core:
         for each in self._ledger.close_array(entry) if entry.job.tasks else (entry,):
             if each.attempt:
                 self._attempts.stop(each, Outcome.CANCELLED)
+                self._claims.drop(each.job.id)
             else:
                 self._ledger.end(each, JobState.CANCELLED)
 
     def _hold(self, event: Held | Released) -> None:
         if entry := self._ledger.find(event.job):
             self._ledger.set_held(entry, isinstance(event, Held))
-            if isinstance(event, Held):
-                self._recall(entry)
+            self._review_attempts(entry, undo_plans=isinstance(event, Held))
 
     def _reprioritise(self, event: Reprioritised) -> None:
         if entry := self._ledger.find(event.job):
             self._ledger.set_priority(entry, event.priority)
-            self._recall(entry)
+            self._review_attempts(entry, undo_plans=True)
 
-    def _recall(self, entry: Entry) -> None:
+    def _review_attempts(self, entry: Entry, undo_plans: bool) -> None:
+        """After a change of hold or priority, for a job or all the tasks of an array."""
         for each in (entry, *self._ledger.tasks_of(entry)):
-            self._attempts.recall(each)
+            if each.attempt:
+                self._attempts.review_stoppable(each)
+                if undo_plans:
+                    self._attempts.recall(each)
+                    self._claims.drop(each.job.id)
 
     def _join(self, event: NodeJoined) -> None:
         self._shapes_passed.clear()

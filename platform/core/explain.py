@@ -1,11 +1,13 @@
 """Why a job waits, and when it is expected to start."""
 
-import math
 from collections import Counter
+from heapq import nlargest
 from itertools import islice
+from operator import attrgetter
 
 from duetto.platform.core.accounts import RESOURCES, format_amount
 from duetto.platform.core.admission import describe
+from duetto.platform.core.backlog import JobQueue
 from duetto.platform.core.claims import Claims
 from duetto.platform.core.jobs import Job
 from duetto.platform.core.ledger import Ledger
@@ -17,9 +19,10 @@ from duetto.platform.core.vacancy import find_opening
 from duetto.platform.core.view import CoreView
 from duetto.platform.units import MILLI, format_duration
 
-_MOST_COUNTED = 2000  # jobs ahead that are looked at one by one; the rest are taken to be like them
+_MOST_COUNTED = 500  # jobs ahead that are looked at one by one; the rest are taken to be like them
 _MOST_NAMED = 5
-_MOST_CHAINED = 8  # dependencies followed for an expected start
+_MOST_FOLLOWED = 12  # waiting dependencies whose own starts are worked out for one explanation
+_MOST_PER_JOB = 4
 
 
 def _some(names: list[str]) -> str:
@@ -34,13 +37,18 @@ class Explainer:
         self._claims = claims
         self._turns = turns
         self._view = view
+        self._ends: dict[int, float | None] = {}  # of the waiting dependencies that this explanation has followed
 
-    def why(self, job_id: int, depth: int = 0) -> Explanation:
+    def why(self, job_id: int) -> Explanation:
+        self._ends.clear()
+        return self._why(job_id)
+
+    def _why(self, job_id: int) -> Explanation:
         entry = self._state.entries.get(job_id)
         if entry is None:
             if (array := self._ledger.array_holding(job_id)) is None:
                 return Explanation(Reason.NOT_WAITING, "it is not in the queue")
-            return self._why_array(self._state.entries[array], job_id, depth)
+            return self._why_array(self._state.entries[array], job_id)
         if entry.attempt is not None:
             nodes = _some([share.node for share in entry.attempt.run.shares])
             doing = "running" if entry.stage is Stage.RUNNING else "next in line behind other short jobs"
@@ -48,22 +56,21 @@ class Explainer:
                 return Explanation(Reason.NOT_WAITING, f"it is being stopped on {nodes}, {reason}")
             return Explanation(Reason.NOT_WAITING, f"it is {doing} on {nodes}")
         if entry.job.tasks:
-            return self._why_array(entry, None, depth)
+            return self._why_array(entry, None)
         if entry.stage is Stage.READY:
             return self._why_ready(entry.job)
-        if blocked := self._why_blocked(entry, depth):
+        if blocked := self._why_blocked(entry):
             return blocked
         assert entry.job.array is not None
-        return self._why_array(self._state.entries[entry.job.array], job_id, depth)
+        return self._why_array(self._state.entries[entry.job.array], job_id)
 
-    def _why_blocked(self, entry: Entry, depth: int) -> Explanation | None:
+    def _why_blocked(self, entry: Entry) -> Explanation | None:
         job, state = entry.job, self._state
         if job.held:
             return Explanation(Reason.HELD, "it is held until it is released")
         if entry.unmet:
             awaited = [dependency.job for dependency in job.after if dependency.job in state.entries]
-            ends = [self._expected_end(each, depth) for each in awaited] if len(awaited) <= 2 or not depth else [None]
-            start = None if None in ends else max((end for end in ends if end is not None), default=None)
+            start = self._last_end(awaited)
             names = _some([str(each) for each in dict.fromkeys(awaited)])
             return Explanation(Reason.DEPENDENCY, f"it depends on job {names}, which has not ended", start)
         if entry.not_before > state.now:
@@ -72,18 +79,29 @@ class Explainer:
             return Explanation(Reason.BACKOFF, detail, entry.not_before)
         return None
 
-    def _expected_end(self, job_id: int, depth: int) -> float | None:
+    def _last_end(self, jobs: list[int]) -> float | None:
+        """Of the jobs that wait, only the latest and the longest are followed, as they are likely to end last."""
         state = self._state
-        if job_id in state.running:
-            return state.expected_end(state.running[job_id])
-        job = state.entries[job_id].job
-        if job.tasks or depth >= _MOST_CHAINED or (start := self.why(job_id, depth + 1).expected_start) is None:
+        waiting = [state.entries[each].job for each in jobs if each not in state.running]
+        if any(job.held or job.tasks for job in waiting):
             return None
-        return start + state.expected_work(job)
+        if len(waiting) > _MOST_PER_JOB:
+            half = _MOST_PER_JOB // 2
+            waiting = nlargest(half, waiting, key=attrgetter("id")) + nlargest(half, waiting, key=state.expected_work)
+        ends = [state.expected_end(state.running[each]) for each in jobs if each in state.running]
+        for job in waiting:
+            if job.id not in self._ends and len(self._ends) < _MOST_FOLLOWED:
+                self._ends[job.id] = None
+                if (start := self._why(job.id).expected_start) is not None:
+                    self._ends[job.id] = start + state.expected_work(job)
+            if (end := self._ends.get(job.id)) is None:
+                return None
+            ends.append(end)
+        return max(ends, default=None)
 
-    def _why_array(self, parent: Entry, task: int | None, depth: int) -> Explanation:
+    def _why_array(self, parent: Entry, task: int | None) -> Explanation:
         """For one task that the array has not let in or, with no task, for the next one."""
-        if blocked := self._why_blocked(parent, depth):
+        if blocked := self._why_blocked(parent):
             return blocked
         state, job, array = self._state, parent.job, self._ledger.arrays[parent.job.id]
         tasks = self._ledger.tasks_of(parent)
@@ -95,7 +113,9 @@ class Explainer:
             detail = f"its array may run {job.throttle:,} at once, and that many are running"
             first = Explanation(Reason.THROTTLE, detail, min(ends, default=None))
         elif other := next((each for each in tasks if each.attempt is None and each.job.id != task), None):
-            return self._why_blocked(other, depth) or Explanation(Reason.POLICY, "it has not been considered yet")
+            return self._why_blocked(other) or Explanation(Reason.POLICY, "it has not been considered yet")
+        elif array.unmade or array.parked:
+            return Explanation(Reason.POLICY, "it has not been considered yet")
         else:
             return Explanation(Reason.NOT_WAITING, "all of its tasks have started")
         if task is None or first.expected_start is None:
@@ -172,34 +192,42 @@ class Explainer:
         used, allowed = format_amount(resource, account.used[position]), format_amount(resource, most)
         return Explanation(Reason.QUOTA, f"the quota {account.name!r} allows {allowed}, with {used} in use", start)
 
-    def _ahead(self, job: Job) -> tuple[Counter[str], float]:
-        """The waiting jobs that come before this one and want its kind of device, and the time that they will take."""
-        state, request = self._state, job.request
-        speeds = self._view.speeds(job)
-        capacity = float((state.cluster.layout.capacity.largest * speeds).sum())
-        own_key = state.ready.user_key(job)
-        level = state.ready.levels[job.priority]
-        standings = {user: standing for standing, user in self._turns.standings(level)}
-        tolerance = state.usage.settings.tolerance if state.usage else math.inf
+    def _queues_ahead(self, job: Job) -> list[tuple[str, JobQueue, int]]:
+        """Why each queue comes before the job, and how many of its jobs do."""
+        levels, own_key = self._state.ready.levels, self._state.ready.user_key(job)
+        level = levels[job.priority]
         queues = [
             ("of higher priority", queue, len(queue))
-            for priority, other in state.ready.levels.items()
+            for priority, other in levels.items()
             if priority > job.priority
             for queue in other.values()
         ]
-        mark = level[own_key].item(job)
+        turns, mark = self._turns.order(level), level[own_key].item(job)
         for user, queue in level.items():
-            if standings[user] * tolerance < standings[own_key]:
+            if turns[user] < turns[own_key]:
                 queues.append(("of users who have had less", queue, len(queue)))
-            elif not standings[own_key] * tolerance < standings[user]:
+            elif turns[user] == turns[own_key]:
                 queues.append(("in the policy's order", queue, queue.count_before(mark)))
+        return queues
+
+    def _ahead(self, job: Job) -> tuple[Counter[str], float]:
+        """The waiting jobs that come before this one and could take its devices, and the time that they will take.
+
+        A job that could also run elsewhere counts by the share of its choices that lie on this one's sites.
+        """
+        state, queues = self._state, self._queues_ahead(job)
+        sizes, speeds = state.cluster.layout.capacity.largest, self._view.speeds(job)
+        own_sizes = sizes * (speeds > 0)
         ahead: Counter[str] = Counter()
         work = 0.0
         for why, queue, count in queues:
             sample = list(islice(queue.by_rank(), min(count, _MOST_COUNTED // len(queues) + 1)))
-            rivals = [each for each in sample if each.request.kind == request.kind]
+            rivals = 0
+            for other in sample:
+                if other.request.kind == job.request.kind and (shared := own_sizes @ self._view.speeds(other)):
+                    share = shared / (sizes @ self._view.speeds(other))
+                    work += share * state.expected_work(other) * other.request.size * count / len(sample)
+                    rivals += 1
             if rivals:
-                scale = count / len(sample)
-                ahead[why] += round(len(rivals) * scale)
-                work += scale * sum(state.expected_work(j) * j.request.amount * j.request.nodes for j in rivals)
-        return ahead, work / capacity
+                ahead[why] += round(rivals * count / len(sample))
+        return ahead, float(work / (sizes @ speeds))

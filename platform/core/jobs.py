@@ -121,7 +121,10 @@ class Job(Struct, gc=False, omit_defaults=True):
         return self.limit if self.estimate is None else self.estimate
 
     def speed_on(self, model: str, default: float) -> float:
-        return next((speed for each, speed in self.speeds if each == model), default)
+        for each, speed in self.speeds:
+            if each == model:
+                return speed
+        return default
 
     def taking(self, request: Request | None) -> "Job":
         """The job as it runs with this one of its request's alternatives, or else with the first."""

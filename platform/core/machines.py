@@ -32,7 +32,7 @@ class Pool:
         """Thousandths of a device that the request takes here. A part of a GPU grows to cover its GPU memory."""
         if request.gpu_memory and 0 < request.milligpus < MILLI:
             return max(request.milligpus, -(-request.gpu_memory * MILLI // self.memory))
-        return request.amount
+        return request.milligpus or request.amount
 
 
 class Room:
@@ -108,7 +108,9 @@ class Room:
         if not pool.numbers:
             return
         if share.gpus:
-            self._change_devices("gpu", share.gpus, sign * min(pool.need(request), MILLI))
+            self._change_devices(
+                "gpu", share.gpus, sign * (MILLI if request.milligpus >= MILLI else min(pool.need(request), MILLI))
+            )
         if share.fpgas:
             self._change_devices("fpga", share.fpgas, sign * MILLI)
         if share.cpu_units:
@@ -121,7 +123,7 @@ class Room:
                 free[number] += amount
         for pool in self.pools:
             if pool.kind == kind and pool.numbers:
-                parts = self.parts(pool)
+                parts = free if len(free) == len(pool.numbers) else self.parts(pool)
                 self.largest[pool.position] = parts.count(MILLI) * MILLI or max(parts)
 
     def parts(self, pool: Pool) -> list[int]:

@@ -34,24 +34,11 @@ class Preempter:
                     continue
                 unclaimed = (job for job in shape.by_arrival() if not self._claims.is_preempting(job.id))
                 for job in islice(unclaimed, max(_MOST_CLAIMS - len(self._claims.by_job), 0)):
-                    if not self._affords_with_claims(job) or self._view.place(job) or not self._preempt_for(job):
+                    if not self._claims.quota_allows(job) or self._view.place(job) or not self._preempt_for(job):
                         break
                 tries += 1
                 if tries >= _MOST_SHAPES:
                     return
-
-    def _affords_with_claims(self, job: Job) -> bool:
-        """Claims count against the quota too, or jobs would be stopped for others that then cannot start."""
-        quotas = self._state.quotas
-        if quotas is None:
-            return True
-        others = [claim for claim in self._claims.by_job.values() if claim.job.id != job.id]
-        for claim in others:
-            quotas.charge(claim.job, 1)
-        affords = quotas.affords(job.user, job.request, False)
-        for claim in others:
-            quotas.charge(claim.job, -1)
-        return affords
 
     def _candidates(self, job: Job) -> dict[Machine, list[Run]]:
         """The runs that may be stopped for the job: the least urgent first, and then those with least work to lose."""

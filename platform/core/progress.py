@@ -92,7 +92,7 @@ def measure(history: JobHistory, reports: Reports, run: Run, pace: Pace, speeds:
     """Update the job's length on its present model. Two reports are needed to tell its speed from its start-up time."""
     if reports.done > reports.first_done:
         seconds = (reports.time - reports.first_time) / (reports.done - reports.first_done)
-        if run.resumed:
+        if run.resumed and seconds <= _LONGEST:
             caught_up = reports.first_time - (reports.first_done - reports.done_before) * seconds
             history.restart = max(caught_up - run.started - run.setup, 0.0)
     elif not history.lengths and reports.done > reports.done_before:
@@ -149,4 +149,4 @@ def progress_of(job: Job, history: JobHistory | None, work_now: float, speeds: P
 
 
 def _geometric_mean(values: Sequence[float]) -> float:
-    return float(math.prod(values) ** (1 / len(values)))
+    return values[0] if len(values) == 1 else math.exp(sum(map(math.log, values)) / len(values))

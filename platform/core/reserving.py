@@ -12,6 +12,7 @@ from duetto.platform.core.vacancy import find_opening
 from duetto.platform.core.view import CoreView
 
 _MOST_TRIES = 16  # in one round, to find an overdue job for which room can be kept
+_SOON = 1e-3
 _PROTECTED = 0.25  # an overdue job cannot be stopped for this share of the time that it waited
 _SEARCHES_PER_RUN = 8  # for newcomers' jobs, in one typical run time
 
@@ -41,25 +42,31 @@ class Reserver:
             self._pause_after_starts(self._overdue)
         if not self._state.ready.count:
             return math.inf
+        self._overdue.enter_new_jobs()
         now = self._state.now
-        times = (self._overdue.next_due, *[claim.start for claim in self._held.values()])
-        return min((time for time in times if time > now), default=math.inf)
+        first = max(self._overdue.next_due, now + _SOON)
+        for claim in self._held.values():
+            if now < claim.start < first:
+                first = claim.start
+        return first
 
     def _pause_after_starts(self, overdue: OverdueJobs) -> None:
         """The pause between two reservations leaves a backlog of overdue jobs mostly in the policy's hands."""
         for kind, claim in list(self._held.items()):
             if self._claims.by_job.get(claim.job.id) is not claim:
                 del self._held[kind]
-                self._paused_until[kind] = self._state.now + max(overdue.settings.least, 1e-3)
+                self._paused_until[kind] = self._state.now + max(overdue.settings.least, _SOON)
                 overdue.review_at(self._paused_until[kind])
                 self._next_search = -math.inf
 
     def review(self) -> None:
         """Drop the claims that can no longer be met, and make or renew the reservations."""
         state, overdue = self._state, self._overdue
-        for claim in list(self._claims.by_job.values()):
+        layout_changed = self._layout_version != state.cluster.layout_version
+        self._layout_version = state.cluster.layout_version
+        for claim in list(self._claims.by_job.values()) if layout_changed or state.quotas else ():
             affordable = claim.job.id in state.running or state.affords(claim.job, False)
-            if not affordable or not all(pool.machine.open for pool in claim.pools):
+            if not affordable or (layout_changed and not all(pool.machine.open for pool in claim.pools)):
                 self._claims.drop(claim.job.id)
         if overdue is None:
             return
@@ -67,9 +74,8 @@ class Reserver:
             self._pause_after_starts(overdue)
             for held in list(self._held.values()):
                 missed = held.start <= state.now
-                if missed or self._layout_version != state.cluster.layout_version:
+                if missed or layout_changed:
                     self._reserve(overdue, state.entries[held.job.id], postponed=held.postponed or missed)
-        self._layout_version = state.cluster.layout_version
         if state.usage and (state.now >= self._next_search or state.ready.queues_opened != self._queues_opened):
             self._reserve_for_newcomers(overdue, state.usage)
         if state.now >= overdue.next_due or state.now >= self._next_review:
@@ -133,13 +139,15 @@ class Reserver:
             if entry.stage is not Stage.READY or not state.affords(claim.job, False):
                 self._claims.drop(claim.job.id)
             elif sites := self._sites_for(claim):
-                self._attempts.start(entry, sites)
-                if not claim.preempting and claim.job.id in state.stoppable:
-                    # An overdue job would gain nothing from its reservation if the policy could stop it at once.
-                    protected_until = state.now + _PROTECTED * (state.now - entry.ready_at)
-                    state.stoppable[claim.job.id] = max(state.stoppable[claim.job.id], protected_until)
-            elif claim.preempting and claim.leaving.isdisjoint(state.stopping):
-                self._claims.drop(claim.job.id)  # a more urgent job took the room
+                # An overdue job would gain nothing from its reservation if the policy could stop it at once.
+                protection = 0.0 if claim.preempting else _PROTECTED * (state.now - entry.ready_at)
+                self._attempts.start(entry, sites, None, claim.job.request, state.now + protection)
+            elif claim.preempting:
+                # A job that started meanwhile may have left this one the room of those that were stopped for it.
+                claim.leaving = {job for pool in claim.pools for job in pool.machine.holdings if job in state.stopping}
+                self._claims.forget_spare_room()
+                if not claim.leaving:
+                    self._claims.drop(claim.job.id)  # a more urgent job took the room
 
     def _sites_for(self, claim: Claim) -> tuple[int, ...] | None:
         """Its own sites if they are free, or others where it would end no later."""

@@ -159,7 +159,8 @@ class ProgramSpeeds:
         """Raises `ValueError`, and changes nothing, if the data cannot be used."""
         saved = msgspec.convert(data, _Saved, str_keys=True)
         jobs = {job: lengths for program in saved.programs for job, lengths in program.jobs.items()}
-        if not all(len(each) > 1 and all(abs(log) < 100 for log in each.values()) for each in jobs.values()):
+        measured = (lengths for program in saved.programs for lengths in program.jobs.values())
+        if not all(len(each) > 1 and all(abs(log) < 100 for log in each.values()) for each in measured):
             raise ValueError("a job's measured lengths are missing or out of range")
         if not all(0 < speed < math.inf for speed in saved.nominal.values()):
             raise ValueError("a model's speed is out of range")

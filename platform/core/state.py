@@ -14,6 +14,7 @@ from duetto.platform.core.progress import JobHistory, Pace, Progress, Reports, p
 from duetto.platform.core.rules import Rules
 from duetto.platform.core.shape_index import ShapeIndex
 from duetto.platform.core.speeds import ProgramSpeeds
+from duetto.platform.core.stoppable import StoppableJobs
 
 _RECENT_RUNS = 50
 
@@ -39,6 +40,7 @@ class Attempt(Struct, gc=False):
     stop_reason: str = ""
     killed: bool = False  # a member outlasted its grace period
     reports: Reports | None = None
+    protected_until: float = -math.inf  # an overdue job is not stopped before this
 
 
 class Entry(Struct, gc=False):
@@ -65,11 +67,12 @@ class State:
         self.shapes = ShapeIndex(self.cluster, self.ready)
         self.running: dict[int, Run] = {}
         self.preemptible: dict[int, dict[int, Run]] = {}  # by priority and job, if preemption is on
-        self.stoppable: dict[int, float] = {}  # running jobs that a policy may stop, and from when
+        self.stoppable = StoppableJobs(self.ready.by_user)
         self.stopping: set[int] = set()  # running jobs that have been told to end
         self.speeds = ProgramSpeeds()
         self.quotas = Quotas(rules.quotas) if rules.quotas else None
         self.usage = Usage(rules.fair_share) if rules.fair_share else None
+        self.accepted: object = None  # a proposal that has been checked, with nothing changed since
         self.commands: list[Command] = []
         self.typical_runtime = float(rules.default_runtime)
         self._runs_seen = 0
@@ -81,9 +84,6 @@ class State:
 
     def affords(self, job: Job, borrowing: bool) -> bool:
         return self.quotas is None or self.quotas.affords(job.user, job.request, borrowing)
-
-    def may_stop(self, job: int) -> bool:
-        return self.stoppable.get(job, math.inf) <= self.now
 
     def pace(self, run: Run) -> Pace:
         job, sites = run.job, self.cluster.sites
@@ -113,14 +113,16 @@ class State:
         return whole - entry.history.work if whole > entry.history.work else entry.history.work
 
     def expected_end(self, run: Run) -> float:
-        """A run that has outlived what was expected is given as long again, within its limit."""
+        """A run that has outlived what was expected is given as long again as since its start or latest report."""
         job, pace, entry = run.job, self.pace(run), self.entries[run.job.id]
+        reports = entry.attempt.reports if entry.attempt else None
         if entry.history and entry.history.lengths:
-            progress, reports = self.progress(job), entry.attempt and entry.attempt.reports
+            progress = self.progress(job)
             since = reports.time - run.started if reports else run.setup + progress.restart
             seconds = since + (progress.work_left or 0.0) / (pace.speed * progress.factors.get(pace.model, 1.0))
         else:
             seconds = self.expected_work(job) / (pace.speed if job.estimate else 1.0) + run.setup + run.restart
         elapsed = self.now - run.started
-        seconds = seconds if seconds > elapsed else 2 * elapsed
+        if seconds <= elapsed:
+            seconds = elapsed + (self.now - reports.time if reports else elapsed)
         return max(run.started + min(seconds, run.limit or math.inf), self.now)

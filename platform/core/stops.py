@@ -1,6 +1,8 @@
-"""Which running jobs a policy may stop, and whether a proposal to stop some would make the room that it needs."""
+"""Whether a policy may stop the jobs that it proposes to, and whether that would make the room that it needs."""
 
 from collections.abc import Container, Sequence
+
+import numpy as np
 
 from duetto.platform.core.claims import Claims
 from duetto.platform.core.jobs import Job, Outcome
@@ -9,16 +11,7 @@ from duetto.platform.core.policy import StopProposal
 from duetto.platform.core.reasons import Reason
 from duetto.platform.core.state import Entry, State
 
-StoppableJobs = dict[int, dict[str, list[int]]]  # by priority, then as `ReadyJobs.user_key` tells users apart
-
-
-def stoppable_now(state: State) -> StoppableJobs:
-    jobs: StoppableJobs = {}
-    now, entries, by_user = state.now, state.entries, state.ready.by_user
-    for job_id, since in state.stoppable.items():
-        if since <= now and not (job := entries[job_id].job).held:
-            jobs.setdefault(job.priority, {}).setdefault(job.user if by_user else "", []).append(job_id)
-    return jobs
+INTEGERS = (int, np.integer)
 
 
 def is_being_stopped(entry: Entry) -> bool:
@@ -28,8 +21,8 @@ def is_being_stopped(entry: Entry) -> bool:
 def stops_refusal(state: State, proposal: StopProposal, job: Job, served_users: Container[str]) -> Reason | None:
     """`served_users` have had their turn already, so fair share puts their jobs before this one."""
     for job_id in proposal.stops:
-        entry = state.entries.get(job_id)
-        if entry is None or not (is_being_stopped(entry) or state.may_stop(job_id)):
+        entry = state.entries.get(job_id) if isinstance(job_id, INTEGERS) else None
+        if entry is None or not (job_id in state.stoppable or is_being_stopped(entry)):
             return Reason.NOT_STOPPABLE
         if entry.job.priority > job.priority:
             return Reason.PRIORITY
@@ -50,7 +43,7 @@ def room_refusal(state: State, claims: Claims, job: Job, pools: Sequence[Pool], 
         if room is None or not room.holds(job.request, pool):
             return Reason.RESOURCES
         reserved = [claim for claim in others if not claim.preempting and claim.urgency >= job.priority]
-        if not all(claims.ends_in_time(job, pool, claim) for claim in reserved):
+        if reserved and not all(claims.ends_in_time(job, pool, claim) for claim in reserved):
             room = claims.imagine(machine, others, leaving)
             if room is None or not room.holds(job.request, pool):
                 return Reason.RESERVATION

@@ -1,8 +1,10 @@
 """The order in which waiting jobs are shown to the policy: by quota, then priority, then fair share."""
 
 import math
-from collections.abc import Collection, Iterator
+from bisect import bisect_right
+from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
+from operator import itemgetter
 
 import numpy as np
 
@@ -13,10 +15,10 @@ from duetto.platform.core.ledger import Ledger
 from duetto.platform.core.preemption import Preempter
 from duetto.platform.core.reserving import Reserver
 from duetto.platform.core.state import State
-from duetto.platform.core.stops import stoppable_now
 from duetto.platform.core.view import NOBODY, CoreView
 
 _MOST_IDLE_TURNS = 64  # in one round: turns in which something had room and the policy started nothing
+_STANDING = itemgetter(0)
 _MOST_SHAPES = 32  # of one turn that are looked at one by one
 
 
@@ -47,9 +49,11 @@ class Turns:
         if self._ledger.ages or self._claims.by_job:
             self._reserver.review()
             self._reserver.start_claimants(math.inf)
+        if may_stop := self.may_stop():
+            state.stoppable.offer(state.now)
         try:
             for view.borrowing in (False, True) if state.quotas and state.quotas.lends else (False,):
-                view.stoppable = stoppable_now(state) if self.may_stop() and not view.borrowing else {}
+                view.stoppable = state.stoppable.offered if may_stop and not view.borrowing else {}
                 priority = self._below(math.inf)
                 while priority is not None:
                     yield from self._level(priority)
@@ -58,7 +62,7 @@ class Turns:
             self.close()
 
     def may_stop(self) -> bool:
-        return bool(self._state.stoppable) and self._ledger.policy.stops_jobs
+        return bool(self._state.stoppable.since) and self._ledger.policy.stops_jobs
 
     def _below(self, priority: float) -> int | None:
         """The next priority at which jobs wait or could be moved."""
@@ -82,7 +86,7 @@ class Turns:
     def close(self) -> None:
         view = self._view
         view.waiting, view.priority, view.users, view.borrowing = NOBODY, None, None, False
-        view.served_users, view.stoppable = (), {}
+        view.served_users, view.stoppable, self._state.accepted = (), {}, None
 
     def _level(self, priority: int) -> Iterator[CoreView]:
         state, view = self._state, self._view
@@ -101,6 +105,7 @@ class Turns:
                 if not self._is_worth_a_turn(crowded=len(state.ready.levels) > 1 or len(level) > 1):
                     continue
                 yield view
+                state.accepted = None
                 if version == state.cluster.version:
                     self._idle_turns += 1
                     self._passed_over |= self._offered
@@ -134,24 +139,39 @@ class Turns:
     def _ceiling(self, standing: float) -> float:
         return standing * self._state.usage.settings.tolerance + self._margin if self._state.usage else math.inf
 
-    def _bands(self, level: dict[str, JobQueue], movable: Collection[str]) -> Iterator[list[JobQueue]]:
-        """The queues of users who rank as equals, the least served first."""
-        standings = self.standings(dict.fromkeys([*level, *movable]) if movable else level)
+    def order(self, users: Collection[str]) -> dict[str, int]:
+        """The number of each user's turn, if these users wait at one priority."""
+        groups = self._groups(self.standings(users))
+        return {user: number for number, group in enumerate(groups) for _, user in group}
+
+    def _groups(self, standings: list[tuple[float, str]]) -> Iterator[list[tuple[float, str]]]:
         if self._state.usage and len(standings) > 1:
             self._margin = self._state.usage.margin(standings, self._state.now)
         first = 0
-        served = self._view.served_users = set[str]()
         while first < len(standings):
-            last, ceiling = first + 1, self._ceiling(standings[first][0])
-            while last < len(standings) and standings[last][0] <= ceiling:
-                last += 1
-            users = [user for _, user in standings[first:last]]
-            self._view.users, self._rivals = set(users), standings[first : first + 2]
-            queues = [queue for user in users if user in level for queue in self._affordable(user, level[user])]
+            last = bisect_right(standings, self._ceiling(standings[first][0]), first + 1, key=_STANDING)
+            yield standings[first:last]
+            first = last
+
+    def _bands(self, level: dict[str, JobQueue], movable: Mapping[str, object]) -> Iterator[list[JobQueue]]:
+        """The queues of users who rank as equals, the least served first."""
+        users = list({**level, **movable} if movable else level)
+        if len(users) == 1 and self._state.quotas is None:
+            self._view.users, self._view.served_users, self._rivals = users, (), []
+            yield list(level.values())
+            return
+        standings = self.standings(users)
+        served = self._view.served_users = set[str]()
+        for group in self._groups(standings):
+            users = [user for _, user in group]
+            self._view.users, self._rivals = set(users), standings[len(served) : len(served) + 2]
+            if self._state.quotas is None:
+                queues = [level[user] for user in users if user in level]
+            else:
+                queues = [queue for user in users if user in level for queue in self._affordable(user, level[user])]
             if queues or any(user in movable for user in users):
                 yield queues
             served.update(users)
-            first = last
 
     def _affordable(self, user: str, queue: JobQueue) -> list[JobQueue]:
         """The queue without the shapes that its quota bars, which would only crowd out others."""
@@ -175,6 +195,10 @@ class Turns:
         state = self._state
         if state.quotas and state.quotas.account(job.user) and not state.affords(job, self._view.borrowing):
             self.cut_short = True
-        if state.usage and (rival := next((each for each in self._rivals if each[1] != job.user), None)):
+        if (
+            state.usage
+            and self._rivals
+            and (rival := next((each for each in self._rivals if each[1] != job.user), None))
+        ):
             standing = state.usage.standing(job.user, state.now, state.typical_runtime)
             self.cut_short |= standing > self._ceiling(rival[0])

@@ -1,7 +1,7 @@
 """The core as a policy sees it, and the one test of whether a job may start."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from itertools import islice
 
@@ -18,12 +18,11 @@ from duetto.platform.core.policy import Proposal, Reservation, Site, StopProposa
 from duetto.platform.core.progress import Progress
 from duetto.platform.core.reasons import Reason
 from duetto.platform.core.state import Entry, Stage, State
-from duetto.platform.core.stops import StoppableJobs, is_being_stopped, room_refusal, stops_refusal
+from duetto.platform.core.stops import INTEGERS, is_being_stopped, room_refusal, stops_refusal
 from duetto.platform.core.vacancy import Opening, find_opening
 
 NOBODY = JobQueue()
 _SEQUENCES = (tuple, list)
-_INTEGERS = (int, np.integer)
 
 
 class CoreView:
@@ -42,7 +41,7 @@ class CoreView:
         self.users: Container[str] | None = None  # None: everybody's
         self.borrowing = False
         self.served_users: Container[str] = ()  # those whose turn at this priority came earlier
-        self.stoppable: StoppableJobs = {}  # as the decision began
+        self.stoppable: Mapping[int, Mapping[str, Collection[int]]] = {}  # by priority and user
         self.fetch_reports: Callable[[int], object] | None = None
         """Called with a job's id before its progress is read, for a driver that makes reports only on demand."""
 
@@ -133,26 +132,23 @@ class CoreView:
         if self.priority not in self.stoppable:
             return ()
         level, users = self.stoppable[self.priority], self.users
-        return self._still_stoppable(jobs for user, jobs in level.items() if users is None or user in users)
+        return [job for user, jobs in level.items() if users is None or user in users for job in jobs]
 
     def displaceable(self) -> Sequence[int]:
         priority, users = self.priority, self.users
         if priority is None or not self.stoppable:
             return ()
-        return self._still_stoppable(
-            jobs
+        return [
+            job
             for other, level in self.stoppable.items()
             if other <= priority
             for user, jobs in level.items()
             if other < priority or not (users is None or user in users or user in self.served_users)
-        )
-
-    def _still_stoppable(self, groups: Iterable[list[int]]) -> list[int]:
-        stoppable = self._state.stoppable
-        return [job for jobs in groups for job in jobs if job in stoppable]
+            for job in jobs
+        ]
 
     def stoppable_from(self, job: int) -> float:
-        return self._state.stoppable.get(job, math.inf)
+        return self._state.stoppable.since.get(job, math.inf)
 
     def progress(self, job: Job) -> Progress:
         if self.fetch_reports is not None:
@@ -167,6 +163,14 @@ class CoreView:
         return self._claims.admits(job, self._cluster.pools[site], self.borrowing)
 
     def refusal(self, proposal: Proposal | StopProposal) -> Reason | None:
+        if proposal is self._state.accepted:  # the policy, its guard and the core may each ask
+            return None
+        reason = self._refusal(proposal)
+        if reason is None and type(proposal.sites) is tuple and not isinstance(proposal[2], list):
+            self._state.accepted = proposal
+        return reason
+
+    def _refusal(self, proposal: Proposal | StopProposal) -> Reason | None:
         entry = self._state.entries.get(proposal.job.id)
         if entry is None:
             return Reason.NOT_WAITING
@@ -179,7 +183,11 @@ class CoreView:
         job = entry.job.taking(proposal.job.request)
         if job.priority != self.priority:
             return Reason.PRIORITY
-        if self._state.quotas and entry.attempt is None and not self._state.affords(job, self.borrowing):
+        if self._state.quotas and not (
+            self._claims.quota_allows(job)
+            if isinstance(proposal, StopProposal)
+            else self._state.affords(job, self.borrowing)
+        ):
             return Reason.QUOTA
         if self.users is not None and job.user not in self.users:
             return Reason.FAIR_SHARE
@@ -210,7 +218,7 @@ class CoreView:
             return None
         pools = []
         for site in sites:
-            if not (isinstance(site, _INTEGERS) and 0 <= site < len(every) and speeds.item(int(site)) > 0):
+            if not (isinstance(site, INTEGERS) and 0 <= site < len(every) and speeds.item(int(site)) > 0):
                 return None
             pools.append(every[site])
         return None if nodes > 1 and len({pool.machine for pool in pools}) < nodes else pools

@@ -51,6 +51,9 @@ class WaitingWork:
         self._jobs: dict[int, tuple[_Demand, float, int]] = {}  # what each adds to `known_work` and `unknown_size`
         self._estimates, self._limits = _FadingRatio(), _FadingRatio()  # what jobs took, over what they told
 
+    def note_arrival(self, job: Job) -> None:
+        self._demands[job.request.kind].mean_size.add(job.request.size, 1)
+
     def add(self, entry: Entry) -> ExpectedWait:
         """Returns the work that waits for its kind of device and one typical run more, or a recent peak of that."""
         job, state = entry.job, self._state
@@ -64,7 +67,6 @@ class WaitingWork:
         demand, work, unknown = self._jobs[job.id] = (self._demands[kind], size * seconds, 0 if seconds else size)
         demand.known_work += work
         demand.unknown_size += unknown
-        demand.mean_size.add(size, 1)
         capacity = state.cluster.size[_POSITIONS[kind]] or 1
         wait, peak = ExpectedWait(demand.known_work / capacity, demand.unknown_size / capacity + 1.0), self.peak(kind)
         if wait.in_seconds(typical) < peak.in_seconds(typical):

@@ -53,6 +53,7 @@ def hourly_price(run: Run, sites: Sequence[Site]) -> float:
         price += site.node.cpu_price * request.millicpus / MILLI
         if share.gpus or share.fpgas or share.cpu_units:
             price += site.price * request.amount / MILLI
+        if share.fpgas or share.cpu_units:
             for kind, numbers in (("fpga", share.fpgas), ("cpu", share.cpu_units)):
                 if numbers and kind != site.kind:
                     groups = (group for group in site.node.devices if group.kind == kind)

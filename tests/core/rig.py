@@ -1,5 +1,6 @@
 """Drives a core as a service would, keeps its own books from the commands alone, and checks every step against them."""
 
+import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from msgspec import structs
 from duetto.platform.core import events as ev
 from duetto.platform.core.core import Core
 from duetto.platform.core.jobs import Dependency, Job, JobState, Outcome, Request, Run, worst_state
+from duetto.platform.core.progress import JobHistory
 from duetto.platform.core.rules import Rules
 from duetto.platform.formats.documents import validate
 from duetto.platform.topology import Node
@@ -41,6 +43,8 @@ class Record:
     stopping: Outcome | None = None
     recalled: bool = False
     cancelled: bool = False
+    history: JobHistory | None = None
+    stop_reason: str = ""
 
     @property
     def ended(self):
@@ -57,6 +61,7 @@ class Rig:
         self.records = {}
         self.last_id = 0
         self.log = []
+        self._failures_kept = {}
         self.send(*(ev.NodeJoined(0.0, each) for each in nodes))
 
     def submit(self, decide=True, **fields):
@@ -69,6 +74,9 @@ class Rig:
 
     def finish(self, number, outcome=Outcome.SUCCEEDED, **fields):
         return self.send(ev.Finished(self.now, number, self.records[number].attempts, outcome, **fields))
+
+    def report(self, number, done):
+        self.send(ev.Progressed(self.now, number, self.records[number].attempts, done), decide=False)
 
     def wait(self, seconds):
         """Let time pass, with the ticks that the core asks for."""
@@ -83,6 +91,7 @@ class Rig:
             self._note_event(event)
             self.core.apply(event)
             commands += self._take_commands()
+        commands += self._take_commands()
         if decide:
             self.core.decide()
             commands += self._take_commands()
@@ -92,9 +101,10 @@ class Rig:
 
     def restart(self):
         """A new core, told only what a store would have."""
-        usage = self.core.usage()
+        usage, learnt = self.core.usage(), json.loads(json.dumps(self.core.learnt()))
         self.core = Core(self.make_policy(), self.rules)
         self.core.restore_usage(usage)
+        self.core.restore_learnt(learnt)
         events = [ev.NodeJoined(self.now, each, ready=name not in self.away) for name, each in self.nodes.items()]
         events += [ev.Drained(self.now, name, reason) for name, reason in self.drained.items()]
         live = [record for _, record in sorted(self.records.items()) if not record.ended]
@@ -109,9 +119,10 @@ class Rig:
                     record.attempts,
                     record.failures,
                     record.not_before,
-                    run and ev.Underway(run.started, run.shares, record.stopping, record.lane),
+                    run and ev.Underway(run.started, run.shares, record.stopping, record.lane, record.stop_reason),
                     taken=set(tasks),
                     worst=worst_state(each.state for each in tasks.values() if each.ended),
+                    history=record.history,
                 )
             )
         events += [ev.Cancelled(self.now, record.job.id) for record in live if record.cancelled and record.job.tasks]
@@ -174,20 +185,25 @@ class Rig:
                 record = self.records.get(command.job)
                 if record and record.run and record.attempts == command.attempt:
                     assert command.outcome is not Outcome.PREEMPTED or record.job.preemptible
-                    record.stopping = command.outcome
+                    if command.outcome is Outcome.STOPPED and not record.stopping:
+                        self._check_stop(record, command.reason)
+                    record.stopping, record.stop_reason = command.outcome, command.reason
             elif isinstance(command, ev.Recall):
                 assert self.records[command.job].run
                 self.records[command.job].recalled = True
             elif isinstance(command, ev.AttemptEnded):
                 record = self.records[command.run.job.id]
                 assert record.run.attempt == command.run.attempt
+                if command.outcome is Outcome.STOPPED:
+                    self._failures_kept[record.job.id] = record.failures
                 record.attempts -= command.outcome is Outcome.RETURNED
                 record.run, record.lane, record.stopping, record.recalled = None, None, None, False
             elif isinstance(command, ev.Requeued):
                 record = self.records[command.job]
                 assert not record.cancelled and command.failures <= record.job.retries
+                assert command.failures == self._failures_kept.pop(command.job, command.failures), "a stop is no retry"
                 record.state, record.failures = JobState.PENDING, command.failures
-                record.not_before = command.not_before
+                record.not_before, record.history = command.not_before, command.history
             elif isinstance(command, ev.Ended):
                 record = self.record(command.job)
                 assert not record.ended and record.run is None, "a job ends exactly once"
@@ -196,6 +212,15 @@ class Rig:
             elif isinstance(command, ev.SetAside):
                 self.drained[command.node] = command.reason
         return commands
+
+    def _check_stop(self, record, reason):
+        parent = self.records.get(record.job.array, record)
+        assert record.job.resumable and not (record.job.held or parent.job.held)
+        assert self.now >= record.run.started + self.rules.resume.min_run
+        if reason.startswith("to make room"):
+            assert self.record(int(reason.split()[-1])).job.priority >= record.job.priority
+        else:
+            assert reason.startswith("to move it")
 
     def _note_start(self, run, lane):
         record = self.record(run.job.id)

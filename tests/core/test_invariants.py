@@ -1,12 +1,14 @@
 """Random histories under every policy and every mix of rules. The rig checks the invariants at each step."""
 
+import math
 import random
 
 import pytest
 
+from duetto.config import compose
 from duetto.platform.core import events as ev
 from duetto.platform.core.jobs import Outcome
-from duetto.platform.core.policy import Policy, Proposal
+from duetto.platform.core.policy import Policy, Proposal, StopProposal
 from duetto.platform.core.reasons import Reason
 from duetto.platform.errors import InputError
 from duetto.policies.heuristics.backfilling import Easy, Saf
@@ -46,6 +48,7 @@ RULES = {
     "fair_share": {"half_life": 100},
     "quotas": {"team": {"users": ["ann", "bo"], "gpus": 3, "borrow": {"gpus": 2}}, "cy": {"cpus": 8}},
     "preemption": True,
+    "resume": {"min_run": 4},
     "set_aside_after": 3,
     "lanes": {"depth": 3, "short": 30},
 }
@@ -74,11 +77,39 @@ class Reckless(Policy):
         return view.now + 50
 
 
+class Restless(Reckless):
+    """Also proposes to stop and move jobs: those that it is offered, any others, and nonsense."""
+
+    stops_jobs = True
+
+    def propose(self, view):
+        rng = self.rng
+        for _ in range(4):
+            offered = [*view.movable(), *view.displaceable()]
+            jobs = [view.running[each].job for each in view.movable()] + list(view.waiting.by_rank())[:4]
+            job = rng.choice(jobs or self.seen or [None])
+            usable = view.speeds(job).nonzero()[0].tolist() if job else []
+            if job is None or len(usable) < job.request.nodes:
+                continue
+            sites = tuple(rng.sample(usable, job.request.nodes))
+            names = {view.sites[site].node.name for site in sites}
+            there = [each for each, run in view.running.items() if names & {share.node for share in run.shares}]
+            stops = tuple(each for each in offered if each in there or each == job.id)
+            yield StopProposal(job, sites, rng.choice([stops] * 5 + [tuple(there), (), None, ([],), ("a", 1.5)]))
+        # Like the shipped policies, it leaves a job to the core once room is kept for it.
+        promised = {each.job.id for each in view.reservations() if each.start is None}
+        yield from (proposal for proposal in super().propose(view) if proposal.job.id not in promised)
+
+
+def market():
+    return build_policy(compose("simulate", policy="market")["policy"])
+
+
 def dual():
     return build_policy({"_target_": "duetto.policies.dual.policy.DualPolicy"})
 
 
-def submit(rig, rng, shapes):
+def submit(rig, rng, shapes, resumable):
     known = list(rig.records)
     on = rng.choice(["success", "failure", "any", "any"])
     fields = dict(
@@ -91,6 +122,7 @@ def submit(rig, rng, shapes):
         retries=rng.choice([0, 2]),
         retry_delay=rng.choice([0, 4]),
         preemptible=rng.random() < 0.6,
+        resumable=resumable and rng.random() < 0.8,
         held=rng.random() < 0.05,
         after=[(each, on) for each in rng.choices(known, k=rng.randint(1, 2))] if known and rng.random() < 0.15 else [],
     )
@@ -109,7 +141,10 @@ def end_one(rig, rng):
         if record.recalled and record.job.id not in rig.core.running:
             outcome = Outcome.RETURNED
         member = rng.choice([None, *rig.where(record.job.id)])
-        rig.finish(record.job.id, record.stopping or outcome, node=member, node_fault=outcome is Outcome.LOST)
+        if record.stopping and (record.stopping is not Outcome.STOPPED or rng.random() < 0.8):
+            outcome = record.stopping
+        killed = outcome is Outcome.STOPPED and rng.random() < 0.2
+        rig.finish(record.job.id, outcome, node=member, node_fault=outcome is Outcome.LOST, killed=killed)
 
 
 def disturb(rig, rng):
@@ -129,14 +164,16 @@ def disturb(rig, rng):
     )
 
 
-def play(policy, seed, steps=150):
+def play(policy, seed, steps=150, resumable=False):
     rng = random.Random(seed)
     rig = Rig(*NODES, policy=policy, **{name: rule for name, rule in RULES.items() if rng.random() < 0.6})
     shapes = SHAPES if seed % 4 else [{"gpus": 2}]  # a uniform backlog is what lanes are for
     for _ in range(steps):
         draw = rng.random()
         if draw < 0.4:
-            submit(rig, rng, shapes)
+            submit(rig, rng, shapes, resumable)
+        elif resumable and draw < 0.48 and rig.running():
+            rig.report(rng.choice(rig.running()), rng.choice([rng.random(), rng.random(), 1e-300, 1, -1, math.nan]))
         elif draw < 0.7:
             end_one(rig, rng)
         elif draw < 0.85:
@@ -162,6 +199,7 @@ def play(policy, seed, steps=150):
     assert not waiting, "every job ends"
     assert rig.core.pending == 0 and not any(number in rig.core for number in range(rig.last_id + 2))
     assert all(status.free_millicpus == status.node.cpus * 1000 and not status.jobs for status in rig.core.nodes())
+    assert not rig.core.view.reservations()
     assert rig.core.why(1).reason is Reason.NOT_WAITING
     return rig
 
@@ -169,6 +207,17 @@ def play(policy, seed, steps=150):
 @pytest.mark.parametrize("seed", range(16))
 def test_a_reckless_policy_cannot_break_a_rule(seed):
     play(Reckless, seed)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_policy_that_stops_jobs_at_random_cannot_break_a_rule(seed):
+    log = play(Restless, seed, resumable=True).log
+    assert any(isinstance(command, ev.Stop) and command.outcome is Outcome.STOPPED for command in log)
+
+
+@pytest.mark.parametrize("seed", range(200, 204))
+def test_a_shipped_policy_that_stops_jobs_finishes_every_job(seed):
+    assert play(market, seed, resumable=True).core.refused == 0
 
 
 @pytest.mark.parametrize("seed", range(100, 103))

@@ -1,18 +1,25 @@
 """Priority, fair share, quotas, ageing and preemption, which hold under every policy."""
 
 from collections import Counter
+from statistics import fmean
 
 import pytest
 
 from duetto.platform.core import events as ev
+from duetto.platform.core import explain
 from duetto.platform.core.jobs import JobState, Outcome
 from duetto.platform.core.policy import Policy
 from duetto.platform.core.reasons import Reason
+from duetto.platform.core.rules import LIVE_RULES, NO_RULES
+from duetto.platform.core.vacancy import find_opening
 from duetto.platform.errors import InputError
+from duetto.platform.simulation.simulator import simulate
+from duetto.platform.simulation.trace import TraceJob
+from duetto.platform.topology import Topology
 from duetto.policies.heuristics.backfilling import Easy
 from duetto.policies.heuristics.greedy import Fifo, Sjf
 from duetto.policies.heuristics.planner import Planner
-from tests.core.rig import Rig, node
+from tests.core.rig import Rig, job, node
 
 under_any_policy = pytest.mark.parametrize("policy", [Fifo, Sjf, Planner, Easy])
 AGEING = {"least": 60, "stretch": 2, "most": 1000}
@@ -102,6 +109,55 @@ def test_what_is_borrowed_goes_back_to_its_owner(policy):
     assert holders(rig) == {"ann": 2, "bo": 2} and not stopping(rig)
 
 
+@pytest.mark.parametrize("others", [0, 3], ids=["alone", "after other users"])
+def test_greedy_users_converge_to_their_weighted_shares_against_the_policy(others):
+    weights = {"ann": 1, "bo": 1, "cy": 2, "di": 4}
+    lengths = {"ann": 50, "bo": 100, "cy": 100, "di": 200}  # so the policy prefers those who are due least
+    rig = Rig(node(cpus=8), policy=Sjf, fair_share={"weights": weights, "tolerance": 1.1, "margin": 10})
+    for number in range(others):
+        rig.submit(user=f"other-{number}", cpus=8)
+        rig.wait(100)
+        rig.finish(rig.last_id)
+    for user, length in lengths.items():
+        rig.submit(user=user, estimate=length, tasks=10_000, decide=False)
+    had = Counter()
+    for _ in range(100):
+        runs = rig.core.running.values()
+        due = [run for run in runs if rig.now >= run.started + run.job.estimate]
+        rig.send(*(ev.Finished(rig.now, run.job.id, 1, Outcome.SUCCEEDED) for run in due))
+        had += holders(rig)
+        rig.now += 50
+    for user, weight in weights.items():
+        assert had[user] / had.total() == pytest.approx(weight / 8, rel=0.2)
+
+
+@pytest.mark.parametrize(("margin", "next_user"), [(0, "bo"), (100, "ann")])
+def test_a_difference_of_a_few_jobs_leaves_the_order_to_the_policy(margin, next_user):
+    rig = Rig(node(cpus=1), policy=Sjf, fair_share={"margin": margin})
+    for user in ("cy", "di", "ann"):
+        rig.submit(user=user)
+        rig.wait(100)
+        rig.finish(rig.last_id)
+    rig.submit(user="ann", estimate=1, decide=False)
+    rig.submit(user="bo", estimate=1000)
+    assert holders(rig) == {next_user: 1}
+
+
+@under_any_policy
+@pytest.mark.parametrize("gpus", [1, 8])
+@pytest.mark.parametrize("history", [0, 30])
+@pytest.mark.parametrize("sweepers", [["ann"], ["ann", "cy"]])
+def test_a_newcomers_job_starts_within_one_run_of_a_sweep(policy, gpus, history, sweepers):
+    def traced(number, submitted, runtime, **fields):
+        return TraceJob(job(number, submitted, **fields), runtime, str(number))
+
+    before = [traced(n, 600 * (n - 31), 500, user=f"user-{n % 5}", gpus=8) for n in range(1, history + 1)]
+    sweep = [traced(n, 0, 550 + n % 9 * 6, user=sweepers[n % len(sweepers)], gpus=1, limit=900) for n in range(50, 150)]
+    wide = traced(200, 700, 100, user="bo", gpus=gpus, limit=86400)
+    result = simulate([*before, *sweep, wide], Topology((node(cpus=16, gpus=8),)), policy(), LIVE_RULES)
+    assert result.records[-1].wait <= 600
+
+
 def test_a_user_cannot_be_in_two_quotas():
     with pytest.raises(InputError, match="'ann' is in two quotas"):
         Rig(quotas={"ann": {"gpus": 1}, "team": {"users": ["ann"]}})
@@ -134,6 +190,26 @@ def test_a_large_job_starves_only_without_ageing(policy):
 )
 def test_when_a_job_is_overdue(large, overdue):
     assert overdue <= wait_of_a_large_job(Fifo, large, ageing=AGEING) <= overdue + 100
+
+
+@pytest.mark.parametrize("told", [{"estimate": 100}, {"limit": 200}, {}])
+def test_by_default_a_large_job_waits_a_few_times_the_work_that_is_waiting(told):
+    assert 100 <= wait_of_a_large_job(Fifo, told, ageing={}) <= 3 * (200 + 30) + 30
+
+
+def test_a_long_backlog_makes_nobody_overdue_who_would_have_waited_as_long_in_order_of_arrival():
+    trace = [TraceJob(job(n, estimate=3000 - 20 * n), 3000 - 20 * n, str(n)) for n in range(1, 100)]
+    cluster = Topology((node(cpus=1),))
+    plain, live = (list(simulate(trace, cluster, Sjf(), rules).schedule()) for rules in (NO_RULES, LIVE_RULES))
+    assert sum(row in plain for row in live) > 30 and fmean(row.end for row in live) < 1.1 * fmean(r.end for r in plain)
+
+
+def test_each_kind_of_device_has_its_own_reservation():
+    rig = Rig(node("a", cpus=4), node("b", cpus=2, gpus=2), ageing=AGEING)
+    rig.submit(limit=900, hosts=("a",)), rig.submit(gpus=1, limit=900)
+    waiting = [rig.submit(cpus=4, estimate=1), rig.submit(gpus=2, estimate=1)]
+    rig.wait(60)
+    assert sorted(each.job.id for each in rig.core.view.reservations()) == waiting
 
 
 def test_jobs_are_backfilled_around_a_reservation_if_they_cannot_delay_it():
@@ -225,3 +301,33 @@ def test_why_counts_the_jobs_ahead_in_its_expected_start():
     )
     assert "has more than 3 CPUs free" in rig.core.why(rig.submit(cpus=4)).detail
     assert rig.core.why(rig.submit(after=[last])).expected_start == 400
+
+
+@pytest.mark.parametrize("elsewhere", [{"models": ("k80",)}, {"hosts": ("old",)}, {"speeds": (("v100", 0.0),)}])
+def test_the_expected_start_leaves_out_jobs_that_need_other_devices(elsewhere):
+    rig = Rig(node("new", gpus=1), node("old", gpus=1, model="k80"))
+    for _ in range(20):
+        rig.submit(gpus=1, estimate=3600, **elsewhere)
+    rig.submit(gpus=1, estimate=27, models=("v100",))
+    why = rig.core.why(rig.submit(gpus=1, models=("v100",)))
+    assert why.expected_start == 27 and "ahead" not in why.detail
+
+
+@pytest.mark.parametrize(("throttle", "reason"), [(0, Reason.RESOURCES), (2, Reason.THROTTLE)])
+def test_an_array_that_has_started_says_why_its_other_tasks_wait(throttle, reason):
+    rig = Rig(node(cpus=3))
+    array = rig.submit(tasks=10, throttle=throttle, estimate=100)
+    assert rig.core.why(array).reason is rig.core.why(array + 10).reason is reason
+    rig.send(*(ev.Finished(0, each, 1, Outcome.SUCCEEDED) for each in rig.running()), decide=False)
+    assert rig.core.why(array).reason is not Reason.NOT_WAITING
+
+
+def test_why_follows_only_a_few_of_many_dependencies(monkeypatch):
+    rig = Rig(node(cpus=1))
+    jobs = [rig.submit(estimate=10, decide=False) for _ in range(300)]
+    last = rig.submit(after=jobs)
+    searches = []
+    monkeypatch.setattr(explain, "find_opening", lambda *given: searches.append(1) or find_opening(*given))
+    assert rig.core.why(last).expected_start == pytest.approx(3000) and len(searches) <= 4
+    rig.send(ev.Held(0, jobs[100]))
+    assert rig.core.why(last).expected_start is None
