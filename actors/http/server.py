@@ -75,6 +75,3 @@ class HttpServer:
             except (OSError, DuettoError):
                 log.exception("old uploads were not removed")
             await asyncio.sleep(_SECONDS_BETWEEN_PRUNINGS)
-
-
-HttpFront = HttpServer  # TEMPORARY

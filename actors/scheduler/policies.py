@@ -42,9 +42,6 @@ class PolicyChoice(NamedTuple):
     config: dict[str, Any]
 
 
-Choice = PolicyChoice  # TEMPORARY
-
-
 class _Substitute(Planner):
     """Takes the place of a policy that has been disabled."""
 

@@ -92,6 +92,17 @@ def test_a_workflow_leads_to_its_tasks_and_can_be_cancelled(front, visit, tmp_pa
     expect(tab.locator(".notice")).to_have_text("cancelled by alice")
 
 
+def test_a_workflows_failed_tasks_can_be_shown_alone(front, visit, tmp_path):
+    workflow = front.submit_workflow(tmp_path, "first", "false")
+    tab = visit(f"workflow?id={workflow}")
+    tab.get_by_role("link", name="1 failed").click()
+    expect(tab.locator("tbody td:nth-child(-n+2)")).to_have_text(["first", "failed"])
+
+
+def test_nodes_prints_a_line_for_each_node(front):
+    assert len(front.service.run("nodes").stdout.splitlines()) == 1 + 3
+
+
 def test_another_user_sees_no_command_output_or_cancel(alice, visit):
     job = alice.submit(["echo", "SECRET"], name="visible", held=True)
     tab = visit(f"job?id={job}", "bob")
@@ -136,7 +147,6 @@ def test_the_timeline_has_every_attempt_at_its_length_under_a_backlog(front, ali
     expect(tab.locator(".axis span").first).to_have_text(re.compile(r"\d:\d\d"))
 
 
-@pytest.mark.xfail(reason="the stored times of prefetched attempts overlap", strict=False)
 def test_the_timeline_has_no_more_rows_than_jobs_can_run_at_once(alice, visit):
     alice.wait(alice.submit(["true"], array="1-300", hosts=["fpga"]))
     tab = visit("timeline?node=fpga")

@@ -11,15 +11,20 @@ from xml.etree import ElementTree
 import pynvml
 import pytest
 
+from duetto.platform.core.core import Core
+from duetto.platform.core.events import NodeJoined, Submitted
+from duetto.platform.core.jobs import Job, Request
 from duetto.platform.devices import fpgas, gpus
 from duetto.platform.devices.cpus import CpuDriver
 from duetto.platform.devices.discovery import Inventory, discover_node, take_inventory
 from duetto.platform.devices.gpus import Card, Gpu, GpuDriver
 from duetto.platform.devices.models import is_mig_instance, model_name
 from duetto.platform.devices.sysfs import Processors, delegated_cgroup, find_processors
+from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data, validate
 from duetto.platform.launch.limits import MemoryLimit
 from duetto.platform.topology import DeviceGroup, Node
+from duetto.policies.heuristics.greedy import Fifo
 
 GIB = 2**30
 CPU = "sys/devices/system/cpu"
@@ -193,6 +198,16 @@ def test_mig_instances_count_as_gpus_and_a_failed_card_does_not(install, monkeyp
     for mask, given in {"2,1": "GPU-c,MIG-0,MIG-1", "GPU-b": "MIG-0,MIG-1", "MIG-1,2": "MIG-1,GPU-c"}.items():
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
         assert given_to_jobs() == given
+
+
+def test_a_job_never_gets_two_mig_instances():
+    divided = Node("divided", cpus=8, devices=(DeviceGroup("gpu", "a100-3g.20gb", 2, speed=9),))
+    core, pair = Core(Fifo()), Job(1, Request(milligpus=2000), submitted=0)
+    core.apply(NodeJoined(0, divided))
+    with pytest.raises(InputError, match="one MIG instance"):
+        core.check(pair)
+    core.step([NodeJoined(0, Node("whole", cpus=8, devices=(DeviceGroup("gpu", "t4", 2),))), Submitted(0, pair)])
+    assert core.running[1].shares[0].node == "whole"
 
 
 def test_a_number_counts_cards_in_pci_order_and_is_questioned_on_mixed_machines(install, monkeypatch):

@@ -54,7 +54,7 @@ function workflowView({ id, first = 0, state = "" }) {
       wrapped(printable(task.reason)),
     ]);
     const [before, after] = [Number(first) - workflow.page, Number(first) + workflow.page];
-    const counts = workflow.counts ?? {};
+    const { counts } = workflow;
     const choice = (chosen, text) =>
       element(`a.badge.${chosen || "all"}`, { href: address("workflow", { id, state: chosen }), "aria-current": chosen === state }, text);
     const choices = Object.entries(counts).map(([name, tasks]) => choice(name, `${count(tasks)} ${words(name)}`));
