@@ -3,7 +3,7 @@
 python -m benchmarks.resuming [--jobs 64] [--seed 0] [--policy NAME]...
 
 The live jobs are real processes that sleep, on emulated GPUs. The scheduler is told neither their run times nor their
-speeds. The live history is then exported and replayed too.
+true speeds. The live history is then exported and replayed too.
 """
 
 import argparse
@@ -22,15 +22,18 @@ from duetto.cli.output import print_table
 from tests.support.service import Service
 
 JOB = Path(__file__).with_name("resuming_job.py")
-MODELS = ("t4", "v100", "a100")
+MODELS = {"t4": 1, "v100": 1.5, "a100": 2.5}  # with the speeds that the topology gives
 SPEEDS = {"vision": (1, 2, 4), "language": (1, 1.5, 3), "recommender": (1, 1.1, 1.2)}  # on each model
 STARTUP, REPORT_PERIOD, MIN_RUN = 0.5, 0.5, "rules.resume.min_run=3s"
 TOLERANCE = 0.1
 
 
 def make_scenario(folder, count, seed):
-    """Writes the topology and the trace, and returns the trace's rows. The jobs overload the cluster a little."""
-    nodes = [{"name": model, "cpus": 8, "devices": [{"kind": "gpu", "model": model, "count": 4}]} for model in MODELS]
+    """Writes the topology and the trace, and returns the trace's rows."""
+    nodes = [
+        {"name": model, "cpus": 8, "devices": [{"kind": "gpu", "model": model, "count": 4, "speed": speed}]}
+        for model, speed in MODELS.items()
+    ]
     (folder / "topology.yaml").write_text(yaml.safe_dump({"nodes": nodes}))
     chance, now, rows = Random(seed), 0.0, []
     for number in range(1, count + 1):

@@ -193,8 +193,10 @@ class SupervisedAttempt:
             str(error) if code is None else f"{getattr(error, 'filename', None) or 'cannot start'}: {error.args[1]}"
         )
         self._log.write(os.fsencode(f"duetto: {reason}\n"))
-        self._set_outcome("failed", os.fsencode(reason).decode(errors="backslashreplace"))
         self._exit["node_fault"] = code in (errno.ENOMEM, errno.EAGAIN, errno.EIO, errno.EMFILE, errno.ENFILE)
+        if self._exit["node_fault"]:  # Every user sees why a node was set aside, so the reason names no path.
+            reason = f"cannot start a process: {error.args[1]}"
+        self._set_outcome("failed", os.fsencode(reason).decode(errors="backslashreplace"))
         return 127 if code == errno.ENOENT else 126
 
 

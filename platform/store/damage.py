@@ -130,7 +130,7 @@ def repairs(database: Database, expected: Position, id_ceiling: int) -> list[Sta
         notes.append(f"the store was damaged: {damage}, so it was dropped; such a job has failed unless it had ended")
     if loss := describe_loss(found, expected):
         statements += [*_without_second_runs(), saving("next_id", max(expected.next_id, id_ceiling))]
-        statements.append(saving("commits", expected.commits))
+        statements += [*_skipping_ids(expected.commits - found.commits), saving("commits", expected.commits)]
         notes.append(
             f"the store's write-ahead log was damaged: {loss}. Jobs that had not ended may have run or been cancelled"
             " since, so they are held until `duetto release`. Tokens revoked in that time are valid again"
@@ -171,6 +171,12 @@ def _without_second_runs() -> list[Statement]:
             (),
         ),
     ]
+
+
+def _skipping_ids(lost_commits: int) -> list[Statement]:
+    """Each lost commit may have given out the id of one workflow or token."""
+    add = "INSERT INTO sqlite_sequence SELECT ?1, 0 WHERE ?1 NOT IN (SELECT name FROM sqlite_sequence)"
+    return [(add, ("workflows",)), (add, ("tokens",)), ("UPDATE sqlite_sequence SET seq = seq + ?", (lost_commits,))]
 
 
 def _is_sound(check: Callable[..., object], *stored: object) -> bool:

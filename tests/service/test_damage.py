@@ -41,6 +41,7 @@ def test_lost_commits_are_named_run_nothing_again_and_reuse_no_id(bench, tmp_pat
     bench.finish(ended)
     bench.finish(waiting)
     lost = [bench.submit(held=True) for _ in range(2)]
+    lost_token = bench.store.add_token(b"lost", "bob", False, bench.now)
     with killed(bench, tmp_path) as log:
         content = bytearray(log.read_bytes())
         content[sound + 100] ^= 1
@@ -58,7 +59,7 @@ def test_lost_commits_are_named_run_nothing_again_and_reuse_no_id(bench, tmp_pat
         (pb.PENDING, True),
     ]
     new = bench.submit()
-    assert new > max(lost)
+    assert new > max(lost) and bench.store.add_token(b"new", "eve", False, bench.now) > lost_token
     with bench.stopped():
         pass
     assert len(bench.store.setting("repairs")) == 1 and not bench.status(new).held
