@@ -3,7 +3,7 @@
 python -m benchmarks.resuming [--jobs 64] [--seed 0] [--policy NAME]...
 
 The live jobs are real processes that sleep, on emulated GPUs. The scheduler is told neither their run times nor their
-true speeds. The live history is then exported and replayed too.
+true speeds. The live history is then exported and replayed too. Each policy has its own service, and they run at once.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import json
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -24,7 +25,7 @@ from tests.support.service import Service
 JOB = Path(__file__).with_name("resuming_job.py")
 MODELS = {"t4": 1, "v100": 1.5, "a100": 2.5}  # with the speeds that the topology gives
 SPEEDS = {"vision": (1, 2, 4), "language": (1, 1.5, 3), "recommender": (1, 1.1, 1.2)}  # on each model
-STARTUP, REPORT_PERIOD, MIN_RUN = 0.5, 0.5, "rules.resume.min_run=3s"
+STARTUP, REPORT_PERIOD, MIN_RUN = 1.0, 0.5, "rules.resume.min_run=5s"
 TOLERANCE = 0.1
 
 
@@ -42,7 +43,7 @@ def make_scenario(folder, count, seed):
             {
                 "id": number,
                 "submit": round(now, 2),
-                "runtime": round(min(max(chance.lognormvariate(3.1, 0.8), 5), 120), 1),
+                "runtime": round(min(max(chance.lognormvariate(3.5, 0.8), 8), 180), 1),
                 "gpus": chance.choice([1, 1, 1, 1, 2, 2, 4]),
                 "name": name,
                 "startup": STARTUP,
@@ -51,7 +52,7 @@ def make_scenario(folder, count, seed):
                 **{f"true_speed.{model}": speed for model, speed in zip(MODELS, SPEEDS[name], strict=True)},
             }
         )
-        now += chance.expovariate(1 / 1.8)
+        now += chance.expovariate(1 / 2.7)
     with (folder / "trace.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, rows[0])
         writer.writeheader()
@@ -84,27 +85,36 @@ def run_simulated(service, trace, policy):
     return result["mean_jct"], round(result["stops_per_job"] * result["jobs"])
 
 
+def compare(policy, jobs, seed):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        rows = make_scenario(folder, jobs, seed)
+        with Service(folder, "-t", folder / "topology.yaml", "--policy", policy, MIN_RUN) as service:
+            live = run_live(service, rows, folder)
+            service.run("export", folder / "history.csv")
+        return {
+            "live": live,
+            "simulated": run_simulated(service, folder / "trace.csv", policy),
+            "its export, simulated": run_simulated(service, folder / "history.csv", policy),
+        }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--jobs", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--policy", action="append")
-    options, table, agree = parser.parse_args(), [], True
-    for policy in options.policy or ["market", "planner"]:
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            rows = make_scenario(folder, options.jobs, options.seed)
-            with Service(folder, "-t", folder / "topology.yaml", "--policy", policy, MIN_RUN) as service:
-                live = run_live(service, rows, folder)
-                service.run("export", folder / "history.csv")
-            simulated, replayed = (
-                run_simulated(service, folder / f"{each}.csv", policy) for each in ("trace", "history")
-            )
-        for how, (jct, stops) in {"live": live, "simulated": simulated, "its export, simulated": replayed}.items():
-            table.append([policy, how, f"{jct:.1f} s", f"{jct / live[0]:.3f}", stops])
-        agree &= abs(simulated[0] / live[0] - 1) <= TOLERANCE
+    options = parser.parse_args()
+    policies = options.policy or ["market", "planner"]
+    with ThreadPoolExecutor(len(policies)) as threads:
+        results = list(threads.map(lambda policy: compare(policy, options.jobs, options.seed), policies))
+    table = [
+        [policy, how, f"{jct:.1f} s", f"{jct / runs['live'][0]:.3f}", stops]
+        for policy, runs in zip(policies, results, strict=True)
+        for how, (jct, stops) in runs.items()
+    ]
     print_table(["POLICY", "RUN", "MEAN JCT", "OVER LIVE", "STOPS"], table, right=["MEAN JCT", "OVER LIVE", "STOPS"])
-    if not agree:
+    if any(abs(runs["simulated"][0] / runs["live"][0] - 1) > TOLERANCE for runs in results):
         sys.exit(f"The live and simulated mean JCTs differ by more than {TOLERANCE:.0%}.")
 
 

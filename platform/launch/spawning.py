@@ -28,7 +28,7 @@ def spawn(command: Any, spec: ProcessSpec, output: int) -> int:
             command,
             spec["environment"],
             file_actions=[(os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)],
-            setsid=True,
+            setpgroup=0,  # conda's Python lacks `setsid` here, and the supervisor's session has no terminal.
             setsigdef=_SIGNALS,
         )
     except OSError as error:
