@@ -100,7 +100,7 @@ class RayNode:
         self._lock.close()
 
     def _forward_output(self) -> None:
-        """Sends what tasks and actors print to their drivers. As a process, Ray's log monitor would take 60 MB."""
+        """Sends what tasks and actors print to their drivers. A thread saves the memory of another process."""
         node = self._node
         logging.getLogger(LogMonitor.__module__).setLevel(logging.ERROR)
         monitor = LogMonitor(node.node_ip_address, node.get_logs_dir_path(), node.get_gcs_client(), psutil.pid_exists)
