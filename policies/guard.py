@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 U = TypeVar("U")
 
-_BASELINE_MODULES = ("duetto.policies.heuristics.", "duetto.policies.priced.policy")
+_BASELINE_MODULES = ("duetto.policies.heuristics.", "duetto.policies.priced.policy", "duetto.policies.rounds.")
 _ALWAYS_LOGGED = 10  # later failures are logged ever more rarely, so that a broken policy cannot fill the disk
 _LATE_SHARE = 0.1  # of the service's time, which the late calls of one method may take in the long run
 _LATE_BURST = 20  # in deadlines: the time that late calls may take before that share applies

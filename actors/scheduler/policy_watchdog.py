@@ -10,10 +10,11 @@ import mmap
 import os
 from pathlib import Path
 
+from duetto.platform.shared_memory import create_memory_file
+
 BUILDING = "__init__"
 BUILD_SECONDS = 120.0  # a constructor may import large libraries
 
-_MFD_CLOEXEC = 1
 _LEAST_HANG_SECONDS = 5.0
 _DEADLINES_IN_A_HANG = 10
 _CRASHES_TO_DISABLE = 2  # in a row; after one, the scheduler may only have been killed at an unlucky moment
@@ -56,7 +57,7 @@ class PolicyWatchdog:
     """Lives in the service's own process, so a policy stays disabled however often the scheduler or Ray restarts."""
 
     def __init__(self, decision_deadline: float) -> None:
-        descriptor = ctypes.CDLL(None).memfd_create(b"duetto-policy-calls", _MFD_CLOEXEC)  # not in conda's `os`
+        descriptor = create_memory_file("duetto-policy-calls")
         os.ftruncate(descriptor, ctypes.sizeof(_Shared))
         self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
         self._calls = PolicyCalls(self.path)

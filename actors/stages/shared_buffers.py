@@ -8,6 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from duetto.platform.shared_memory import create_memory_file
 from duetto.policies.inference.serialisation import Serialised
 
 
@@ -47,7 +48,7 @@ class SharedBufferPool:
         try:
             buffer = self._free.pop()
         except IndexError:
-            buffer = SharedBuffer(os.memfd_create("duetto-item"))
+            buffer = SharedBuffer(create_memory_file("duetto-item"))
         try:
             yield buffer
         except BaseException:
