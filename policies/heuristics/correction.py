@@ -58,11 +58,14 @@ class RidgeCorrection:
         return self._features[key]
 
     def observe(self, name: str, nodes: Sequence[str], ratio: float) -> None:
-        """A job ran `ratio` times as long as its submitter said. A gang's nodes count equally."""
+        """A job ran `ratio` times as long as its submitter said.
+
+        A gang's nodes count equally; with no nodes, only the name is corrected.
+        """
         if len(self._features) > _MOST_FEATURES:
             self._clear()
         indices = [self._feature(f"name:{name}"), *(self._feature(f"node:{node}") for node in nodes)]
-        row = np.full(len(indices), 1 / len(nodes))
+        row = np.full(len(indices), 1 / max(len(nodes), 1))
         row[0] = 1.0
         error = min(max(math.log(ratio), -_LARGEST_LOG), _LARGEST_LOG) - self._weights[indices] @ row
         if self._covariance is None:

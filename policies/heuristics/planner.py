@@ -223,7 +223,9 @@ class Planner(Policy):
             run, end, sites = self._new_ends.popleft()
             actual, told = end - run.started - run.setup, self._told_length(run, sites)
             if actual > 0 and told > 0:
-                self.correction.observe(name_of(run.job), [share.node for share in run.shares], actual / told)
+                # A limit or the default is often far off on every node, so it says nothing about this node's speed.
+                nodes = [] if run.job.estimate is None else [share.node for share in run.shares]
+                self.correction.observe(name_of(run.job), nodes, actual / told)
 
     def memory(self) -> dict[str, Any]:
         self._learn()

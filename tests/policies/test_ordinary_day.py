@@ -114,3 +114,16 @@ def test_cpu_jobs_keep_off_a_gpu_node_that_is_fuller_or_has_seemed_faster(policy
     later = [job(HOUR + number, HOUR, Request(millicpus=4000), estimate=HOUR) for number in range(4)]
     records = run(policy, nodes, [*on_gpu_node, *later])
     assert [nodes_of(record) for record in records[2:]] == [["plain"]] * 4
+
+
+@pytest.mark.parametrize("policy", ["planner", "priced"])
+@pytest.mark.parametrize("told", [{}, {"limit": 24 * HOUR}])
+def test_jobs_far_shorter_than_assumed_do_not_make_the_first_node_used_look_fast(policy, told):
+    rng = random.Random(0)
+    jobs = [job(time, rng.uniform(20, 60), GPU, name="train", **told) for time in (0, *range(100, 340, 10))]
+    nodes = [gpu_node("a", 2, 1.2), gpu_node("b", 2, 1.1), gpu_node("c", 2)]
+
+    def total_jct(name):
+        return sum(record.end - record.job.submitted for record in run(name, nodes, jobs))
+
+    assert total_jct(policy) < 1.1 * total_jct("fifo")
