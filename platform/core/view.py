@@ -277,7 +277,11 @@ class CoreView:
         if count == 1:
             return (preferred[0],)
         slowest = by_site[preferred[count - 1]]  # sets the gang's pace, so no member need be faster
-        return nearest(self.sites, [site for site in preferred if by_site[site] <= slowest], count)
+        good = [site for site in preferred if by_site[site] <= slowest]
+        if per_cpu is not None:
+            most = np.sort(per_cpu[good])[count - 1]
+            good = [site for site in good if per_cpu[site] <= most]
+        return nearest(self.sites, good, count)
 
     def expected_end(self, run: Run) -> float:
         return self._state.expected_end(run)

@@ -101,7 +101,7 @@ def test_cpu_jobs_take_the_nodes_with_the_fewest_accelerators_for_each_cpu(polic
     assert [nodes_of(record)[0].split("-")[0] for record in records] == ["cpu", "cpu", "a100"]
 
 
-@pytest.mark.parametrize("policy", ["planner", "priced"])
+@pytest.mark.parametrize("policy", POLICIES)
 def test_a_cpu_gang_takes_the_nodes_without_accelerators(policy):
     [gang] = run(policy, load_topology("cloud").nodes, [job(0, HOUR, Request(nodes=2, millicpus=30_000))])
     assert nodes_of(gang) == ["cpu-0", "cpu-1"]
