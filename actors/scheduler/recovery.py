@@ -58,7 +58,7 @@ def _restored(
         shares=decode_shares(attempt.allocation),
         # RETURNED only keeps an attempt from beginning, so for the core it is not a stop.
         stopping=Outcome(attempt.stopping) if attempt.stopping not in (None, Outcome.RETURNED) else None,
-        lane=attempt.prefetch_queue,
+        prefetch_queue=attempt.prefetch_queue,
         stop_reason=attempt.reason,
     )
     return Restored(now, job, settled, attempt.number, row.failures, underway=underway, history=_history(row))

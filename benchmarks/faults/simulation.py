@@ -19,7 +19,7 @@ from duetto.actors.worker.worker import WorkerBatch, WorkerReply
 from duetto.platform.api.errors import ExhaustedError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core.core import Core
-from duetto.platform.core.rules import LIVE_RULES, Lanes, Resume
+from duetto.platform.core.rules import LIVE_RULES, Prefetch, Resume
 from duetto.platform.errors import InputError
 from duetto.platform.launch.messages import AttemptResult, NodeSettings
 from duetto.platform.store.database import Statement
@@ -105,7 +105,7 @@ class FaultSimulation:
         self._connections: dict[str, SimulatedConnection] = {}
         self._results: list[AttemptResult] = []
         self._workers = WorkerManager(self._path.parent, "", None, NodeSettings(), self, {})
-        core = Core(self._policy(), structs.replace(LIVE_RULES, lanes=Lanes(depth=3), resume=Resume()))
+        core = Core(self._policy(), structs.replace(LIVE_RULES, lanes=Prefetch(depth=3), resume=Resume()))
         scheduler = Scheduler(self._store, core, self._workers, lambda: self._now)
         self.progressed = scheduler.progressed
         self.node_up, self.node_down = scheduler.node_up, scheduler.node_down

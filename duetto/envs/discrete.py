@@ -107,7 +107,7 @@ class DiscreteSchedulingEnv(WorkloadEnv[Features, SupportsIndex]):
         present, since = 0, simulation.now
         while simulation.advance():
             self._job_seconds += present * (simulation.now - since)
-            for view in simulation.ranks():
+            for view in simulation.tiers():
                 while (choice := encoder.encode(view)) and (proposal := (yield choice)):
                     simulation.start(proposal)
                     if simulation.turn_is_over:

@@ -23,7 +23,7 @@ from duetto.platform.formats.traces.drafting import draft_topology
 from duetto.platform.formats.traces.log import JobLog, Skipped
 from duetto.platform.formats.traces.onto_topology import put_on_topology
 from duetto.platform.formats.traces.reader import read_trace
-from duetto.platform.simulation.results import Result
+from duetto.platform.simulation.results import SimulationResult
 from duetto.platform.simulation.simulator import simulate
 from duetto.platform.simulation.trace import TraceJob
 from duetto.platform.topology import Topology
@@ -42,7 +42,7 @@ PolicyFactory = Callable[[], Policy]
 
 
 class GuardedResult(NamedTuple):
-    result: Result
+    result: SimulationResult
     failure: str | None  # the traceback of the policy's first failure, after which `planner` stood in for it
 
 
@@ -58,7 +58,7 @@ class Scenario:
     notes: list[str]  # what was assumed in putting the jobs on this topology
     restart: float | None = None  # if every job has been made resumable: what each restart costs
 
-    def run(self, policy: Config | PolicyFactory, progress: Progress | None = None) -> Result:
+    def run(self, policy: Config | PolicyFactory, progress: Progress | None = None) -> SimulationResult:
         """Logs the policy's first failure, if it has one."""
         result, failure = self.run_guarded(policy, progress)
         if failure:
@@ -106,7 +106,7 @@ class Scenario:
         note = f"Every job is taken to be resumable: a stop loses no work, and a restart takes {cost}."
         return replace(self, jobs=jobs, restart=restart, notes=[*self.notes, note])
 
-    def skipped(self, result: Result) -> dict[str, Skipped]:
+    def skipped(self, result: SimulationResult) -> dict[str, Skipped]:
         """Every job row that did not run, by reason."""
         reasons = dict(self.log.skipped) if self.log else {}
         for job, why in result.skipped:
@@ -115,7 +115,7 @@ class Scenario:
             reasons[reason] = before._replace(jobs=before.jobs + 1)
         return reasons
 
-    def figures(self, result: Result) -> dict[str, float]:
+    def figures(self, result: SimulationResult) -> dict[str, float]:
         """The simulation's metrics, with the rows that could not be read counted among the skipped."""
         return result.metrics() | {"skipped": sum(jobs for jobs, _ in self.skipped(result).values())}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from duetto.platform.formats.traces.log import Skipped
-from duetto.platform.simulation.results import Result, ScheduleRow
+from duetto.platform.simulation.results import ScheduleRow, SimulationResult
 from duetto.policies.loading import build_policy
 from duetto.replay.inputs import Inputs, Jobs, PolicyChoice, TopologyChoice, as_inputs
 from duetto.replay.scenario import Progress, Scenario, load_scenarios, policy_factory, restart_cost
@@ -20,7 +20,7 @@ class Replay:
 
     scenario: Scenario
     policy: str
-    result: Result
+    result: SimulationResult
     failure: str | None = None  # the traceback of the policy's first failure, after which `planner` stood in for it
 
     @cached_property

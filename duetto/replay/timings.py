@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from duetto.platform.formats.traces.log import JobLog
-from duetto.platform.simulation.results import SLOWDOWN_FLOOR, Result, p99
+from duetto.platform.simulation.results import SLOWDOWN_FLOOR, SimulationResult, p99
 
 Floats = NDArray[np.float64]
 JobNumbers = NDArray[np.int64]  # as in `Job.id`
@@ -34,7 +34,7 @@ class Timings:
     stops: int | None = None  # of all jobs, where a log records them
 
     @classmethod
-    def simulated(cls, result: Result) -> "Timings":
+    def simulated(cls, result: SimulationResult) -> "Timings":
         rows = [(r.job.array or r.job.id, r.job.submitted, r.wait, r.jct) for r in result.records]
         jobs, submit, wait, jct = np.array(rows, dtype=np.float64).reshape(-1, 4).T
         runs = [(r.job.array or r.job.id, each.run.started, each.end) for r in result.records for each in r.runs]
@@ -55,7 +55,7 @@ class Timings:
         return cls(jobs, submit, wait, wait + held, Runs(jobs, submit + wait, submit + wait + held), stops)
 
     def figures(self) -> dict[str, float]:
-        """Those of `Result.metrics` that do not depend on the cluster."""
+        """Those of `SimulationResult.metrics` that do not depend on the cluster."""
         slowdowns = np.maximum(self.jct / np.maximum(self.jct - self.wait, SLOWDOWN_FLOOR), 1)
         return {
             "jobs": len(self.jobs),

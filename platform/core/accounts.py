@@ -123,22 +123,22 @@ class Usage:
         self._jobs_seen += self._jobs_seen < _RECENT_JOBS
         self._typical_job += (rate * (now - started) - self._typical_job) / self._jobs_seen
 
-    def standing(self, user: str, now: float, horizon: float) -> float:
-        """Lower goes first. Running jobs count `horizon` seconds ahead, so that one round is shared out too."""
+    def per_weight(self, user: str, now: float, horizon: float) -> float:
+        """Lower goes first. Running jobs count `horizon` seconds ahead, so an empty cluster is shared out."""
         use = self._at(user, now)
         return (use.seconds + use.rate * min(horizon, self._lifetime)) / self.settings.weights.get(user, 1.0)
 
     def runs(self, user: str) -> int:
         return self._users[user].runs if user in self._users else 0
 
-    def margin(self, standings: Iterable[tuple[float, str]], now: float) -> float:
-        """How far apart these users' standings may be before that counts.
+    def margin(self, usages: Iterable[tuple[float, str]], now: float) -> float:
+        """How far apart these users' usages may be before that counts.
 
         A few jobs more or less are chance, and ordering users by them would only spoil the policy's order. But the
         margin shrinks with what all other users have had, so users who have the cluster to themselves get none.
         """
         users = self._users
-        others = self._advance(self._everybody, now).seconds - sum(users[user].seconds for _, user in standings)
+        others = self._advance(self._everybody, now).seconds - sum(users[user].seconds for _, user in usages)
         return max(min(self.settings.margin * self._typical_job, _TIMES_THE_OTHERS * others), 0.0)
 
     def dump(self, now: float) -> dict[str, list[float]]:

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from duetto.platform.core.accounts import RESOURCES, Quotas, format_amount
 from duetto.platform.core.jobs import Job, Request
-from duetto.platform.core.layout import Layout
+from duetto.platform.core.layout import SiteLayout
 from duetto.platform.errors import InputError
 from duetto.platform.units import MILLI, format_size
 
@@ -39,7 +39,7 @@ def check_quota(job: Job, quotas: Quotas) -> None:
                 raise InputError(f"the job asks for {asked}, but the quota {account.name!r} allows at most {allowed}")
 
 
-def check_shape(job: Job, layout: Layout) -> None:
+def check_shape(job: Job, layout: SiteLayout) -> None:
     """Nodes that are away or drained count, since they may come back."""
     request = job.request
     _check_request(request)
@@ -76,7 +76,7 @@ def _check_request(request: Request) -> None:
         raise InputError("the job names a bitstream, but asks for no FPGA")
 
 
-def _check_names(request: Request, layout: Layout) -> None:
+def _check_names(request: Request, layout: SiteLayout) -> None:
     if request.models:
         models = {layout.pools[site].site.model for site in layout.of_kind(request).nonzero()[0]}
         for model in request.models:
@@ -92,7 +92,7 @@ def _check_names(request: Request, layout: Layout) -> None:
             raise InputError(f"no node has the label {'='.join(label)}; the cluster has: {known}")
 
 
-def _shortage(request: Request, layout: Layout) -> str:
+def _shortage(request: Request, layout: SiteLayout) -> str:
     """Names the resource that no node has enough of, among those that the job's constraints leave."""
     bare = Request(millicpus=0, labels=request.labels, hosts=request.hosts)
     allowed = {layout.pools[site].machine for site in layout.suited(bare).nonzero()[0]}

@@ -71,21 +71,21 @@ class OverdueJobs:
 
     def _enter(self, entry: Entry) -> None:
         job = entry.job
-        ahead = self.work.add(entry)
-        due = entry.ready_at + self._allowed_wait(job, ahead, is_new=True)
-        self._insert(job, bool(job.told), due if job.told else entry.ready_at, ahead)
+        at_arrival = self.work.add(entry)
+        due = entry.ready_at + self._allowed_wait(job, at_arrival, is_new=True)
+        self._insert(job, bool(job.told), due if job.told else entry.ready_at, at_arrival)
         if due < self._next_due:
             self._next_due = due
         if self._state.typical_runtime > self._keyed_typical:
             self._keyed_typical = self._state.typical_runtime
 
-    def _insert(self, job: Job, is_due_time: bool, time: float, ahead: ExpectedWait | None) -> None:
+    def _insert(self, job: Job, is_due_time: bool, time: float, at_arrival: ExpectedWait | None) -> None:
         key = (job.priority, job.request.kind, is_due_time)
         line = self._lines.get(key)
         if line is None:
             line = self._lines[key] = SortedList()
         line.add((time, job.id))
-        self._places[job.id] = (key, time, ahead)
+        self._places[job.id] = (key, time, at_arrival)
 
     def _take_out(self, job: int) -> None:
         key, time, _ = self._places.pop(job)
@@ -125,17 +125,17 @@ class OverdueJobs:
                 if is_due_time:
                     self._lengthen_waits(line)
                 due, job = line[0]
-                entry, ahead = self._state.entries[job], self._places[job][2]
-                if ahead is not None:
+                entry, at_arrival = self._state.entries[job], self._places[job][2]
+                if at_arrival is not None:
                     if not is_due_time:
-                        due += self._allowed_wait(entry.job, ahead)
+                        due += self._allowed_wait(entry.job, at_arrival)
                     passer, passed_at = self._overtaken.get(kind, (priority, 0.0))
                     if priority > passer and entry.ready_at <= passed_at:
                         due = min(due, entry.ready_at + self.settings.least)
                 yield due, entry
 
     def _lengthen_waits(self, line: SortedList[tuple[float, int]]) -> None:
-        """Until the first job is still overdue in the light of the work that has come since."""
+        """Give the first jobs a later time, if the work that has come since their arrival allows them one."""
         now = self._state.now
         while line[0][0] <= now and (at_arrival := (place := self._places[line[0][1]])[2]):
             entry = self._state.entries[line[0][1]]
@@ -154,9 +154,8 @@ class OverdueJobs:
                 entry, at_arrival = self._state.entries[job], self._places[job][2]
                 if at_arrival:
                     self._take_out(job)
-                    self._insert(
-                        entry.job, True, entry.ready_at + self._allowed_wait(entry.job, at_arrival), at_arrival
-                    )
+                    due = entry.ready_at + self._allowed_wait(entry.job, at_arrival)
+                    self._insert(entry.job, True, due, at_arrival)
 
     def most_overdue(self) -> dict[str, Entry]:
         """The most urgent overdue job for each kind of device. `next_due` becomes the time at which that may change."""

@@ -17,7 +17,7 @@ class Array:
         self._throttle = job.throttle or job.tasks
         self.unmade = job.tasks - len(self._taken)
         self.made: set[int] = set()  # tasks that have an entry of their own
-        self.parked: SortedSet[int] = SortedSet()  # those of them that wait only for the array to let them in
+        self.deferred: SortedSet[int] = SortedSet()  # those of them that wait only for the array to let them in
         self.ready = 0
         self.running = 0
         self.worst = worst
@@ -41,6 +41,6 @@ class Array:
         while self._next in self._taken:
             self._taken.remove(self._next)
             self._next += 1
-        if self.parked and not (self.unmade and self._next < self.parked[0]):
-            return self.parked.pop(0)
+        if self.deferred and not (self.unmade and self._next < self.deferred[0]):
+            return self.deferred.pop(0)
         return self._next if self.unmade else None

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from duetto.platform.core import progress
-from duetto.platform.core.claims import Claim, Claims
 from duetto.platform.core.events import (
     AttemptEnded,
     AttemptKey,
@@ -19,10 +18,11 @@ from duetto.platform.core.events import (
     Underway,
 )
 from duetto.platform.core.jobs import Job, JobState, Outcome, Request, Run, Share
-from duetto.platform.core.ledger import Ledger
+from duetto.platform.core.lifecycle import JobLifecycle
 from duetto.platform.core.policy import View
 from duetto.platform.core.progress import JobHistory
-from duetto.platform.core.state import Attempt, Entry, Stage, State
+from duetto.platform.core.reservations import Reservations, ReservedRoom
+from duetto.platform.core.state import Attempt, Entry, Phase, State
 
 LONGEST_BACKOFF = 86400.0
 
@@ -45,12 +45,13 @@ def _new_run(
 
 
 class Attempts:
-    def __init__(self, state: State, ledger: Ledger, claims: Claims, view: View) -> None:
+    def __init__(self, state: State, lifecycle: JobLifecycle, reservations: Reservations, view: View) -> None:
         self._state = state
-        self._ledger = ledger
-        self._claims = claims
+        self._lifecycle = lifecycle
+        self._reservations = reservations
         self._view = view
-        self.lanes: dict[AttemptKey, list[int]] = {}  # the first job of a lane holds the share; the rest are ahead
+        # The first job of each prefetch queue is running, and the rest wait behind it.
+        self.prefetch_queues: dict[AttemptKey, list[int]] = {}
 
     def start(
         self,
@@ -69,15 +70,15 @@ class Attempts:
             shares.append(pool.machine.free.choose(request, pool, device))
             if request.bitstream is not None:
                 setup = max(setup, pool.machine.setup(request, shares[-1]))
-        self._ledger.dequeue(entry)
+        self._lifecycle.dequeue(entry)
         entry.attempts += 1
         run = _new_run(entry, job, state.now, tuple(map(int, sites)), tuple(shares), setup)
         self._open(entry, Attempt(run, protected_until=protected_until))
         state.commands.append(Start(run))
-        if self._claims.by_job:
-            self._claims.note_start(run)
-        if self._ledger.ages:
-            self._ledger.ages.note_start(job)
+        if self._reservations.by_job:
+            self._reservations.note_start(run)
+        if self._lifecycle.overdue:
+            self._lifecycle.overdue.note_start(job)
         self._occupy(entry, run)
 
     def start_after_stops(self, entry: Entry, sites: Sequence[int], stops: Sequence[int], chosen: Request) -> None:
@@ -92,21 +93,23 @@ class Attempts:
             self.stop(state.entries[other], Outcome.STOPPED, reason)
         leaving = {each for pool in pools for each in pool.machine.holdings if each in state.stopping}
         if leaving or entry.attempt:
-            self._claims.add(Claim(job, pools, -math.inf, leaving, job.priority, preempting=True, proposed=True))
+            self._reservations.add(
+                ReservedRoom(job, pools, -math.inf, leaving, job.priority, preempting=True, proposed=True)
+            )
         else:
             self.start(entry, sites, chosen=chosen)
 
-    def hand_ahead(self, entry: Entry, leader: Attempt) -> None:
+    def prefetch(self, entry: Entry, leader: Attempt) -> None:
         """Send a ready job to wait behind a running one with the same request."""
-        if leader.lane is None:
-            leader.lane = (leader.run.job.id, leader.run.attempt)
-            self.lanes[leader.lane] = [leader.run.job.id]
-        self._ledger.withdraw(entry)
+        if leader.prefetch_queue is None:
+            leader.prefetch_queue = (leader.run.job.id, leader.run.attempt)
+            self.prefetch_queues[leader.prefetch_queue] = [leader.run.job.id]
+        self._lifecycle.withdraw(entry)
         entry.attempts += 1
         run = _new_run(entry, entry.job, self._state.now, leader.run.sites, leader.run.shares)
-        self._open(entry, Attempt(run, lane=leader.lane))
-        self.lanes[leader.lane].append(entry.job.id)
-        self._state.commands.append(Start(run, leader.lane))
+        self._open(entry, Attempt(run, prefetch_queue=leader.prefetch_queue))
+        self.prefetch_queues[leader.prefetch_queue].append(entry.job.id)
+        self._state.commands.append(Start(run, leader.prefetch_queue))
 
     def adopt(self, entry: Entry, underway: Underway) -> None:
         """Take over an attempt from before a restart."""
@@ -121,34 +124,36 @@ class Attempts:
             attempt.outcome, attempt.detail = Outcome.LOST, "its node is no longer known"
             self._end(entry, attempt, None)
             return
-        self._rejoin_lane(attempt, underway.lane)
-        if attempt.lane is None or self.lanes[attempt.lane][0] == job.id:
+        self._rejoin_prefetch_queue(attempt, underway.prefetch_queue)
+        if attempt.prefetch_queue is None or self.prefetch_queues[attempt.prefetch_queue][0] == job.id:
             self._occupy(entry, attempt.run)
         if underway.stopping:
             self.stop(entry, underway.stopping, underway.stop_reason)
 
-    def _rejoin_lane(self, attempt: Attempt, lane: AttemptKey | None) -> None:
-        key = lane or (attempt.run.job.id, attempt.run.attempt)
-        if lane and lane not in self.lanes:
-            self.lanes[lane] = []
-            founder = self._state.running.get(lane[0])
-            if founder and (founder.attempt, founder.shares) == (lane[1], attempt.run.shares):
-                self._state.attempt_of(lane[0]).lane = lane
-                self.lanes[lane].append(lane[0])
-        # An attempt with the founder's name but another share began after the founder was returned.
-        if lane or (key in self.lanes and self._state.attempt_of(self.lanes[key][0]).run.shares == attempt.run.shares):
-            attempt.lane = key
-            self.lanes[key].append(attempt.run.job.id)
+    def _rejoin_prefetch_queue(self, attempt: Attempt, stored: AttemptKey | None) -> None:
+        """A queue is named after its first attempt, which was stored with no queue and may be restored after others."""
+        run, queues = attempt.run, self.prefetch_queues
+        key = stored or (run.job.id, run.attempt)
+        if stored and stored not in queues:
+            queues[stored] = []
+            first = self._state.running.get(stored[0])
+            if first and (first.attempt, first.shares) == (stored[1], run.shares):
+                self._state.attempt_of(stored[0]).prefetch_queue = stored
+                queues[stored].append(stored[0])
+        # An attempt with the queue's name but another share began after the first attempt was returned.
+        if stored or (key in queues and self._state.attempt_of(queues[key][0]).run.shares == run.shares):
+            attempt.prefetch_queue = key
+            queues[key].append(run.job.id)
 
     def _open(self, entry: Entry, attempt: Attempt) -> None:
         entry.attempt = attempt
-        entry.stage = Stage.AHEAD  # until it occupies its share
+        entry.phase = Phase.PREFETCHED  # until it occupies its share
         if entry.job.array is not None:
-            self._ledger.count_running(entry.job, 1)
+            self._lifecycle.count_running(entry.job, 1)
 
     def _occupy(self, entry: Entry, run: Run) -> None:
         state, job = self._state, run.job
-        entry.stage = Stage.RUNNING
+        entry.phase = Phase.RUNNING
         for member, site in enumerate(run.sites):
             state.cluster.take(job, state.cluster.pools[site], run.shares[member])
         state.running[job.id] = run
@@ -160,7 +165,7 @@ class Attempts:
             state.preemptible.setdefault(job.priority, {})[job.id] = run
         if job.resumable:
             self.review_stoppable(entry)
-        self._ledger.policy.started(run, self._view)
+        self._lifecycle.policy.started(run, self._view)
 
     def _vacate(self, run: Run) -> None:
         state, job = self._state, run.job
@@ -180,7 +185,7 @@ class Attempts:
     def review_stoppable(self, entry: Entry) -> None:
         """Call when a job starts, and when its hold or priority changes. A held job would not start again."""
         state, job, attempt = self._state, entry.job, entry.attempt
-        if attempt is None or not job.resumable or entry.stage is not Stage.RUNNING:
+        if attempt is None or not job.resumable or entry.phase is not Phase.RUNNING:
             return
         is_held = job.held or (job.array is not None and state.entries[job.array].job.held)
         is_ending = attempt.stopping or attempt.done or (attempt.reports and attempt.reports.done == 1)
@@ -220,7 +225,7 @@ class Attempts:
 
     def recall(self, entry: Entry) -> None:
         attempt = entry.attempt
-        if entry.stage is Stage.AHEAD and attempt and not attempt.recalled and not attempt.stopping:
+        if entry.phase is Phase.PREFETCHED and attempt and not attempt.recalled and not attempt.stopping:
             attempt.recalled = True
             self._state.commands.append(Recall(entry.job.id, entry.attempts, attempt.run.shares[0].node))
 
@@ -259,38 +264,38 @@ class Attempts:
         elif outcome in _RUN_AGAIN:
             attempt.detail = attempt.stop_reason or attempt.detail
         state.stopping.discard(run.job.id)
-        occupied = entry.stage is Stage.RUNNING
+        occupied = entry.phase is Phase.RUNNING
         if occupied:
             self._vacate(run)
         entry.attempt = None
-        entry.stage = Stage.BLOCKED
+        entry.phase = Phase.BLOCKED
         if entry.job.array is not None:
-            self._ledger.count_running(entry.job, -1)
+            self._lifecycle.count_running(entry.job, -1)
         state.commands.append(AttemptEnded(run, state.now, outcome, attempt.exit_code, attempt.detail))
-        if attempt.lane:
-            self._leave_lane(attempt.lane, run.job.id, occupied)
+        if attempt.prefetch_queue:
+            self._leave_prefetch_queue(attempt.prefetch_queue, run.job.id, occupied)
         if occupied:
             if seconds is not None:  # policies learn from `now - started`, which would include delays in reporting
                 run = structs.replace(run, started=state.now - seconds)
             if outcome is Outcome.SUCCEEDED:
                 state.note_runtime(state.now - run.started + run.used)
-                if self._ledger.ages:
-                    self._ledger.ages.work.note_success(run.job, state.now - run.started + run.used)
+                if self._lifecycle.overdue:
+                    self._lifecycle.overdue.work.note_success(run.job, state.now - run.started + run.used)
             elif run.job.resumable or entry.history:
                 history = entry.history = entry.history or JobHistory()
                 progress.close_run(history, attempt.reports, run, state.pace(run), state.now, outcome, attempt.killed)
-            self._ledger.policy.ended(run, outcome, self._view)
+            self._lifecycle.policy.ended(run, outcome, self._view)
         self._follow_up(entry, outcome, attempt)
 
-    def _leave_lane(self, key: AttemptKey, job: int, led: bool) -> None:
-        lane = self.lanes[key]
-        lane.remove(job)
-        if not lane:
-            del self.lanes[key]
+    def _leave_prefetch_queue(self, key: AttemptKey, job: int, led: bool) -> None:
+        jobs = self.prefetch_queues[key]
+        jobs.remove(job)
+        if not jobs:
+            del self.prefetch_queues[key]
         elif led:
-            attempt = self._state.attempt_of(lane[0])
+            attempt = self._state.attempt_of(jobs[0])
             attempt.run = structs.replace(attempt.run, started=self._state.now)
-            self._occupy(self._state.entries[lane[0]], attempt.run)
+            self._occupy(self._state.entries[jobs[0]], attempt.run)
 
     def _follow_up(self, entry: Entry, outcome: Outcome, attempt: Attempt) -> None:
         job, now = entry.job, self._state.now
@@ -298,22 +303,24 @@ class Attempts:
             entry.attempts -= 1
         elif outcome not in _RUN_AGAIN:
             if outcome in _FINAL_STATE or entry.failures >= job.retries:
-                self._ledger.end(entry, _FINAL_STATE.get(outcome, JobState.FAILED), attempt.exit_code, attempt.detail)
+                self._lifecycle.end(
+                    entry, _FINAL_STATE.get(outcome, JobState.FAILED), attempt.exit_code, attempt.detail
+                )
                 return
             doubled = job.retry_delay * 2.0 ** min(entry.failures, 60)
             entry.not_before = now + min(doubled, max(job.retry_delay, LONGEST_BACKOFF))
             entry.failures += 1
         history = entry.history and structs.replace(entry.history, lengths=dict(entry.history.lengths))
         self._state.commands.append(Requeued(job.id, entry.failures, max(entry.not_before, now), history))
-        self._ledger.review(entry, stopped=outcome is Outcome.STOPPED)
-        if entry.stage is not Stage.READY:
-            self._claims.drop(job.id)  # it may have been on its way to other sites
+        self._lifecycle.review(entry, stopped=outcome is Outcome.STOPPED)
+        if entry.phase is not Phase.READY:
+            self._reservations.drop(job.id)  # it may have been on its way to other sites
 
     def on_node(self, name: str) -> list[Run]:
-        """Attempts with an unfinished member on the node; those of a lane in the order sent."""
+        """Attempts with an unfinished member on the node; those of a prefetch queue in the order sent."""
         machine = self._state.cluster.machines.get(name)
         attempts = []
         for job in machine.holdings if machine else ():
-            lane = self._state.attempt_of(job).lane
-            attempts += [self._state.attempt_of(each) for each in (self.lanes[lane] if lane else (job,))]
+            key = self._state.attempt_of(job).prefetch_queue
+            attempts += [self._state.attempt_of(each) for each in (self.prefetch_queues[key] if key else (job,))]
         return [attempt.run for attempt in attempts if name not in attempt.done]

@@ -37,8 +37,8 @@ class JobQueue:
     def parts(self) -> "Sequence[JobQueue]":
         return (self,)
 
-    def only(self, wanted: Callable[[Request], bool]) -> "Merged":
-        return Merged([self]).only(wanted)
+    def only(self, wanted: Callable[[Request], bool]) -> "MergedQueue":
+        return MergedQueue([self]).only(wanted)
 
     def add(self, item: Ranked) -> None:
         self._jobs[item[1]] = item
@@ -100,7 +100,7 @@ class JobQueue:
         return self._shapes
 
 
-class Merged:
+class MergedQueue:
     """Several queues seen as one."""
 
     def __init__(self, parts: Sequence[JobQueue]) -> None:
@@ -112,8 +112,10 @@ class Merged:
     def __contains__(self, job: Job) -> bool:
         return any(job in part for part in self.parts)
 
-    def only(self, wanted: Callable[[Request], bool]) -> "Merged":
-        return Merged([shape for part in self.parts for request, shape in part.shapes().items() if wanted(request)])
+    def only(self, wanted: Callable[[Request], bool]) -> "MergedQueue":
+        return MergedQueue(
+            [shape for part in self.parts for request, shape in part.shapes().items() if wanted(request)]
+        )
 
     def by_arrival(self) -> Iterator[Job]:
         return iter(merge(*(part.by_arrival() for part in self.parts), key=attrgetter("id")))
@@ -121,17 +123,17 @@ class Merged:
     def by_rank(self) -> Iterator[Job]:
         return map(_JOB, merge(*(part.ranked() for part in self.parts)))
 
-    def shapes(self) -> "Mapping[Request, JobQueue | Merged]":
+    def shapes(self) -> "Mapping[Request, JobQueue | MergedQueue]":
         return _MergedShapes([part.shapes() for part in self.parts])
 
 
-class _MergedShapes(Mapping[Request, JobQueue | Merged]):
+class _MergedShapes(Mapping[Request, JobQueue | MergedQueue]):
     """Looking one shape up does not go through the others."""
 
     def __init__(self, parts: list[Mapping[Request, JobQueue]]) -> None:
         self._parts = parts
 
-    def __getitem__(self, request: Request) -> JobQueue | Merged:
+    def __getitem__(self, request: Request) -> JobQueue | MergedQueue:
         if queues := [part[request] for part in self._parts if request in part]:
             return as_one(queues)
         raise KeyError(request)
@@ -143,8 +145,8 @@ class _MergedShapes(Mapping[Request, JobQueue | Merged]):
         return len(set().union(*self._parts))
 
 
-def as_one(parts: Sequence[JobQueue]) -> JobQueue | Merged:
-    return parts[0] if len(parts) == 1 else Merged(parts)
+def as_one(parts: Sequence[JobQueue]) -> JobQueue | MergedQueue:
+    return parts[0] if len(parts) == 1 else MergedQueue(parts)
 
 
 class ReadyJobs:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from duetto.platform.core.jobs import Job, Request, Share
-from duetto.platform.core.layout import Layout, Mask, Table
+from duetto.platform.core.layout import Mask, RoomTable, SiteLayout
 from duetto.platform.core.machines import Machine, Pool
 from duetto.platform.core.policy import Site
 from duetto.platform.topology import Node
@@ -24,7 +24,7 @@ class ShapeSites:
 
     __slots__ = ("any_room", "any_room_version", "few", "mask", "need", "room", "room_version")
 
-    def __init__(self, layout: Layout, request: Request, open_sites: Mask) -> None:
+    def __init__(self, layout: SiteLayout, request: Request, open_sites: Mask) -> None:
         self.mask = self.room = layout.suited(request) & open_sites
         self.need = layout.need(request)
         indices = self.mask.nonzero()[0]
@@ -38,7 +38,7 @@ class JobSites:
 
     __slots__ = ("fastest_first", "runs_on", "shape", "speeds")
 
-    def __init__(self, layout: Layout, job: Job, shape: ShapeSites) -> None:
+    def __init__(self, layout: SiteLayout, job: Job, shape: ShapeSites) -> None:
         self.shape = shape
         self.speeds = layout.speeds(job, shape.mask)
         self.speeds.flags.writeable = False
@@ -95,8 +95,8 @@ class Cluster:
         self._jobs.clear()
 
     @cached_property
-    def layout(self) -> Layout:
-        return Layout(self.pools, self.machines)
+    def layout(self) -> SiteLayout:
+        return SiteLayout(self.pools, self.machines)
 
     @cached_property
     def open_sites(self) -> Mask:
@@ -114,11 +114,11 @@ class Cluster:
         )
 
     @cached_property
-    def _table(self) -> Table:
+    def _table(self) -> RoomTable:
         self._unwritten.update(self.machines.values())
-        return Table(len(self.pools))
+        return RoomTable(len(self.pools))
 
-    def table(self) -> Table:
+    def table(self) -> RoomTable:
         table = self._table
         while self._unwritten:
             machine = self._unwritten.pop()

@@ -10,7 +10,6 @@ from msgspec import structs
 from duetto.platform.core import admission
 from duetto.platform.core.arrays import Array
 from duetto.platform.core.attempts import Attempts
-from duetto.platform.core.claims import Claims
 from duetto.platform.core.events import (
     Cancelled,
     Command,
@@ -30,18 +29,19 @@ from duetto.platform.core.events import (
 )
 from duetto.platform.core.explain import Explainer
 from duetto.platform.core.jobs import Job, JobState, Outcome, Run
-from duetto.platform.core.lanes import LaneFiller
-from duetto.platform.core.ledger import Ledger
+from duetto.platform.core.lifecycle import JobLifecycle
 from duetto.platform.core.nodes import Nodes, NodeStatus, status_of
 from duetto.platform.core.policy import Policy, Proposal, StopProposal, View
 from duetto.platform.core.preemption import Preempter
+from duetto.platform.core.prefetch import Prefetcher
 from duetto.platform.core.progress import JobHistory, JobProgress
 from duetto.platform.core.reasons import Explanation, Reason
-from duetto.platform.core.reserving import Reserver
+from duetto.platform.core.reservation_planner import ReservationPlanner
+from duetto.platform.core.reservations import Reservations
 from duetto.platform.core.rules import NO_RULES, Rules
 from duetto.platform.core.speeds import LearntSpeed
-from duetto.platform.core.state import Entry, Stage, State
-from duetto.platform.core.turns import Turns
+from duetto.platform.core.state import Entry, Phase, State
+from duetto.platform.core.tiers import Tiers
 from duetto.platform.core.view import CoreView
 from duetto.platform.errors import InputError
 
@@ -57,16 +57,18 @@ class Core:
     ) -> None:
         """`fetch_reports` is called with a job's id before a policy reads its progress, and may apply `Progressed`."""
         state = self._state = State(rules)
-        claims = self._claims = Claims(state)
-        view = self._view = CoreView(state, claims)
+        reservations = self._reservations = Reservations(state)
+        view = self._view = CoreView(state, reservations)
         view.fetch_reports = fetch_reports
-        ledger = self._ledger = Ledger(state, claims, policy, view)
-        attempts = self._attempts = Attempts(state, ledger, claims, view)
+        lifecycle = self._lifecycle = JobLifecycle(state, reservations, policy, view)
+        attempts = self._attempts = Attempts(state, lifecycle, reservations, view)
         nodes = self._nodes = Nodes(state, attempts)
-        self._reserver = Reserver(state, ledger.ages, claims, attempts, view)
-        self._turns = Turns(state, ledger, claims, self._reserver, Preempter(state, claims, attempts, view), view)
-        self._lanes = LaneFiller(state, rules.lanes, ledger, claims, attempts) if rules.lanes else None
-        self._explainer = Explainer(state, ledger, claims, self._turns, view)
+        self._planner = ReservationPlanner(state, lifecycle.overdue, reservations, attempts, view)
+        self._tiers = Tiers(
+            state, lifecycle, reservations, self._planner, Preempter(state, reservations, attempts, view), view
+        )
+        self._prefetcher = Prefetcher(state, rules.lanes, lifecycle, reservations, attempts) if rules.lanes else None
+        self._explainer = Explainer(state, lifecycle, reservations, self._tiers, view)
         self._shapes_passed: set[object] = set()
         self._handlers: dict[type[Event], Callable[[Any], None]] = {
             Submitted: self._submit,
@@ -116,47 +118,47 @@ class Core:
 
     def decide(self) -> None:
         """Let the policy start what it will."""
-        for job, rank in self._ledger.policy.revised_ranks(self._view):
-            self._ledger.revise_rank(job, rank)
-        if self._turns.open_only_turn():
+        for job, rank in self._lifecycle.policy.revised_ranks(self._view):
+            self._lifecycle.revise_rank(job, rank)
+        if self._tiers.open_only_turn():
             try:
                 self._ask()
             finally:
-                self._turns.close()
+                self._tiers.close()
             self._finish_decision()
         else:
-            for _ in self.ranks():
+            for _ in self.tiers():
                 self._ask()
 
     def _ask(self) -> None:
         refusals = self.refused + _MOST_REFUSALS
-        for proposal in self._ledger.policy.propose(self._view):
+        for proposal in self._lifecycle.policy.propose(self._view):
             self.start(proposal)
-            if self._turns.cut_short or self.refused >= refusals:
+            if self._tiers.turn_is_over or self.refused >= refusals:
                 break
 
-    def ranks(self) -> Iterator[View]:
+    def tiers(self) -> Iterator[View]:
         """One decision, for a caller that takes the policy's place: `start` jobs of each view, and go on to the end."""
-        ledger = self._ledger
-        if ledger.backoffs:
-            ledger.end_backoffs()
-        if ledger.hungry:
-            ledger.feed_arrays()
-        if self._state.ready.count or self._turns.may_stop():
-            yield from self._turns.round()
+        lifecycle = self._lifecycle
+        if lifecycle.backoffs:
+            lifecycle.end_backoffs()
+        if lifecycle.arrays_to_expand:
+            lifecycle.expand_arrays()
+        if self._state.ready.count or self._tiers.may_stop():
+            yield from self._tiers.turns()
         self._finish_decision()
 
     def _finish_decision(self) -> None:
-        ledger, now = self._ledger, self._state.now
+        lifecycle, now = self._lifecycle, self._state.now
         times = []
-        if self._lanes:
-            self._lanes.review()
-            times.append(self._lanes.wake_at)
-        if ledger.ages:
-            times.append(self._reserver.wake_at())
-        if ledger.backoffs:
-            times.append(ledger.backoffs[0][0])
-        for_policy = ledger.policy.wake_at(self._view)
+        if self._prefetcher:
+            self._prefetcher.review()
+            times.append(self._prefetcher.wake_at)
+        if lifecycle.overdue:
+            times.append(self._planner.wake_at())
+        if lifecycle.backoffs:
+            times.append(lifecycle.backoffs[0][0])
+        for_policy = lifecycle.policy.wake_at(self._view)
         if for_policy is not None and isinstance(for_policy, (float, Real)):
             times.append(float(for_policy))
         first = math.inf
@@ -166,7 +168,7 @@ class Core:
         self.wake_at = first if first < math.inf else None
 
     def start(self, proposal: Proposal | StopProposal) -> Reason | None:
-        """Start a job of the present rank, or say why not. A refused proposal changes nothing."""
+        """Start a job of the present tier, or say why not. A refused proposal changes nothing."""
         if reason := self._view.refusal(proposal):
             self.refused += 1
             return reason
@@ -176,13 +178,13 @@ class Core:
             return None
         self._attempts.start(entry, proposal.sites, proposal.part, proposal.job.request)
         if self._view.users is not None:
-            self._turns.note_start(entry.job)
+            self._tiers.note_start(entry.job)
         return None
 
     @property
     def turn_is_over(self) -> bool:
-        """Whether a start has changed whose turn it is, so that a caller of `ranks` should go on to the next view."""
-        return self._turns.cut_short
+        """Whether a start has changed whose turn it is, so that a caller of `tiers` should go on to the next view."""
+        return self._tiers.turn_is_over
 
     def commands(self) -> list[Command]:
         """Those given since the last call."""
@@ -191,26 +193,26 @@ class Core:
 
     @property
     def policy(self) -> Policy:
-        return self._ledger.policy
+        return self._lifecycle.policy
 
     def set_policy(self, policy: Policy) -> None:
         """The new policy is told of the running jobs, and ranks the waiting ones."""
         state = self._state
-        self._ledger.policy = policy
+        self._lifecycle.policy = policy
         for run in state.running.values():
             policy.started(run, self._view)
         for entry in state.entries.values():
-            if entry.stage is Stage.READY:
-                self._ledger.revise_rank(entry.job.id, self._ledger.rank(entry.job))
+            if entry.phase is Phase.READY:
+                self._lifecycle.revise_rank(entry.job.id, self._lifecycle.rank(entry.job))
 
     def __contains__(self, job: int) -> bool:
         """Whether the job, array or task has been submitted and has not ended."""
-        return job in self._state.entries or self._ledger.array_holding(job) is not None
+        return job in self._state.entries or self._lifecycle.array_holding(job) is not None
 
     def job(self, job: int) -> Job | None:
         if entry := self._state.entries.get(job):
             return entry.job
-        array = self._ledger.array_holding(job)
+        array = self._lifecycle.array_holding(job)
         return None if array is None else self._state.entries[array].job.task(job)
 
     @property
@@ -225,7 +227,7 @@ class Core:
     @property
     def pending(self) -> int:
         """Jobs and tasks that have not ended and are not running."""
-        arrays = self._ledger.arrays
+        arrays = self._lifecycle.arrays
         return len(self._state.entries) - len(self.running) + sum(array.unmade - 1 for array in arrays.values())
 
     def runs_on(self, node: str) -> list[Run]:
@@ -239,7 +241,7 @@ class Core:
         explanation, entry = self._explainer.why(job), self._state.entries.get(job)
         if (
             entry
-            and entry.stage in (Stage.READY, Stage.RUNNING)
+            and entry.phase in (Phase.READY, Phase.RUNNING)
             and (more := self.policy.explain(entry.job, self._view))
         ):
             return structs.replace(explanation, detail=f"{explanation.detail}. {more}")
@@ -280,22 +282,22 @@ class Core:
     def _submit(self, event: Submitted) -> None:
         if event.job.id not in self._state.entries:
             entry = Entry(event.job)
-            self._ledger.add(entry)
-            if not event.job.after or self._ledger.await_dependencies(entry, event.settled):
-                self._ledger.review(entry)
+            self._lifecycle.add(entry)
+            if not event.job.after or self._lifecycle.await_dependencies(entry, event.settled):
+                self._lifecycle.review(entry)
 
     def _restore(self, event: Restored) -> None:
         job = event.job
-        if job.id in self._state.entries or (job.array is not None and job.array not in self._ledger.arrays):
+        if job.id in self._state.entries or (job.array is not None and job.array not in self._lifecycle.arrays):
             return
         entry = Entry(job, attempts=event.attempts, failures=event.failures, not_before=event.not_before or -math.inf)
         entry.history = event.history and structs.replace(event.history, lengths=dict(event.history.lengths))
-        self._ledger.add(entry, Array(job, event.taken, event.worst) if job.tasks else None)
-        if event.attempts or self._ledger.await_dependencies(entry, event.settled):
+        self._lifecycle.add(entry, Array(job, event.taken, event.worst) if job.tasks else None)
+        if event.attempts or self._lifecycle.await_dependencies(entry, event.settled):
             if event.underway:
                 self._attempts.adopt(entry, event.underway)
             else:
-                self._ledger.review(entry, since=None if event.attempts or job.after else job.submitted)
+                self._lifecycle.review(entry, since=None if event.attempts or job.after else job.submitted)
 
     def _finish(self, event: Finished) -> None:
         attempt = self._attempts.awaited(event.job, event.attempt, event.node)
@@ -304,40 +306,40 @@ class Core:
             return
         if self._state.rules.set_aside_after:
             self._nodes.judge(attempt, event)
-        if self._lanes and not attempt.stopping and event.outcome is not Outcome.RETURNED:
+        if self._prefetcher and not attempt.stopping and event.outcome is not Outcome.RETURNED:
             seconds = self._state.now - attempt.run.started if event.seconds is None else event.seconds
-            self._lanes.note_runtime(attempt.run.job, seconds)
+            self._prefetcher.note_runtime(attempt.run.job, seconds)
         self._attempts.finish(attempt, event)
 
     def _cancel(self, event: Cancelled) -> None:
-        entry = self._ledger.find(event.job)
+        entry = self._lifecycle.find(event.job)
         if entry is None:
             return
-        for each in self._ledger.close_array(entry) if entry.job.tasks else (entry,):
+        for each in self._lifecycle.close_array(entry) if entry.job.tasks else (entry,):
             if each.attempt:
                 self._attempts.stop(each, Outcome.CANCELLED)
-                self._claims.drop(each.job.id)
+                self._reservations.drop(each.job.id)
             else:
-                self._ledger.end(each, JobState.CANCELLED)
+                self._lifecycle.end(each, JobState.CANCELLED)
 
     def _hold(self, event: Held | Released) -> None:
-        if entry := self._ledger.find(event.job):
-            self._ledger.set_held(entry, isinstance(event, Held))
+        if entry := self._lifecycle.find(event.job):
+            self._lifecycle.set_held(entry, isinstance(event, Held))
             self._review_attempts(entry, undo_plans=isinstance(event, Held))
 
     def _reprioritise(self, event: Reprioritised) -> None:
-        if entry := self._ledger.find(event.job):
-            self._ledger.set_priority(entry, event.priority)
+        if entry := self._lifecycle.find(event.job):
+            self._lifecycle.set_priority(entry, event.priority)
             self._review_attempts(entry, undo_plans=True)
 
     def _review_attempts(self, entry: Entry, undo_plans: bool) -> None:
         """After a change of hold or priority, for a job or all the tasks of an array."""
-        for each in (entry, *self._ledger.tasks_of(entry)):
+        for each in (entry, *self._lifecycle.tasks_of(entry)):
             if each.attempt:
                 self._attempts.review_stoppable(each)
                 if undo_plans:
                     self._attempts.recall(each)
-                    self._claims.drop(each.job.id)
+                    self._reservations.drop(each.job.id)
 
     def _join(self, event: NodeJoined) -> None:
         self._shapes_passed.clear()

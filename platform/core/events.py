@@ -35,7 +35,7 @@ class Underway(Struct, frozen=True):
     started: float
     shares: tuple[Share, ...]
     stopping: Outcome | None = None  # from its latest `Stop`
-    lane: AttemptKey | None = None  # from its `Start`
+    prefetch_queue: AttemptKey | None = None  # from its `Start`
     stop_reason: str = ""  # from its latest `Stop`
 
 
@@ -136,12 +136,12 @@ class Tick(Event):
 class Start(Struct, gc=False):
     """The job is running: launch one process for each of `run.shares`.
 
-    With a `lane`, the attempt is handed over ahead of time. It has the same share as the attempt that the lane is
-    named after, and begins when that one, and those sent to the lane before it, have ended.
+    With a `prefetch_queue`, the attempt is sent in advance. It has the same share as the attempt that the queue is
+    named after, and begins when that one, and those sent to the queue before it, have ended.
     """
 
     run: Run
-    lane: AttemptKey | None = None
+    prefetch_queue: AttemptKey | None = None
 
 
 class Stop(Struct, gc=False):
@@ -155,7 +155,7 @@ class Stop(Struct, gc=False):
 
 
 class Recall(Struct, gc=False):
-    """If the attempt still waits in its lane, drop it and report `Finished` as RETURNED. If it began, let it run."""
+    """If the attempt has not begun, drop it from its prefetch queue and report `Finished` as RETURNED."""
 
     job: int
     attempt: int

@@ -8,13 +8,13 @@ from operator import attrgetter
 from duetto.platform.core.accounts import RESOURCES, format_amount
 from duetto.platform.core.admission import describe
 from duetto.platform.core.backlog import JobQueue
-from duetto.platform.core.claims import Claims
 from duetto.platform.core.jobs import Job
-from duetto.platform.core.ledger import Ledger
+from duetto.platform.core.lifecycle import JobLifecycle
 from duetto.platform.core.nodes import status_of
 from duetto.platform.core.reasons import Explanation, Reason
-from duetto.platform.core.state import Entry, Stage, State
-from duetto.platform.core.turns import Turns
+from duetto.platform.core.reservations import Reservations
+from duetto.platform.core.state import Entry, Phase, State
+from duetto.platform.core.tiers import Tiers
 from duetto.platform.core.vacancy import find_opening
 from duetto.platform.core.view import CoreView
 from duetto.platform.units import MILLI, format_duration
@@ -31,11 +31,13 @@ def _some(names: list[str]) -> str:
 
 
 class Explainer:
-    def __init__(self, state: State, ledger: Ledger, claims: Claims, turns: Turns, view: CoreView) -> None:
+    def __init__(
+        self, state: State, lifecycle: JobLifecycle, reservations: Reservations, tiers: Tiers, view: CoreView
+    ) -> None:
         self._state = state
-        self._ledger = ledger
-        self._claims = claims
-        self._turns = turns
+        self._lifecycle = lifecycle
+        self._reservations = reservations
+        self._tiers = tiers
         self._view = view
         self._ends: dict[int, float | None] = {}  # of the waiting dependencies that this explanation has followed
 
@@ -46,18 +48,18 @@ class Explainer:
     def _why(self, job_id: int) -> Explanation:
         entry = self._state.entries.get(job_id)
         if entry is None:
-            if (array := self._ledger.array_holding(job_id)) is None:
+            if (array := self._lifecycle.array_holding(job_id)) is None:
                 return Explanation(Reason.NOT_WAITING, "it is not in the queue")
             return self._why_array(self._state.entries[array], job_id)
         if entry.attempt is not None:
             nodes = _some([share.node for share in entry.attempt.run.shares])
-            doing = "running" if entry.stage is Stage.RUNNING else "next in line behind other short jobs"
+            doing = "running" if entry.phase is Phase.RUNNING else "next in line behind other short jobs"
             if reason := entry.attempt.stop_reason:
                 return Explanation(Reason.NOT_WAITING, f"it is being stopped on {nodes}, {reason}")
             return Explanation(Reason.NOT_WAITING, f"it is {doing} on {nodes}")
         if entry.job.tasks:
             return self._why_array(entry, None)
-        if entry.stage is Stage.READY:
+        if entry.phase is Phase.READY:
             return self._why_ready(entry.job)
         if blocked := self._why_blocked(entry):
             return blocked
@@ -103,18 +105,18 @@ class Explainer:
         """For one task that the array has not let in or, with no task, for the next one."""
         if blocked := self._why_blocked(parent):
             return blocked
-        state, job, array = self._state, parent.job, self._ledger.arrays[parent.job.id]
-        tasks = self._ledger.tasks_of(parent)
-        ready = next((each.job for each in tasks if each.stage is Stage.READY), None)
+        state, job, array = self._state, parent.job, self._lifecycle.arrays[parent.job.id]
+        tasks = self._lifecycle.tasks_of(parent)
+        ready = next((each.job for each in tasks if each.phase is Phase.READY), None)
         if ready is not None:
             first = self._why_ready(ready)
-        elif array.throttled and (array.unmade or array.parked):
+        elif array.throttled and (array.unmade or array.deferred):
             ends = [state.expected_end(state.running[each.job.id]) for each in tasks if each.job.id in state.running]
             detail = f"its array may run {job.throttle:,} at once, and that many are running"
             first = Explanation(Reason.THROTTLE, detail, min(ends, default=None))
         elif other := next((each for each in tasks if each.attempt is None and each.job.id != task), None):
             return self._why_blocked(other) or Explanation(Reason.POLICY, "it has not been considered yet")
-        elif array.unmade or array.parked:
+        elif array.unmade or array.deferred:
             return Explanation(Reason.POLICY, "it has not been considered yet")
         else:
             return Explanation(Reason.NOT_WAITING, "all of its tasks have started")
@@ -125,12 +127,12 @@ class Explainer:
 
     def _why_ready(self, job: Job) -> Explanation:
         state, request = self._state, job.request
-        if claim := self._claims.by_job.get(job.id):
-            nodes = _some([pool.machine.name for pool in claim.pools])
-            if claim.preempting:
+        if reservation := self._reservations.by_job.get(job.id):
+            nodes = _some([pool.machine.name for pool in reservation.pools])
+            if reservation.preempting:
                 return Explanation(Reason.PREEMPTING, f"jobs on {nodes} are being stopped for it", state.now)
             detail = f"it needs {describe(request)}; room is reserved for it on {nodes}"
-            return Explanation(Reason.RESOURCES, detail, max(claim.start, state.now))
+            return Explanation(Reason.RESOURCES, detail, max(reservation.start, state.now))
         opening = find_opening(state.cluster, state.running, job, state.now, state.expected_end)
         if opening is None:
             return Explanation(Reason.NO_NODE, self._absent_nodes(job))
@@ -145,11 +147,15 @@ class Explainer:
             return Explanation(Reason.RESOURCES, detail, start)
         pools = (state.cluster.pools[site] for site in room.nonzero()[0].tolist())
         borrowing = not state.affords(job, False)
-        admitted = {pool.machine for pool in pools if self._claims.admits(job, pool, borrowing)}
+        admitted = {pool.machine for pool in pools if self._reservations.admits(job, pool, borrowing)}
         if len(admitted) < request.nodes:
-            claim = max(self._claims.by_job.values(), key=lambda each: each.urgency)
-            detail = f"the free room is reserved for job {claim.job.id}; a short enough time limit would let it in"
-            return Explanation(Reason.RESERVATION, detail, max(start, claim.start + state.expected_work(claim.job)))
+            reservation = max(self._reservations.by_job.values(), key=lambda each: each.urgency)
+            detail = (
+                f"the free room is reserved for job {reservation.job.id}; a short enough time limit would let it in"
+            )
+            return Explanation(
+                Reason.RESERVATION, detail, max(start, reservation.start + state.expected_work(reservation.job))
+            )
         detail = f"it would fit now, but the policy waits for a better place, or keeps this one for another job{queue}"
         return Explanation(Reason.POLICY, detail, start)
 
@@ -202,11 +208,11 @@ class Explainer:
             if priority > job.priority
             for queue in other.values()
         ]
-        turns, mark = self._turns.order(level), level[own_key].item(job)
+        tiers, mark = self._tiers.order(level), level[own_key].item(job)
         for user, queue in level.items():
-            if turns[user] < turns[own_key]:
+            if tiers[user] < tiers[own_key]:
                 queues.append(("of users who have had less", queue, len(queue)))
-            elif turns[user] == turns[own_key]:
+            elif tiers[user] == tiers[own_key]:
                 queues.append(("in the policy's order", queue, queue.count_before(mark)))
         return queues
 
@@ -225,7 +231,7 @@ class Explainer:
             rivals = 0
             for other in sample:
                 if other.request.kind == job.request.kind and (shared := own_sizes @ self._view.speeds(other)):
-                    share = shared / (sizes @ self._view.speeds(other))
+                    share = float(shared) / float(sizes @ self._view.speeds(other))
                     work += share * state.expected_work(other) * other.request.size * count / len(sample)
                     rivals += 1
             if rivals:

@@ -32,7 +32,7 @@ class Outcome(StrEnum):
     PREEMPTED = "preempted"
     STOPPED = "stopped"  # by the policy; the job keeps its work and waits for its next run
     LOST = "lost"
-    RETURNED = "returned"  # handed to a worker ahead of time, and taken back unbegun; its number is used again
+    RETURNED = "returned"  # sent to a worker in advance, and taken back unbegun; its number is used again
 
 
 def worst_state(states: Iterable[JobState]) -> JobState:

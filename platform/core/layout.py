@@ -11,7 +11,7 @@ from duetto.platform.units import MILLI
 Mask = NDArray[np.bool_]
 
 
-class Table:
+class RoomTable:
     """One `Room` for each machine, as arrays with an entry per site."""
 
     def __init__(self, size: int) -> None:
@@ -41,12 +41,12 @@ class Table:
         return mask
 
 
-class Layout:
+class SiteLayout:
     """The sites' fixed properties, as arrays. It is built again when a machine is added."""
 
     def __init__(self, pools: list[Pool], machines: dict[str, Machine]) -> None:
         self.pools = pools
-        self.capacity = Table(len(pools))
+        self.capacity = RoomTable(len(pools))
         for machine in machines.values():
             self.capacity.write(machine.capacity)
         self.known = np.array([machines[pool.machine.name] is pool.machine for pool in pools], np.bool_)

@@ -20,11 +20,11 @@ def kept_out(state: State, usage: Usage) -> Iterator[Entry]:
     for priority in sorted(state.ready.levels, reverse=True)[:_MOST_PRIORITIES]:
         level = state.ready.levels[priority]
         if len(level) > 1:
-            standings = {user: usage.standing(user, state.now, state.typical_runtime) for user in level}
-            idle = sorted((user for user in level if not usage.runs(user)), key=standings.__getitem__)
+            usages = {user: usage.per_weight(user, state.now, state.typical_runtime) for user in level}
+            idle = sorted((user for user in level if not usage.runs(user)), key=usages.__getitem__)
             for user in islice(idle, _MOST_USERS):
-                least = standings[user] * _MANY_TIMES
-                rivals = {other for other in level if standings[other] > least and usage.runs(other)}
+                least = usages[user] * _MANY_TIMES
+                rivals = {other for other in level if usages[other] > least and usage.runs(other)}
                 job = next(level[user].by_arrival())
                 if rivals and _is_kept_out(state, job, rivals):
                     yield state.entries[job.id]

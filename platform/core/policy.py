@@ -98,7 +98,7 @@ class View(Protocol):
 
     @property
     def waiting(self) -> Backlog:
-        """The core asks once per rank of urgency, most urgent first; these are the jobs of the present rank."""
+        """The core asks once for each tier, most urgent first; these are the jobs of the present tier."""
 
     @property
     def running(self) -> Mapping[int, Run]: ...
@@ -167,10 +167,10 @@ class View(Protocol):
         """Changes whenever anything is taken or freed on the site's node, so that features can be cached."""
 
     def movable(self) -> Sequence[int]:
-        """The running jobs of the present rank that may be stopped or moved now. Empty unless `Policy.stops_jobs`."""
+        """The running jobs of the present tier that may be stopped or moved now. Empty unless `Policy.stops_jobs`."""
 
     def displaceable(self) -> Sequence[int]:
-        """The running jobs of later ranks that may be stopped now, for a job of this one."""
+        """The running jobs of later tiers that may be stopped now, for a job of this one."""
 
     def stoppable_from(self, job: int) -> float:
         """When a running job may first be stopped; infinite if it never may."""
@@ -220,7 +220,7 @@ class Policy(ABC):
         """A job that was ranked stopped waiting without starting: it was cancelled, held or re-prioritised."""
 
     def wake_at(self, view: View) -> float | None:
-        """When to be asked again if nothing happens before; read after each round."""
+        """When to be asked again if nothing happens before; read after each decision."""
         return None
 
     def memory(self) -> dict[str, Any]:

@@ -5,20 +5,20 @@ from collections import Counter
 from itertools import islice
 
 from duetto.platform.core.attempts import Attempts
-from duetto.platform.core.claims import Claim, Claims
 from duetto.platform.core.jobs import Job, Outcome, Run
 from duetto.platform.core.machines import Machine, Pool
+from duetto.platform.core.reservations import Reservations, ReservedRoom
 from duetto.platform.core.state import State
 from duetto.platform.core.view import CoreView
 
-_MOST_SHAPES = 16  # tried at one priority in one round
-_MOST_CLAIMS = 64  # under way at once
+_MOST_SHAPES = 16  # tried at one priority in one decision
+_MOST_RESERVATIONS = 64  # under way at once
 
 
 class Preempter:
-    def __init__(self, state: State, claims: Claims, attempts: Attempts, view: CoreView) -> None:
+    def __init__(self, state: State, reservations: Reservations, attempts: Attempts, view: CoreView) -> None:
         self._state = state
-        self._claims = claims
+        self._reservations = reservations
         self._attempts = attempts
         self._view = view
 
@@ -32,9 +32,9 @@ class Preempter:
             for request, shape in queue.shapes().items():
                 if state.quotas and not state.quotas.affords(user, request, False):
                     continue
-                unclaimed = (job for job in shape.by_arrival() if not self._claims.is_preempting(job.id))
-                for job in islice(unclaimed, max(_MOST_CLAIMS - len(self._claims.by_job), 0)):
-                    if not self._claims.quota_allows(job) or self._view.place(job) or not self._preempt_for(job):
+                unreserved = (job for job in shape.by_arrival() if not self._reservations.is_preempting(job.id))
+                for job in islice(unreserved, max(_MOST_RESERVATIONS - len(self._reservations.by_job), 0)):
+                    if not self._reservations.quota_allows(job) or self._view.place(job) or not self._preempt_for(job):
                         break
                 tries += 1
                 if tries >= _MOST_SHAPES:
@@ -77,10 +77,12 @@ class Preempter:
         stopping = [self._state.running[each] for each in machine.holdings if self._state.attempt_of(each).stopping]
         leaving = {run.job.id for run in stopping}
         # A more urgent reservation is left alone. One of equal urgency is not, since it could preempt too.
-        claims = self._claims.binding(machine, job.priority)
-        if any(claim.urgency > job.priority and not claim.preempting for claim in claims):
+        reservations = self._reservations.binding(machine, job.priority)
+        if any(reservation.urgency > job.priority and not reservation.preempting for reservation in reservations):
             return None
-        room = self._claims.imagine(machine, [claim for claim in claims if claim.preempting], leaving)
+        room = self._reservations.imagine(
+            machine, [reservation for reservation in reservations if reservation.preempting], leaving
+        )
         if room is None:
             return None
         victims = []
@@ -119,7 +121,7 @@ class Preempter:
         if len(chosen) < job.request.nodes or not leaving:
             return False
         pools = [state.cluster.pools[site] for _, _, site, _ in chosen]
-        self._claims.add(Claim(job, pools, -math.inf, leaving, job.priority, preempting=True))
+        self._reservations.add(ReservedRoom(job, pools, -math.inf, leaving, job.priority, preempting=True))
         for victim in sorted(leaving):
             self._attempts.stop(state.entries[victim], Outcome.PREEMPTED, f"to make room for job {job.id}")
         return True

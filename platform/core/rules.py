@@ -11,7 +11,7 @@ EACH_USER = "*"
 
 
 class Ageing(Document, frozen=True):
-    """A job is overdue after the shortest of the waits that `backlog`, `stretch` and `most` allow, or after `least`."""
+    """A job is overdue after the shortest wait that `backlog`, `stretch` or `most` allows, but not before `least`."""
 
     least: Seconds = Seconds(60)
     stretch: NonNegative | None = None  # times its own expected run time
@@ -31,8 +31,8 @@ class FairShare(Document, frozen=True):
 
     half_life: Seconds = Seconds(7 * 86400)
     weights: dict[str, Positive] = field(default_factory=dict)  # by user; 1 if missing
-    tolerance: Annotated[float, Meta(ge=1)] = 1.5  # users whose usage is within this factor rank as equals
-    margin: NonNegative = 100.0  # and those whose usage differs by no more than that of so many typical jobs
+    tolerance: Annotated[float, Meta(ge=1)] = 1.5  # users whose usage is within this factor share a tier
+    margin: NonNegative = 100.0  # as do those whose usage differs by that of so many typical jobs
 
     def __post_init__(self) -> None:
         if self.half_life <= 0:
@@ -53,8 +53,8 @@ class Quota(Amounts, frozen=True):
     borrow: Amounts = Amounts()  # more, for as long as no job within its own quota takes it
 
 
-class Lanes(Document, frozen=True):
-    """Hands a worker its next short jobs ahead of time."""
+class Prefetch(Document, frozen=True):
+    """Sends a worker its next short jobs in advance, to wait in a prefetch queue behind a running one."""
 
     depth: Annotated[int, Meta(ge=1, le=1024)] = 16  # attempts that may wait behind a running one
     short: Seconds = Seconds(0.25)  # a program is short if its latest run took less
@@ -74,7 +74,7 @@ class Rules(Document, frozen=True):
     preemption: bool = False  # of jobs submitted as preemptible
     resume: Resume = Resume()
     set_aside_after: Annotated[int, Meta(ge=1)] | None = None  # failures in a row that are the node's fault
-    lanes: Lanes | None = None  # for a live service only
+    lanes: Prefetch | None = None  # for a live service only; the key has its released name
     default_runtime: Seconds = Seconds(3600)  # of a job with no limit, estimate or history
 
     def __post_init__(self) -> None:

@@ -5,6 +5,7 @@ has been found to have none, and from then on is compared, with all the others a
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +34,11 @@ def _family(request: Request) -> Request:
     )
 
 
-class _Table:
+def _doubled(array: NDArray[Any]) -> NDArray[Any]:
+    return np.concatenate((array, np.zeros_like(array)), axis=-1)
+
+
+class _ShapeTable:
     """A row for each shape in each user's queue. A row whose jobs have all gone stays until the table is made anew."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -77,10 +82,8 @@ class _Table:
     def _add_row(self, queue: JobQueue, request: Request, shape: JobQueue) -> int:
         row = len(self.shapes)
         if row == len(self._order):
-            self._numbers, self._order, self._untried, self._marked = (
-                np.concatenate((each, np.zeros_like(each)), axis=-1)
-                for each in (self._numbers, self._order, self._untried, self._marked)
-            )
+            self._numbers, self._order = _doubled(self._numbers), _doubled(self._order)
+            self._untried, self._marked = _doubled(self._untried), _doubled(self._marked)
         self.shapes.append((request, shape))
         memory, gpu_memory = min(request.memory, UNLIMITED), min(request.gpu_memory, UNLIMITED)
         self._numbers[:, row] = (
@@ -96,7 +99,7 @@ class _Table:
         if number is None:
             number = self._families[family] = len(self._families)
             if number == self._suits.shape[1]:
-                self._suits = np.concatenate((self._suits, np.zeros_like(self._suits)), axis=1)
+                self._suits = _doubled(self._suits)
             bits = np.packbits(self._cluster.layout.suited(family), bitorder="little")
             self._suits[: len(bits), number] = bits
         return number
@@ -197,7 +200,7 @@ class _Table:
 
     def within(self, rows: Rows, totals: Sequence[float]) -> Mask:
         """Whether each row's request stays within these amounts, which are in the order of `Request.totals`."""
-        amounts = self._numbers[np.ix_((_CPUS, _MEMORY, _GPUS, _FPGAS), rows)] * self._numbers[_NODES, rows]
+        amounts = self._numbers[[[_CPUS], [_MEMORY], [_GPUS], [_FPGAS]], rows] * self._numbers[_NODES, rows]
         within: Mask = (amounts <= np.maximum(totals, 0)[:, None]).all(axis=0)
         return within
 
@@ -208,9 +211,9 @@ class ShapeIndex:
     def __init__(self, cluster: Cluster, ready: ReadyJobs) -> None:
         self._cluster = cluster
         self._ready = ready
-        self._table: _Table | None = None
+        self._table: _ShapeTable | None = None
 
-    def _current_table(self) -> _Table:
+    def _current_table(self) -> _ShapeTable:
         table, ready = self._table, self._ready
         if (
             table is None
@@ -218,7 +221,7 @@ class ShapeIndex:
             or table.sites != len(self._cluster.pools)
             or len(table.shapes) > 2 * table.live + 1000
         ):
-            table = self._table = _Table(self._cluster)
+            table = self._table = _ShapeTable(self._cluster)
             queues = (queue for level in ready.levels.values() for queue in level.values())
             ready.changed = {(queue, request): None for queue in queues for request in queue.shapes()}
         for queue, request in ready.changed:

@@ -104,7 +104,8 @@ class ProgramSpeeds:
             for model, work in lengths.items()
         }
         key = _key(job)
-        program = self._programs[key] = self._programs.pop(key, None) or _Program(*key)
+        program = self._programs.pop(key) if key in self._programs else _Program(*key)
+        self._programs[key] = program  # the most recently measured comes last
         _remember(program.jobs, job.id, logs, _JOBS_PER_PROGRAM)
         _remember(self._recent, job.id, logs, _JOBS_IN_COMMON)
         self._fitted.pop(key, None)

@@ -19,10 +19,10 @@ from duetto.platform.core.stoppable import StoppableJobs
 _RECENT_RUNS = 50
 
 
-class Stage(Enum):
+class Phase(Enum):
     BLOCKED = auto()  # by a hold, a dependency, a back-off or its array; an array itself stays here
     READY = auto()  # a policy may start it
-    AHEAD = auto()  # handed to a worker, where it waits in a lane
+    PREFETCHED = auto()  # sent to a worker in advance, where it waits in a prefetch queue
     RUNNING = auto()
 
 
@@ -35,7 +35,7 @@ class Attempt(Struct, gc=False):
     outcome: Outcome = Outcome.SUCCEEDED  # of the first member that did not succeed, as are the next two
     exit_code: int | None = None
     detail: str = ""
-    lane: AttemptKey | None = None
+    prefetch_queue: AttemptKey | None = None
     recalled: bool = False
     stop_reason: str = ""
     killed: bool = False  # a member outlasted its grace period
@@ -47,7 +47,7 @@ class Entry(Struct, gc=False):
     """A job, task or array that has not ended."""
 
     job: Job
-    stage: Stage = Stage.BLOCKED
+    phase: Phase = Phase.BLOCKED
     unmet: int = 0  # dependencies
     attempts: int = 0
     failures: int = 0

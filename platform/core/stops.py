@@ -4,11 +4,11 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
-from duetto.platform.core.claims import Claims
 from duetto.platform.core.jobs import Job, Outcome
 from duetto.platform.core.machines import Pool
 from duetto.platform.core.policy import StopProposal
 from duetto.platform.core.reasons import Reason
+from duetto.platform.core.reservations import Reservations
 from duetto.platform.core.state import Entry, State
 
 INTEGERS = (int, np.integer)
@@ -31,20 +31,26 @@ def stops_refusal(state: State, proposal: StopProposal, job: Job, served_users: 
     return None
 
 
-def room_refusal(state: State, claims: Claims, job: Job, pools: Sequence[Pool], stops: Sequence[int]) -> Reason | None:
+def room_refusal(
+    state: State, reservations: Reservations, job: Job, pools: Sequence[Pool], stops: Sequence[int]
+) -> Reason | None:
     """Whether the job fits once these jobs, and those that are being stopped already, have gone."""
     in_the_way = {job.id}
     for pool in pools:
         machine = pool.machine
         in_the_way.update(machine.holdings)
-        others = [claim for claim in claims.by_machine.get(machine, ()) if claim.job.id != job.id]
+        others = [
+            reservation for reservation in reservations.by_machine.get(machine, ()) if reservation.job.id != job.id
+        ]
         leaving = {each for each in machine.holdings if each in stops or each in state.stopping}
-        room = claims.imagine(machine, [claim for claim in others if claim.preempting], leaving)
+        room = reservations.imagine(machine, [reservation for reservation in others if reservation.preempting], leaving)
         if room is None or not room.holds(job.request, pool):
             return Reason.RESOURCES
-        reserved = [claim for claim in others if not claim.preempting and claim.urgency >= job.priority]
-        if reserved and not all(claims.ends_in_time(job, pool, claim) for claim in reserved):
-            room = claims.imagine(machine, others, leaving)
+        reserved = [
+            reservation for reservation in others if not reservation.preempting and reservation.urgency >= job.priority
+        ]
+        if reserved and not all(reservations.ends_in_time(job, pool, reservation) for reservation in reserved):
+            room = reservations.imagine(machine, others, leaving)
             if room is None or not room.holds(job.request, pool):
                 return Reason.RESERVATION
     return None if in_the_way.issuperset(stops) else Reason.NOT_STOPPABLE

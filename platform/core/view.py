@@ -8,8 +8,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from duetto.platform.core.backlog import JobQueue, Merged, Ranked
-from duetto.platform.core.claims import Claims
+from duetto.platform.core.backlog import JobQueue, MergedQueue, Ranked
 from duetto.platform.core.jobs import Job, Request, Run
 from duetto.platform.core.layout import Mask
 from duetto.platform.core.machines import UNLIMITED, Pool
@@ -17,26 +16,27 @@ from duetto.platform.core.placement import nearest, one_per_node
 from duetto.platform.core.policy import Proposal, Reservation, Site, StopProposal
 from duetto.platform.core.progress import Progress
 from duetto.platform.core.reasons import Reason
-from duetto.platform.core.state import Entry, Stage, State
+from duetto.platform.core.reservations import Reservations
+from duetto.platform.core.state import Entry, Phase, State
 from duetto.platform.core.stops import INTEGERS, is_being_stopped, room_refusal, stops_refusal
 from duetto.platform.core.vacancy import Opening, find_opening
 
-NOBODY = JobQueue()
+NO_JOBS = JobQueue()
 _SEQUENCES = (tuple, list)
 
 
 class CoreView:
     """Implements `View`, where its members are described."""
 
-    def __init__(self, state: State, claims: Claims) -> None:
+    def __init__(self, state: State, reservations: Reservations) -> None:
         self._state = state
         self._cluster = state.cluster
-        self._claims = claims
+        self._reservations = reservations
         self.sites: Sequence[Site] = state.cluster.sites
         self.running: Mapping[int, Run] = state.running
         self.now = 0.0
         # Whose turn it is:
-        self.waiting: JobQueue | Merged = NOBODY
+        self.waiting: JobQueue | MergedQueue = NO_JOBS
         self.priority: int | None = None
         self.users: Container[str] | None = None  # None: everybody's
         self.borrowing = False
@@ -107,11 +107,11 @@ class CoreView:
             return np.zeros_like(mask)
         if job.speeds and (runs_on := self._cluster.job_sites(job).runs_on) is not None:
             mask = mask & runs_on
-        if self._claims.by_machine:
+        if self._reservations.by_machine:
             mask = mask.copy()
-            for machine in self._claims.by_machine:
+            for machine in self._reservations.by_machine:
                 for pool in machine.pools:
-                    if mask[pool.index] and not self._claims.admits(job, pool, self.borrowing):
+                    if mask[pool.index] and not self._reservations.admits(job, pool, self.borrowing):
                         mask[pool.index] = False
         return mask
 
@@ -129,7 +129,7 @@ class CoreView:
         return machine.setup(request, room.choose(request, pool))
 
     def movable(self) -> Sequence[int]:
-        if self.priority not in self.stoppable:
+        if self.priority is None or self.priority not in self.stoppable:
             return ()
         level, users = self.stoppable[self.priority], self.users
         return [job for user, jobs in level.items() if users is None or user in users for job in jobs]
@@ -156,11 +156,14 @@ class CoreView:
         return self._state.progress(job)
 
     def reservations(self) -> Sequence[Reservation]:
-        claims = self._claims.by_job.values()
-        return [Reservation(claim.job, claim.sites, None if claim.preempting else claim.start) for claim in claims]
+        reservations = self._reservations.by_job.values()
+        return [
+            Reservation(reservation.job, reservation.sites, None if reservation.preempting else reservation.start)
+            for reservation in reservations
+        ]
 
     def admits(self, job: Job, site: int) -> bool:
-        return self._claims.admits(job, self._cluster.pools[site], self.borrowing)
+        return self._reservations.admits(job, self._cluster.pools[site], self.borrowing)
 
     def refusal(self, proposal: Proposal | StopProposal) -> Reason | None:
         if proposal is self._state.accepted:  # the policy, its guard and the core may each ask
@@ -177,14 +180,14 @@ class CoreView:
         if isinstance(proposal, StopProposal):
             if reason := self._stops_refusal(proposal, entry):
                 return reason
-        elif entry.stage is not Stage.READY:
+        elif entry.phase is not Phase.READY:
             return Reason.NOT_WAITING
         # The core's own copy counts, whatever else the policy has changed in its own.
         job = entry.job.taking(proposal.job.request)
         if job.priority != self.priority:
             return Reason.PRIORITY
         if self._state.quotas and not (
-            self._claims.quota_allows(job)
+            self._reservations.quota_allows(job)
             if isinstance(proposal, StopProposal)
             else self._state.affords(job, self.borrowing)
         ):
@@ -195,11 +198,13 @@ class CoreView:
         if pools is None:
             return Reason.BAD_SITES
         if isinstance(proposal, StopProposal):
-            return room_refusal(self._state, self._claims, job, pools, proposal.stops)
+            return room_refusal(self._state, self._reservations, job, pools, proposal.stops)
         for pool in pools:
             if not pool.machine.free.holds(job.request, pool):
                 return Reason.RESOURCES
-            if pool.machine in self._claims.by_machine and not self._claims.admits(job, pool, self.borrowing):
+            if pool.machine in self._reservations.by_machine and not self._reservations.admits(
+                job, pool, self.borrowing
+            ):
                 return Reason.RESERVATION
         return None
 
@@ -207,7 +212,7 @@ class CoreView:
         if not isinstance(proposal.stops, _SEQUENCES) or self.borrowing:
             return Reason.NOT_STOPPABLE
         is_moved = proposal.job.id in proposal.stops or is_being_stopped(entry)
-        if not (entry.stage is Stage.READY or is_moved) or self._claims.is_preempting(entry.job.id):
+        if not (entry.phase is Phase.READY or is_moved) or self._reservations.is_preempting(entry.job.id):
             return Reason.NOT_WAITING
         return stops_refusal(self._state, proposal, entry.job, self.served_users)
 
@@ -255,7 +260,7 @@ class CoreView:
             if (
                 pool.machine.free.holds(job.request, pool)
                 and (free := self._cluster.free.item(pool.index)) < least_free
-                and (not self._claims.by_machine or self._claims.admits(job, pool, self.borrowing))
+                and (not self._reservations.by_machine or self._reservations.admits(job, pool, self.borrowing))
                 and (allowed is None or allowed(pool.index))
             ):
                 best, best_speed, least_free, least_per_cpu = (pool.index,), speed, free, pool.accelerators_per_cpu

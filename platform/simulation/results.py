@@ -85,7 +85,7 @@ class JobRecord(Struct, gc=False):
 
 
 @dataclass
-class Result:
+class SimulationResult:
     records: list[JobRecord]  # in order of submission
     skipped: list[tuple[str, str]]  # jobs that never ran: the trace's id, and why
     capacity: dict[str, int]  # thousandths of a CPU, GPU and FPGA in the cluster, by kind
@@ -127,7 +127,7 @@ class Result:
         """With no job run, every figure is 0."""
         # One pass, since in a long log each record is a cache miss.
         rows = [(each.jct, each.wait, each.bounded_slowdown, each.fee, each.stops) for each in self.records]
-        jcts, waits, slowdowns, fees, stops = zip(*rows or [(0.0,) * 5], strict=True)
+        jcts, waits, slowdowns, fees, stops = zip(*rows or [(0.0, 0.0, 0.0, 0.0, 0)], strict=True)
         return {
             "jobs": len(rows),
             "skipped": len(self.skipped),

@@ -22,7 +22,7 @@ from duetto.platform.core.policy import Policy, Proposal, StopProposal, View
 from duetto.platform.core.reasons import Reason
 from duetto.platform.core.rules import NO_RULES, Rules
 from duetto.platform.errors import DuettoError, InputError
-from duetto.platform.simulation.results import JobRecord, Result, RunRecord
+from duetto.platform.simulation.results import JobRecord, RunRecord, SimulationResult
 from duetto.platform.simulation.trace import TraceJob
 from duetto.platform.simulation.world import World, hourly_price
 from duetto.platform.topology import Topology
@@ -33,7 +33,7 @@ _ARRIVAL = attrgetter("job.submitted", "job.id")
 
 
 class Simulation:
-    """Call `advance`, then either `decide` or go through `ranks`, until `advance` returns False.
+    """Call `advance`, then either `decide` or go through `tiers`, until `advance` returns False.
 
     A job that is told to stop does so at once. A resumable one keeps its work, and any other starts again.
     """
@@ -100,19 +100,21 @@ class Simulation:
     def decide(self) -> None:
         self.core.decide()
 
-    def ranks(self) -> Iterator[View]:
+    def tiers(self) -> Iterator[View]:
         """The views that the policy would be given; `start` jobs in its place, and go on to the end."""
-        return self.core.ranks()
+        return self.core.tiers()
+
+    ranks = tiers  # its released name
 
     def start(self, proposal: Proposal | StopProposal) -> Reason | None:
-        """Start a job of the present rank, or say why not."""
+        """Start a job of the present tier, or say why not."""
         return self.core.start(proposal)
 
     @property
     def turn_is_over(self) -> bool:
         return self.core.turn_is_over
 
-    def result(self) -> Result:
+    def result(self) -> SimulationResult:
         """Of the jobs that have ended so far."""
         self._carry_out()
         capacity = {"cpu": 0, "gpu": 0, "fpga": 0}
@@ -122,7 +124,7 @@ class Simulation:
             capacity["fpga"] += len(status.free_fpgas) * MILLI
         records = sorted(self.ended, key=_ARRIVAL)
         fallbacks = self.core.policy.fallbacks - self._fallbacks_before
-        return Result(records, list(self._skipped), capacity, fallbacks)
+        return SimulationResult(records, list(self._skipped), capacity, fallbacks)
 
     def _is_void(self, end: Finished) -> bool:
         """The end that a stopped attempt would have had."""
@@ -221,7 +223,7 @@ def simulate(
     policy: Policy,
     rules: Rules = NO_RULES,
     progress: Callable[[int], object] | None = None,
-) -> Result:
+) -> SimulationResult:
     """Run the whole trace. `progress` is called with the number of its jobs that have just ended or been skipped."""
     simulation = Simulation(trace, topology, policy, rules, progress)
     while simulation.advance():

@@ -39,7 +39,7 @@ class Record:
     failures: int = 0
     not_before: float = 0.0
     run: Run | None = None
-    lane: tuple | None = None
+    prefetch_queue: tuple | None = None
     stopping: Outcome | None = None
     recalled: bool = False
     cancelled: bool = False
@@ -119,7 +119,10 @@ class Rig:
                     record.attempts,
                     record.failures,
                     record.not_before,
-                    run and ev.Underway(run.started, run.shares, record.stopping, record.lane, record.stop_reason),
+                    run
+                    and ev.Underway(
+                        run.started, run.shares, record.stopping, record.prefetch_queue, record.stop_reason
+                    ),
                     taken=set(tasks),
                     worst=worst_state(each.state for each in tasks.values() if each.ended),
                     history=record.history,
@@ -180,7 +183,7 @@ class Rig:
         self.log += commands
         for command in commands:
             if isinstance(command, ev.Start):
-                self._note_start(command.run, command.lane)
+                self._note_start(command.run, command.prefetch_queue)
             elif isinstance(command, ev.Stop):
                 record = self.records.get(command.job)
                 if record and record.run and record.attempts == command.attempt:
@@ -197,7 +200,7 @@ class Rig:
                 if command.outcome is Outcome.STOPPED:
                     self._failures_kept[record.job.id] = record.failures
                 record.attempts -= command.outcome is Outcome.RETURNED
-                record.run, record.lane, record.stopping, record.recalled = None, None, None, False
+                record.run, record.prefetch_queue, record.stopping, record.recalled = None, None, None, False
             elif isinstance(command, ev.Requeued):
                 record = self.records[command.job]
                 assert not record.cancelled and command.failures <= record.job.retries
@@ -222,7 +225,7 @@ class Rig:
         else:
             assert reason.startswith("to move it")
 
-    def _note_start(self, run, lane):
+    def _note_start(self, run, prefetch_queue):
         record = self.record(run.job.id)
         parent = self.records.get(run.job.array, record)
         assert record.state is JobState.PENDING and run.attempt == record.attempts + 1
@@ -235,7 +238,12 @@ class Rig:
         assert len({share.node for share in run.shares}) == len(run.shares) == run.job.request.nodes
         for share in run.shares:
             self._check_suits(run.job, share)
-        record.state, record.run, record.lane, record.attempts = JobState.RUNNING, run, lane, run.attempt
+        record.state, record.run, record.prefetch_queue, record.attempts = (
+            JobState.RUNNING,
+            run,
+            prefetch_queue,
+            run.attempt,
+        )
         if parent.job.throttle:
             assert sum(bool(each.run) for each in self._family(parent.job.id)) <= parent.job.throttle
 
@@ -254,7 +262,9 @@ class Rig:
 
     def _check_holdings(self):
         underway = [(number, each) for number, each in self.records.items() if each.run]
-        holders = {(each.lane or (number, each.attempts), each.run.shares): each.run for number, each in underway}
+        holders = {
+            (each.prefetch_queue or (number, each.attempts), each.run.shares): each.run for number, each in underway
+        }
         assert len(holders) == len(self.core.running)
         used, by_user = Counter(), defaultdict(Counter)
         for run in holders.values():

@@ -95,7 +95,7 @@ def test_a_restored_attempt_on_a_node_that_is_no_longer_known_is_lost():
     assert core.step([ev.NodeJoined(5, node()), restored])[-1].state is JobState.FAILED
 
 
-def rig_with_a_lane(jobs=6):
+def rig_with_a_prefetch_queue(jobs=6):
     rig = Rig(node(cpus=1), lanes={"depth": 3, "short": 1})
     for _ in range(jobs):
         rig.submit(program="true")
@@ -108,8 +108,8 @@ def recalled(rig):
     return [number for number, record in rig.records.items() if record.recalled]
 
 
-def test_short_jobs_wait_in_a_lane_and_take_over_its_share_in_turn():
-    rig = rig_with_a_lane()
+def test_short_jobs_wait_in_a_prefetch_queue_and_take_over_its_share_in_turn():
+    rig = rig_with_a_prefetch_queue()
     assert [run.job.id for run in rig.core.runs_on("n")] == [2, 3, 4, 5] and rig.running() == [2]
     rig.restart()
     for number in range(2, 7):
@@ -118,8 +118,8 @@ def test_short_jobs_wait_in_a_lane_and_take_over_its_share_in_turn():
     assert not recalled(rig) and rig.core.pending == 0
 
 
-def test_a_more_urgent_job_empties_the_lane_and_goes_first():
-    rig = rig_with_a_lane()
+def test_a_more_urgent_job_empties_the_prefetch_queue_and_goes_first():
+    rig = rig_with_a_prefetch_queue()
     urgent = rig.submit(priority=1)
     assert recalled(rig) == [3, 4, 5]
     for number in recalled(rig):
@@ -129,13 +129,13 @@ def test_a_more_urgent_job_empties_the_lane_and_goes_first():
 
 
 def test_jobs_do_not_stay_behind_one_that_turns_out_slow():
-    rig = rig_with_a_lane()
+    rig = rig_with_a_prefetch_queue()
     rig.wait(5)
     assert recalled(rig) == [3, 4, 5]
 
 
-def test_an_idle_node_gets_the_jobs_that_wait_in_a_lane():
-    rig = rig_with_a_lane(jobs=3)
+def test_an_idle_node_gets_the_jobs_that_wait_in_a_prefetch_queue():
+    rig = rig_with_a_prefetch_queue(jobs=3)
     rig.send(ev.NodeJoined(0, node("idle")))
     assert recalled(rig) == [3]
     rig.finish(3, Outcome.RETURNED)

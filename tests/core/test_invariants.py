@@ -167,7 +167,7 @@ def disturb(rig, rng):
 def play(policy, seed, steps=150, resumable=False):
     rng = random.Random(seed)
     rig = Rig(*NODES, policy=policy, **{name: rule for name, rule in RULES.items() if rng.random() < 0.6})
-    shapes = SHAPES if seed % 4 else [{"gpus": 2}]  # a uniform backlog is what lanes are for
+    shapes = SHAPES if seed % 4 else [{"gpus": 2}]  # a uniform backlog is what prefetch queues are for
     for _ in range(steps):
         draw = rng.random()
         if draw < 0.4:

@@ -30,7 +30,7 @@ def run_on_both(rig, name="train", slow=0.25):
     """A job of 1,000 s on the fast model, with 40 s to resume. It is left running on the slow one."""
     number = rig.submit(gpus=1, resumable=True, name=name)
     reports(rig, number, (100, 0.1), (100, 0.2))
-    for _ in rig.core.ranks():
+    for _ in rig.core.tiers():
         assert rig.core.start(StopProposal(rig.core.job(number), (3,), (number,))) is None
     rig.send()
     rig.finish(number, Outcome.STOPPED)

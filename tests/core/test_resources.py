@@ -119,8 +119,8 @@ def test_a_refused_proposal_says_why_and_changes_nothing():
     rig = Rig(node(cpus=2, gpus=1))
     holder = rig.submit(gpus=1)
     blocked, low, small = (rig.submit(decide=False, **f) for f in ({"gpus": 1}, {"priority": -1}, {}))
-    ranks = rig.core.ranks()
-    view = next(ranks)
+    tiers = rig.core.tiers()
+    view = next(tiers)
     cpu, gpu = 0, 1
     for proposed, sites, reason in [
         (job(holder), (cpu,), Reason.NOT_WAITING),

@@ -92,7 +92,7 @@ def test_stepping_from_outside_gives_what_the_policy_would():
     trace = [traced(n, 7 * n % 23 + 1, n // 3, cpus=n % 4 + 1, priority=n % 2) for n in range(1, 40)]
     simulation = Simulation(trace, Topology((node(hidden_speed=0.5),)), Fifo())
     while simulation.advance():
-        for view in simulation.ranks():
+        for view in simulation.tiers():
             assert {site.node.hidden_speed for site in view.sites} == {1}
             for waiting in list(view.waiting.by_arrival()):
                 if sites := view.place(waiting):

@@ -34,7 +34,7 @@ def rig_of(*names, cpus=1, **rules):
 def propose(rig, *plans):
     """Each plan is a job, its nodes and the jobs to stop. Returns the refusals, each from its job's own turn."""
     answers = {}
-    for view in rig.core.ranks():
+    for view in rig.core.tiers():
         for at, (number, names, stops) in enumerate(plans):
             sites = tuple(next(n for n, site in enumerate(view.sites) if site.node.name == name) for name in names)
             turn = view.priority == rig.core.job(number).priority and rig.core.job(number).user in (view.users or [""])

@@ -17,7 +17,7 @@ from duetto.platform.api import limits
 from duetto.platform.api.access import Authenticator, Caller, token_hash
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core.jobs import Outcome
-from duetto.platform.core.rules import Lanes, Rules
+from duetto.platform.core.rules import Prefetch, Rules
 from duetto.platform.topology import Node
 
 
@@ -252,7 +252,7 @@ def test_one_user_over_the_rate_is_refused_for_a_while_and_nobody_else():
 @pytest.mark.parametrize(("method", "outcome"), [("cancel", Outcome.CANCELLED), ("hold", Outcome.RETURNED)])
 def test_a_reply_about_a_job_in_a_prefetch_queue_waits_for_its_worker(bench, method, outcome):
     with bench.stopped():
-        bench.rules = Rules(lanes=Lanes())
+        bench.rules = Rules(lanes=Prefetch())
     bench.finish(bench.submit(cpus=2), seconds=0.01)  # so its like are known to be short
     _, ahead = bench.submit(cpus=2), bench.submit(cpus=2)
     assert bench.scheduler.prefetched() == {ahead}

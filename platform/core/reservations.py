@@ -10,7 +10,7 @@ from duetto.platform.core.vacancy import as_whole
 
 
 @dataclass(slots=True)
-class Claim:
+class ReservedRoom:
     job: Job
     pools: list[Pool]
     start: float  # when the room is expected to be free
@@ -25,38 +25,38 @@ class Claim:
         return tuple([pool.index for pool in self.pools])
 
 
-class Claims:
+class Reservations:
     def __init__(self, state: State) -> None:
         self._state = state
-        self.by_job: dict[int, Claim] = {}
-        self.by_machine: dict[Machine, list[Claim]] = {}
+        self.by_job: dict[int, ReservedRoom] = {}
+        self.by_machine: dict[Machine, list[ReservedRoom]] = {}
         self._spare: dict[tuple[Machine, float], Room | None] = {}
         self._spare_version = -1
 
-    def add(self, claim: Claim) -> None:
-        self.drop(claim.job.id)
-        self.by_job[claim.job.id] = claim
-        for pool in claim.pools:
-            self.by_machine.setdefault(pool.machine, []).append(claim)
+    def add(self, reservation: ReservedRoom) -> None:
+        self.drop(reservation.job.id)
+        self.by_job[reservation.job.id] = reservation
+        for pool in reservation.pools:
+            self.by_machine.setdefault(pool.machine, []).append(reservation)
         self._spare.clear()
 
     def drop(self, job: int) -> None:
-        if claim := self.by_job.pop(job, None):
-            for pool in claim.pools:
-                self.by_machine[pool.machine].remove(claim)
+        if reservation := self.by_job.pop(job, None):
+            for pool in reservation.pools:
+                self.by_machine[pool.machine].remove(reservation)
                 if not self.by_machine[pool.machine]:
                     del self.by_machine[pool.machine]
             self._spare.clear()
 
     def forget_spare_room(self) -> None:
-        """Call after changing a claim."""
+        """Call after changing a reservation."""
         self._spare.clear()
 
     def is_preempting(self, job: int) -> bool:
         return job in self.by_job and self.by_job[job].preempting
 
     def quota_allows(self, job: Job) -> bool:
-        """Whether jobs may be stopped for this one. Claims count too, or some of their jobs could then not start."""
+        """Whether jobs may be stopped for this one. Other reserved jobs count, or some could then not start."""
         quotas, running = self._state.quotas, self._state.running
         if quotas is None:
             return True
@@ -72,11 +72,11 @@ class Claims:
             quotas.charge(other, -sign)
         return allowed
 
-    def binding(self, machine: Machine, priority: float) -> list[Claim]:
-        return [claim for claim in self.by_machine.get(machine, ()) if claim.urgency >= priority]
+    def binding(self, machine: Machine, priority: float) -> list[ReservedRoom]:
+        return [reservation for reservation in self.by_machine.get(machine, ()) if reservation.urgency >= priority]
 
     def spare(self, machine: Machine, priority: float) -> Room | None:
-        """What the claims that bind this priority will leave of the machine; None if not even they fit."""
+        """What the reservations that bind this priority will leave of the machine; None if not even they fit."""
         if self._spare_version != self._state.cluster.version:
             self._spare_version = self._state.cluster.version
             self._spare.clear()
@@ -84,52 +84,52 @@ class Claims:
             self._spare[machine, priority] = self.imagine(machine, self.binding(machine, priority), set())
         return self._spare[machine, priority]
 
-    def imagine(self, machine: Machine, claims: list[Claim], leaving: set[int]) -> Room | None:
+    def imagine(self, machine: Machine, reservations: list[ReservedRoom], leaving: set[int]) -> Room | None:
         room = machine.free.copy()
-        if claims:
-            leaving = leaving.union(*[claim.leaving for claim in claims])
+        if reservations:
+            leaving = leaving.union(*[reservation.leaving for reservation in reservations])
         for job in machine.holdings:
             if job in leaving:
                 room.release(self._state.running[job], machine)
-        for claim in claims:
-            pools = claim.pools
+        for reservation in reservations:
+            pools = reservation.pools
             pool = pools[0] if len(pools) == 1 else next(pool for pool in pools if pool.machine is machine)
-            if not room.holds(claim.job.request, pool):
+            if not room.holds(reservation.job.request, pool):
                 return None
-            room.set_apart(claim.job.request, pool)
+            room.set_apart(reservation.job.request, pool)
         return room
 
     def admits(self, job: Job, pool: Pool, borrowing: bool) -> bool:
-        """Whether the job may start there: it ends before the claims start, or uses only what they leave spare."""
+        """Whether the job would end before the reserved jobs start, or use only what they leave spare."""
         priority: float = -math.inf if borrowing else job.priority
         if pool.machine not in self.by_machine:
             return True
-        claims = self.binding(pool.machine, priority)
-        if own := next((claim for claim in claims if claim.job.id == job.id), None):
-            priority = math.nextafter(own.urgency, math.inf)  # it yields only to more urgent claims
-            claims = [claim for claim in claims if claim.urgency > own.urgency]
-        if not claims or all(self.ends_in_time(job, pool, claim) for claim in claims):
+        reservations = self.binding(pool.machine, priority)
+        if own := next((reservation for reservation in reservations if reservation.job.id == job.id), None):
+            priority = math.nextafter(own.urgency, math.inf)  # it yields only to more urgent reservations
+            reservations = [reservation for reservation in reservations if reservation.urgency > own.urgency]
+        if not reservations or all(self.ends_in_time(job, pool, reservation) for reservation in reservations):
             return True
         room = self.spare(pool.machine, priority)
         return room is not None and room.holds(as_whole(job.request), pool)
 
-    def ends_in_time(self, job: Job, pool: Pool, claim: Claim) -> bool:
-        if claim.preempting:
+    def ends_in_time(self, job: Job, pool: Pool, reservation: ReservedRoom) -> bool:
+        if reservation.preempting:
             return False
         seconds = job.limit or math.inf
         # A gang goes at the speed of its slowest member, which need not be this one.
-        if job.estimate and not claim.postponed and job.request.nodes == 1:
+        if job.estimate and not reservation.postponed and job.request.nodes == 1:
             seconds = min(seconds, job.estimate / (job.speed_on(pool.site.model, pool.site.speed) or 1e-9))
         seconds += job.restart
         if job.request.bitstream is not None:
             seconds += max(pool.machine.reconfiguration, default=0.0)
-        return self._state.now + seconds <= claim.start
+        return self._state.now + seconds <= reservation.start
 
     def note_start(self, run: Run) -> None:
         for site in run.sites:
             pool = self._state.cluster.pools[site]
-            for claim in self.by_machine.get(pool.machine, ()):
-                if self.ends_in_time(run.job, pool, claim):
-                    claim.leaving.add(run.job.id)
+            for reservation in self.by_machine.get(pool.machine, ()):
+                if self.ends_in_time(run.job, pool, reservation):
+                    reservation.leaving.add(run.job.id)
                 else:
-                    claim.leaving.discard(run.job.id)  # an earlier attempt may have been in it
+                    reservation.leaving.discard(run.job.id)  # an earlier attempt may have been in it

@@ -5,30 +5,30 @@ import math
 from duetto.platform.core.accounts import Usage
 from duetto.platform.core.ageing import OverdueJobs
 from duetto.platform.core.attempts import Attempts
-from duetto.platform.core.claims import Claim, Claims
 from duetto.platform.core.newcomers import kept_out
-from duetto.platform.core.state import Entry, Stage, State
+from duetto.platform.core.reservations import Reservations, ReservedRoom
+from duetto.platform.core.state import Entry, Phase, State
 from duetto.platform.core.vacancy import find_opening
 from duetto.platform.core.view import CoreView
 
-_MOST_TRIES = 16  # in one round, to find an overdue job for which room can be kept
+_MOST_TRIES = 16  # in one decision, to find an overdue job for which room can be kept
 _SOON = 1e-3
 _PROTECTED = 0.25  # an overdue job cannot be stopped for this share of the time that it waited
 _SEARCHES_PER_RUN = 8  # for newcomers' jobs, in one typical run time
 
 
-class Reserver:
+class ReservationPlanner:
     """There is one reservation at a time for each kind of device."""
 
     def __init__(
-        self, state: State, overdue: OverdueJobs | None, claims: Claims, attempts: Attempts, view: CoreView
+        self, state: State, overdue: OverdueJobs | None, reservations: Reservations, attempts: Attempts, view: CoreView
     ) -> None:
         self._state = state
         self._overdue = overdue
-        self._claims = claims
+        self._reservations = reservations
         self._attempts = attempts
         self._view = view
-        self._held: dict[str, Claim] = {}  # by kind, as is the next
+        self._held: dict[str, ReservedRoom] = {}  # by kind, as is the next
         self._paused_until: dict[str, float] = {}
         self._next_review = math.inf  # of the overdue jobs that found the reservation taken
         self._next_search = -math.inf  # for newcomers' jobs, unless another user begins to wait before
@@ -45,29 +45,29 @@ class Reserver:
         self._overdue.enter_new_jobs()
         now = self._state.now
         first = max(self._overdue.next_due, now + _SOON)
-        for claim in self._held.values():
-            if now < claim.start < first:
-                first = claim.start
+        for reservation in self._held.values():
+            if now < reservation.start < first:
+                first = reservation.start
         return first
 
     def _pause_after_starts(self, overdue: OverdueJobs) -> None:
         """The pause between two reservations leaves a backlog of overdue jobs mostly in the policy's hands."""
-        for kind, claim in list(self._held.items()):
-            if self._claims.by_job.get(claim.job.id) is not claim:
+        for kind, reservation in list(self._held.items()):
+            if self._reservations.by_job.get(reservation.job.id) is not reservation:
                 del self._held[kind]
                 self._paused_until[kind] = self._state.now + max(overdue.settings.least, _SOON)
                 overdue.review_at(self._paused_until[kind])
                 self._next_search = -math.inf
 
     def review(self) -> None:
-        """Drop the claims that can no longer be met, and make or renew the reservations."""
+        """Drop the reservations that can no longer be met, and make or renew the reservations."""
         state, overdue = self._state, self._overdue
         layout_changed = self._layout_version != state.cluster.layout_version
         self._layout_version = state.cluster.layout_version
-        for claim in list(self._claims.by_job.values()) if layout_changed or state.quotas else ():
-            affordable = claim.job.id in state.running or state.affords(claim.job, False)
-            if not affordable or (layout_changed and not all(pool.machine.open for pool in claim.pools)):
-                self._claims.drop(claim.job.id)
+        for reservation in list(self._reservations.by_job.values()) if layout_changed or state.quotas else ():
+            affordable = reservation.job.id in state.running or state.affords(reservation.job, False)
+            if not affordable or (layout_changed and not all(pool.machine.open for pool in reservation.pools)):
+                self._reservations.drop(reservation.job.id)
         if overdue is None:
             return
         if self._held:
@@ -112,53 +112,58 @@ class Reserver:
         return held is None or held.urgency < overdue.urgency(entry)
 
     def _is_eligible(self, entry: Entry) -> bool:
-        return not self._claims.is_preempting(entry.job.id) and self._state.affords(entry.job, False)
+        return not self._reservations.is_preempting(entry.job.id) and self._state.affords(entry.job, False)
 
     def _reserve(self, overdue: OverdueJobs, entry: Entry, postponed: bool) -> bool:
         state, job = self._state, entry.job
         work = state.expected_work(job)
         opening = find_opening(state.cluster, state.running, job, state.now, state.expected_end, work)
         if (held := self._held.get(job.request.kind)) and (opening or held.job.id == job.id):
-            self._claims.drop(held.job.id)
+            self._reservations.drop(held.job.id)
         if opening is None:
             return False
         pools = [state.cluster.pools[site] for site in opening.sites]
         runs = (state.running[each] for pool in pools for each in pool.machine.holdings)
         leaving = {run.job.id for run in runs if state.expected_end(run) <= opening.start}
-        claim = Claim(job, pools, opening.start, leaving, overdue.urgency(entry), postponed=postponed)
-        self._held[job.request.kind] = claim
-        self._claims.add(claim)
+        reservation = ReservedRoom(job, pools, opening.start, leaving, overdue.urgency(entry), postponed=postponed)
+        self._held[job.request.kind] = reservation
+        self._reservations.add(reservation)
         return True
 
-    def start_claimants(self, urgency: float) -> None:
+    def start_reserved_jobs(self, urgency: float) -> None:
         state = self._state
-        for claim in [claim for claim in self._claims.by_job.values() if claim.urgency == urgency]:
-            entry = state.entries[claim.job.id]
+        for reservation in [
+            reservation for reservation in self._reservations.by_job.values() if reservation.urgency == urgency
+        ]:
+            entry = state.entries[reservation.job.id]
             if entry.attempt is not None:
                 continue  # it is being moved, and has not stopped yet
-            if entry.stage is not Stage.READY or not state.affords(claim.job, False):
-                self._claims.drop(claim.job.id)
-            elif sites := self._sites_for(claim):
+            if entry.phase is not Phase.READY or not state.affords(reservation.job, False):
+                self._reservations.drop(reservation.job.id)
+            elif sites := self._sites_for(reservation):
                 # An overdue job would gain nothing from its reservation if the policy could stop it at once.
-                protection = 0.0 if claim.preempting else _PROTECTED * (state.now - entry.ready_at)
-                self._attempts.start(entry, sites, None, claim.job.request, state.now + protection)
-            elif claim.preempting:
+                protection = 0.0 if reservation.preempting else _PROTECTED * (state.now - entry.ready_at)
+                self._attempts.start(entry, sites, None, reservation.job.request, state.now + protection)
+            elif reservation.preempting:
                 # A job that started meanwhile may have left this one the room of those that were stopped for it.
-                claim.leaving = {job for pool in claim.pools for job in pool.machine.holdings if job in state.stopping}
-                self._claims.forget_spare_room()
-                if not claim.leaving:
-                    self._claims.drop(claim.job.id)  # a more urgent job took the room
+                reservation.leaving = {
+                    job for pool in reservation.pools for job in pool.machine.holdings if job in state.stopping
+                }
+                self._reservations.forget_spare_room()
+                if not reservation.leaving:
+                    self._reservations.drop(reservation.job.id)  # a more urgent job took the room
 
-    def _sites_for(self, claim: Claim) -> tuple[int, ...] | None:
+    def _sites_for(self, reservation: ReservedRoom) -> tuple[int, ...] | None:
         """Its own sites if they are free, or others where it would end no later."""
-        job = claim.job
+        job = reservation.job
         if all(
-            pool.machine.free.holds(job.request, pool) and self._claims.admits(job, pool, False) for pool in claim.pools
+            pool.machine.free.holds(job.request, pool) and self._reservations.admits(job, pool, False)
+            for pool in reservation.pools
         ):
-            return claim.sites
-        if not claim.proposed and (sites := self._view.place(job)):
+            return reservation.sites
+        if not reservation.proposed and (sites := self._view.place(job)):
             work, speeds = self._state.expected_work(job), self._view.speeds(job)
-            there = max(claim.start, self._state.now) + work / speeds[list(claim.sites)].min()
-            if claim.preempting or self._state.now + work / speeds[list(sites)].min() <= there:
+            there = max(reservation.start, self._state.now) + work / speeds[list(reservation.sites)].min()
+            if reservation.preempting or self._state.now + work / speeds[list(sites)].min() <= there:
                 return sites
         return None

@@ -1,4 +1,7 @@
-"""The order in which waiting jobs are shown to the policy: by quota, then priority, then fair share."""
+"""The order in which waiting jobs are shown to the policy: by quota, then priority, then fair share.
+
+Jobs that these rules do not tell apart form a tier. A turn is one call of the policy, for one tier.
+"""
 
 import math
 from bisect import bisect_right
@@ -9,46 +12,52 @@ from operator import itemgetter
 import numpy as np
 
 from duetto.platform.core.backlog import JobQueue, as_one
-from duetto.platform.core.claims import Claims
 from duetto.platform.core.jobs import Job
-from duetto.platform.core.ledger import Ledger
+from duetto.platform.core.lifecycle import JobLifecycle
 from duetto.platform.core.preemption import Preempter
-from duetto.platform.core.reserving import Reserver
+from duetto.platform.core.reservation_planner import ReservationPlanner
+from duetto.platform.core.reservations import Reservations
 from duetto.platform.core.state import State
-from duetto.platform.core.view import NOBODY, CoreView
+from duetto.platform.core.view import NO_JOBS, CoreView
 
-_MOST_IDLE_TURNS = 64  # in one round: turns in which something had room and the policy started nothing
-_STANDING = itemgetter(0)
+_MOST_IDLE_TURNS = 64  # in one decision: turns in which something had room and the policy started nothing
+_USED = itemgetter(0)
 _MOST_SHAPES = 32  # of one turn that are looked at one by one
 
 
-class Turns:
+class Tiers:
     def __init__(
-        self, state: State, ledger: Ledger, claims: Claims, reserver: Reserver, preempter: Preempter, view: CoreView
+        self,
+        state: State,
+        lifecycle: JobLifecycle,
+        reservations: Reservations,
+        planner: ReservationPlanner,
+        preempter: Preempter,
+        view: CoreView,
     ) -> None:
         self._state = state
-        self._ledger = ledger
-        self._claims = claims
-        self._reserver = reserver
+        self._lifecycle = lifecycle
+        self._reservations = reservations
+        self._planner = planner
         self._preempter = preempter
         self._view = view
         self._by_user = bool(state.usage or state.quotas)
-        self._has_rules = bool(self._by_user or ledger.ages or state.rules.preemption)
+        self._has_rules = bool(self._by_user or lifecycle.overdue or state.rules.preemption)
         self._rivals: list[tuple[float, str]] = []  # the two least served users who have not had their turn
         self._margin = 0.0
         self._idle_turns = 0
         self._offered: set[int] = set()  # sites, as is the next
         self._passed_over: set[int] = set()
-        self.cut_short = False  # a start has changed whose turn it is
+        self.turn_is_over = False  # a start has changed whose turn it is
 
-    def round(self) -> Iterator[CoreView]:
+    def turns(self) -> Iterator[CoreView]:
         state, view = self._state, self._view
         if self._idle_turns >= _MOST_IDLE_TURNS:
             self._offered, self._passed_over = set(), set()
         self._idle_turns = 0
-        if self._ledger.ages or self._claims.by_job:
-            self._reserver.review()
-            self._reserver.start_claimants(math.inf)
+        if self._lifecycle.overdue or self._reservations.by_job:
+            self._planner.review()
+            self._planner.start_reserved_jobs(math.inf)
         if may_stop := self.may_stop():
             state.stoppable.offer(state.now)
         try:
@@ -56,13 +65,13 @@ class Turns:
                 view.stoppable = state.stoppable.offered if may_stop and not view.borrowing else {}
                 priority = self._below(math.inf)
                 while priority is not None:
-                    yield from self._level(priority)
+                    yield from self._turns_at(priority)
                     priority = self._below(priority)
         finally:
             self.close()
 
     def may_stop(self) -> bool:
-        return bool(self._state.stoppable.since) and self._ledger.policy.stops_jobs
+        return bool(self._state.stoppable.since) and self._lifecycle.policy.stops_jobs
 
     def _below(self, priority: float) -> int | None:
         """The next priority at which jobs wait or could be moved."""
@@ -73,11 +82,11 @@ class Turns:
         return best
 
     def open_only_turn(self) -> bool:
-        """A shortcut for long simulations: if no rule is in play, a round is a single turn, which this begins."""
-        state, ledger = self._state, self._ledger
-        if self._has_rules or len(state.ready.levels) != 1 or ledger.backoffs or ledger.arrays:
+        """A shortcut for long simulations: if no rule is in play, a decision is a single turn, which this begins."""
+        state, lifecycle = self._state, self._lifecycle
+        if self._has_rules or len(state.ready.levels) != 1 or lifecycle.backoffs or lifecycle.arrays:
             return False
-        if self._claims.by_job or self.may_stop():
+        if self._reservations.by_job or self.may_stop():
             return False
         ((self._view.priority, level),) = state.ready.levels.items()
         self._view.waiting = level[""]
@@ -85,22 +94,22 @@ class Turns:
 
     def close(self) -> None:
         view = self._view
-        view.waiting, view.priority, view.users, view.borrowing = NOBODY, None, None, False
+        view.waiting, view.priority, view.users, view.borrowing = NO_JOBS, None, None, False
         view.served_users, view.stoppable, self._state.accepted = (), {}, None
 
-    def _level(self, priority: int) -> Iterator[CoreView]:
+    def _turns_at(self, priority: int) -> Iterator[CoreView]:
         state, view = self._state, self._view
-        if self._claims.by_job and not view.borrowing:
-            self._reserver.start_claimants(priority)
+        if self._reservations.by_job and not view.borrowing:
+            self._planner.start_reserved_jobs(priority)
         view.priority = priority
         while True:
-            if self._ledger.hungry:
-                self._ledger.feed_arrays()
+            if self._lifecycle.arrays_to_expand:
+                self._lifecycle.expand_arrays()
             level, movable = state.ready.levels.get(priority, {}), view.stoppable.get(priority, {})
             if not level and not movable:
                 return
-            self.cut_short = False
-            for queues in self._bands(level, movable) if self._by_user else (list(level.values()),):
+            self.turn_is_over = False
+            for queues in self._tiers_at(level, movable) if self._by_user else (list(level.values()),):
                 view.waiting, version = as_one(queues), state.cluster.version
                 if not self._is_worth_a_turn(crowded=len(state.ready.levels) > 1 or len(level) > 1):
                     continue
@@ -109,7 +118,7 @@ class Turns:
                 if version == state.cluster.version:
                     self._idle_turns += 1
                     self._passed_over |= self._offered
-                elif (self._ledger.hungry and self._ledger.feed_arrays()) or self.cut_short:
+                elif (self._lifecycle.arrays_to_expand and self._lifecycle.expand_arrays()) or self.turn_is_over:
                     break
             else:
                 break
@@ -130,41 +139,43 @@ class Turns:
         self._offered = set(sites.nonzero()[0].tolist())
         return not self._offered <= self._passed_over
 
-    def standings(self, users: Collection[str]) -> list[tuple[float, str]]:
+    def _usages(self, users: Collection[str]) -> list[tuple[float, str]]:
+        """Each user's usage over their weight, the least first."""
         state = self._state
         if state.usage is None or len(users) == 1:
             return [(0.0, user) for user in users]
-        return sorted((state.usage.standing(user, state.now, state.typical_runtime), user) for user in users)
+        return sorted((state.usage.per_weight(user, state.now, state.typical_runtime), user) for user in users)
 
-    def _ceiling(self, standing: float) -> float:
-        return standing * self._state.usage.settings.tolerance + self._margin if self._state.usage else math.inf
+    def _ceiling(self, used: float) -> float:
+        """The most usage that shares a tier with this much."""
+        return used * self._state.usage.settings.tolerance + self._margin if self._state.usage else math.inf
 
     def order(self, users: Collection[str]) -> dict[str, int]:
-        """The number of each user's turn, if these users wait at one priority."""
-        groups = self._groups(self.standings(users))
+        """The number of each user's tier, if these users wait at one priority."""
+        groups = self._groups(self._usages(users))
         return {user: number for number, group in enumerate(groups) for _, user in group}
 
-    def _groups(self, standings: list[tuple[float, str]]) -> Iterator[list[tuple[float, str]]]:
-        if self._state.usage and len(standings) > 1:
-            self._margin = self._state.usage.margin(standings, self._state.now)
+    def _groups(self, usages: list[tuple[float, str]]) -> Iterator[list[tuple[float, str]]]:
+        if self._state.usage and len(usages) > 1:
+            self._margin = self._state.usage.margin(usages, self._state.now)
         first = 0
-        while first < len(standings):
-            last = bisect_right(standings, self._ceiling(standings[first][0]), first + 1, key=_STANDING)
-            yield standings[first:last]
+        while first < len(usages):
+            last = bisect_right(usages, self._ceiling(usages[first][0]), first + 1, key=_USED)
+            yield usages[first:last]
             first = last
 
-    def _bands(self, level: dict[str, JobQueue], movable: Mapping[str, object]) -> Iterator[list[JobQueue]]:
-        """The queues of users who rank as equals, the least served first."""
+    def _tiers_at(self, level: dict[str, JobQueue], movable: Mapping[str, object]) -> Iterator[list[JobQueue]]:
+        """The queues of the users of each tier, the least served first."""
         users = list({**level, **movable} if movable else level)
         if len(users) == 1 and self._state.quotas is None:
             self._view.users, self._view.served_users, self._rivals = users, (), []
             yield list(level.values())
             return
-        standings = self.standings(users)
+        usages = self._usages(users)
         served = self._view.served_users = set[str]()
-        for group in self._groups(standings):
+        for group in self._groups(usages):
             users = [user for _, user in group]
-            self._view.users, self._rivals = set(users), standings[len(served) : len(served) + 2]
+            self._view.users, self._rivals = set(users), usages[len(served) : len(served) + 2]
             if self._state.quotas is None:
                 queues = [level[user] for user in users if user in level]
             else:
@@ -192,13 +203,14 @@ class Turns:
         return [queue] if len(allowed) == len(shapes) else allowed
 
     def note_start(self, job: Job) -> None:
+        """End the turn if the job's user has run out of quota, or has left the tier."""
         state = self._state
         if state.quotas and state.quotas.account(job.user) and not state.affords(job, self._view.borrowing):
-            self.cut_short = True
+            self.turn_is_over = True
         if (
             state.usage
             and self._rivals
             and (rival := next((each for each in self._rivals if each[1] != job.user), None))
         ):
-            standing = state.usage.standing(job.user, state.now, state.typical_runtime)
-            self.cut_short |= standing > self._ceiling(rival[0])
+            used = state.usage.per_weight(job.user, state.now, state.typical_runtime)
+            self.turn_is_over |= used > self._ceiling(rival[0])
