@@ -41,8 +41,8 @@ def price_lists(inputs: PricingInputs, prices: Prices) -> list[PriceList]:
     delay_cost = inputs.delay_cost**prices.order_delay
     weight = delay_cost + inputs.urgency
     size = log_length + prices.order_width * log_width + prices.order_capacity * np.log(inputs.least_capacity)
-    claim = np.log(weight) + prices.order_age * np.log1p(inputs.age / arrivals.seconds)
-    order = np.argsort(prices.order_shift + size - claim, kind="stable")
+    log_weight = np.log(weight) + prices.order_age * np.log1p(inputs.age / arrivals.seconds)
+    order = np.argsort(prices.order_shift + size - log_weight, kind="stable")
 
     mean_speed = capacity / inputs.group.total_size
     relative_price = np.exp(prices.markup) * (inputs.typical_speed / mean_speed) ** prices.worth
