@@ -10,7 +10,7 @@ from duetto.platform.core.rules import Ageing
 from duetto.platform.core.state import Entry, State
 from duetto.platform.core.waiting_work import ExpectedWait, WaitingWork
 
-_EASY_EXTRA = 3  # a job of no more than the mean size is allowed so many times more than the widest
+_EASY_EXTRA = 4  # a job of no more than the mean size is allowed so many times more than the widest
 _MOST_SHORTENED = 256  # jobs of one line whose times are worked out again at once
 _MOST_GROWTH = 4  # a later burst of work lengthens the wait that a job is allowed, by up to this factor
 

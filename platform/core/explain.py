@@ -73,8 +73,9 @@ class Explainer:
         if entry.unmet:
             awaited = [dependency.job for dependency in job.after if dependency.job in state.entries]
             start = self._last_end(awaited)
-            names = _some([str(each) for each in dict.fromkeys(awaited)])
-            return Explanation(Reason.DEPENDENCY, f"it depends on job {names}, which has not ended", start)
+            names = [str(each) for each in dict.fromkeys(awaited)]
+            which = f"job {names[0]}, which has" if len(names) == 1 else f"jobs {_some(names)}, which have"
+            return Explanation(Reason.DEPENDENCY, f"it depends on {which} not ended", start)
         if entry.not_before > state.now:
             wait = format_duration(entry.not_before - state.now)
             detail = f"attempt {entry.attempts} failed; retry {entry.failures} of {job.retries} is due in {wait}"

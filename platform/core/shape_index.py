@@ -5,6 +5,7 @@ has been found to have none, and from then on is compared, with all the others a
 """
 
 from collections.abc import Iterator, Sequence
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ Rows = NDArray[np.intp]
 WaitingShape = tuple[Request, JobQueue]
 
 _FEW_SHAPES = 24  # up to this many are simply tried one by one
+_MANY_SHAPES = 512
 _MOST_FREED = 6  # machines that are compared against all marked shapes
 _SORTED_AT_ONCE = 48
 _AMOUNT, _CPUS, _MEMORY, _GPU_MEMORY, _NODES, _GPUS, _FPGAS, _QUEUE, _FAMILY = range(9)
@@ -59,6 +61,7 @@ class _ShapeTable:
         self._freed: list[Machine] = []
         self._hopeful: Rows | None = None
         self._version = -1
+        self._random = Random(0)  # it changes how long an answer takes, and never the answer
         cluster.freed.clear()
 
     def update(self, queue: JobQueue, request: Request) -> None:
@@ -164,6 +167,15 @@ class _ShapeTable:
             )
         if self._cluster.any_room(request):
             return True
+        self._mark(row)
+        # If jobs rank in falling order of size, each would mark only itself. Trying another at random avoids that.
+        if len(self.shapes) > _MANY_SHAPES and len(untried := self._untried.nonzero()[0]):
+            other = untried.item(self._random.randrange(len(untried)))
+            if self._numbers[_FAMILY, other] >= 0 and not self._cluster.any_room(self.shapes[other][0]):
+                self._mark(other)
+        return False
+
+    def _mark(self, row: int) -> None:
         numbers = self._numbers[:, : len(self.shapes)]
         larger = (numbers[:_NODES] >= numbers[:_NODES, row, None]).all(axis=0)
         larger &= numbers[_FAMILY] == numbers[_FAMILY, row]
@@ -171,7 +183,6 @@ class _ShapeTable:
         self._marked[: len(larger)] |= larger
         self._untried[: len(larger)] &= ~larger
         self._hopeful = None
-        return False
 
     def is_current(self, rows: Rows) -> bool:
         return rows is self._hopeful

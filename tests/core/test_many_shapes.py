@@ -91,3 +91,13 @@ def test_room_on_a_node_that_joins_is_found():
         rig.submit(memory=memory)
     rig.send(ev.NodeJoined(0, node("b", cpus=2)))
     assert rig.running() == [1, 2, 3]
+
+
+def test_shapes_that_rank_in_falling_order_of_size_are_not_tried_one_by_one(monkeypatch):
+    rig = Rig(node(memory=4 * GIB), policy=FirstWithRoom)
+    rig.submit(memory=3 * GIB)
+    for less in range(1500):
+        rig.submit(decide=False, memory=2 * GIB - less)
+    calls, any_room = Counter(), Cluster.any_room
+    monkeypatch.setattr(Cluster, "any_room", lambda *arguments: calls.update("x") or any_room(*arguments))
+    assert rig.submit(memory=GIB) in rig.running() and calls["x"] < 100
