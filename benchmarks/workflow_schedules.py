@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
+from typing import ClassVar
 
 import numpy as np
 from msgspec import structs
@@ -23,6 +24,7 @@ from duetto.platform.workflows.profiles import read_cholesky, read_ds3
 from duetto.platform.workflows.simulation import WorkflowScenario, WorkflowSimulation
 from duetto.policies.workflows.earliest_finish import Paragon
 from duetto.policies.workflows.loading import POLICIES, load_policy
+from duetto.policies.workflows.observation import Candidates
 from duetto.policies.workflows.symphony import WEIGHTS, Symphony
 from duetto.workflows import Task, Variant, Workflow, load, simulate
 
@@ -97,9 +99,21 @@ def without_contention(_: argparse.Namespace) -> None:
     print_table(["WORKFLOW", "MACHINE", "SAGA'S HEFT, S", "HEFT, S", "SYMPHONY / HEFT"], rows)
 
 
+class Compared(Symphony):
+    """Notes, at each decision, whether `critical-path` would have done the same."""
+
+    agreed: ClassVar[list[bool]] = []
+
+    def act(self, candidates: Candidates) -> int:
+        action = super().act(candidates)
+        self.agreed.append(action == candidates.rule_action())
+        return action
+
+
 def with_contention(options: argparse.Namespace) -> None:
     policies: dict[str, Callable[[], WorkflowPolicy]] = {
         **POLICIES,
+        "symphony": partial(Compared.load, WEIGHTS / "symphony.safetensors"),
         "paragon, in arrival order": partial(Paragon, by_arrival=True),
         **{file: partial(load_policy, file) for file in options.also},
     }
@@ -123,6 +137,7 @@ def with_contention(options: argparse.Namespace) -> None:
     )
     print(f"{len(streams)} streams of {WORKFLOWS_PER_STREAM} workflows")
     print_table(header, rows)
+    print(f"symphony does as critical-path would in {np.mean(Compared.agreed):.0%} of its decisions")
 
 
 class Timed(Symphony):

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from duetto.actors.scheduler.loop import SchedulerLoop
 from duetto.actors.worker.manager import WorkerManager
 from duetto.actors.workflows.records import PAGE, WorkflowRecords
@@ -69,7 +71,7 @@ class WorkflowCalls:
         if number is None:
             number = self.records.add(caller.user, request, workflow, done)
             log.info("workflow submitted", extra={"user": caller.user, "workflow": number})
-        elif self.records.request(number).document != request.document:
+        elif not await asyncio.to_thread(_is_repeat, self.records.request(number).document, workflow):
             raise InputError(f"the idempotency key was used for workflow {number}, which is a different one")
         runner.wake()
         return wpb.WorkflowId(id=number)
@@ -137,6 +139,15 @@ class WorkflowCalls:
             self._runner.forget(number)
         self._loop.settle()
         return self.records.get(number)
+
+
+def _is_repeat(document: str, workflow: Workflow) -> bool:
+    """The sizes of outputs do not count, since the first submission may have written those files meanwhile."""
+    first, second = (
+        (each.name, [structs.replace(task, outputs=tuple(task.output_sizes)) for task in each.tasks])
+        for each in (parse_workflow(document), workflow)
+    )
+    return first == second
 
 
 def _still_done(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from duetto.platform.core.admission import describe
 from duetto.platform.core.jobs import Job, Outcome, Run
 from duetto.platform.core.policy import Policy, Proposal, View
 from duetto.platform.errors import DuettoError
@@ -76,6 +77,11 @@ class TaskDispatcher(Policy):
                 task.use_requests(job.request.alternatives)
             state.set_waiting(task, bool(task.requests))
         return 0.0
+
+    def explain(self, job: Job, view: View) -> str:
+        if job.id in view.running or not (others := job.request.alternatives[1:]):
+            return ""
+        return f"Its workflow's policy may also run it with {', or with '.join(map(describe, others))}"
 
     def withdrawn(self, job: Job, view: View) -> None:
         if job.id in self._tasks:

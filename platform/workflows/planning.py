@@ -1,6 +1,7 @@
 """What a workflow policy sees and may say. The simulator and the live service keep this state with the same code."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from itertools import chain, islice
 from typing import NamedTuple, Protocol
 
@@ -69,7 +70,6 @@ class PlanningState:
         self.graphs: list[TaskGraph] = []
         self.version = 0  # rises when a plan that was made earlier may no longer hold
         self.running: dict[int, TaskNode] = {}  # by main device
-        self.other_runs: list[tuple[Run, float]] = []  # every other job that runs, with its expected end
         self.busy: Flags = np.zeros(devices.size, bool)  # held by a task in `running`
         self.in_service: Flags = np.ones(devices.size, bool)
         self.bitstreams: dict[int, str | None] = dict.fromkeys(devices.reconfiguration)
@@ -80,6 +80,12 @@ class PlanningState:
     @property
     def now(self) -> float:
         return self.view.now
+
+    @cached_property
+    def other_runs(self) -> list[tuple[Run, float]]:
+        """Every other job that runs, with its expected end. It is worked out at most once in a turn."""
+        own = {task.run.job.id for task in self.running.values() if task.run}
+        return [(run, self.view.expected_end(run)) for job, run in self.view.running.items() if job not in own]
 
     def by_priority(self) -> list[TaskGraph]:
         """Least work left first, which favours the mean completion time."""
@@ -108,10 +114,9 @@ class PlanningState:
             self.graphs.remove(graph)
 
     def begin_turn(self) -> None:
-        """Reads what others have done to the cluster."""
+        """Others may have changed the cluster since the last turn."""
         view, self._proposed = self.view, None
-        own = {task.run.job.id for task in self.running.values() if task.run}
-        self.other_runs = [(run, view.expected_end(run)) for job, run in view.running.items() if job not in own]
+        vars(self).pop("other_runs", None)
         if self._layout_version != view.layout_version:
             self._layout_version = view.layout_version
             self.version += 1

@@ -57,6 +57,7 @@ class Candidates:
         """All arrays but `neighbours`, `context` and `mask` have a row for each pair."""
         forecast, costs = self._forecast, self.bookings.costs
         best = costs.argmin(axis=1)[self._rows]
+        # Times are given in multiples of the task's run time where it is booked, up to that of the slowest pair.
         scale = np.minimum(forecast.seconds[self._rows, best], forecast.seconds[self._rows, self._devices].max()) + 1e-9
         seen = self._describe_pairs(best, scale) | self._describe_machine(float(scale[0]))
         seen["mask"] = np.ones(self.pairs + 1)
@@ -71,8 +72,7 @@ class Candidates:
         shortest, due_in, slack, place = np.array(facts)[rows].T
         seconds, kinds = forecast.seconds[cells], self._state.devices.kind_of[devices]
         # The regret is what a pair costs beyond the task's cheapest booking, in multiples of its run time there.
-        least = np.minimum(bookings.costs[rows, best], 1e30)
-        regret = (bookings.costs[cells] - least) / (scale * (1 + forecast.surcharge[rows, best]))
+        regret = (bookings.costs[cells] - bookings.costs[rows, best]) / (scale * (1 + forecast.surcharge[rows, best]))
         of_pairs = (
             4 * np.minimum(regret, 1) + np.log(np.maximum(regret, 1)),
             np.minimum(1, 20 * regret),

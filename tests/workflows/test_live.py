@@ -178,8 +178,9 @@ def test_bad_submissions_are_refused_and_repeats_add_nothing(client):
             client.submit_workflow(Workflow([task]), policy=policy)
     with pytest.raises(NotFoundError):
         client.workflow_status(999)
-    first, again = (client.submit_workflow(Workflow([logged("t")]), idempotency_key="once") for _ in range(2))
-    client.wait_for_workflow(first, 120)
+    workflow = Workflow([logged("t", outputs="ran")])
+    client.wait_for_workflow(first := client.submit_workflow(workflow, idempotency_key="once"), 120)
+    again = client.submit_workflow(workflow, idempotency_key="once")
     assert (again, len(client.workflows())) == (first, count + 1)
 
 

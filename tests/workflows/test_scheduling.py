@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import shutil
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +20,7 @@ from duetto.platform.core.jobs import Outcome
 from duetto.platform.core.reasons import Reason
 from duetto.platform.core.rules import NO_RULES, FairShare, Quota, Rules
 from duetto.platform.formats.documents import as_plain_data
+from duetto.platform.formats.topologies import as_topology
 from duetto.platform.launch.messages import AttemptResult
 from duetto.platform.store.store import Store
 from duetto.platform.topology import DeviceGroup, Node, SharedResource, Topology
@@ -69,7 +73,8 @@ class Cluster:
         if launch.job not in self.running:
             share = launch.shares[0]
             speed = 1 if share.gpus else self.nodes[share.node].speed
-            self.running[launch.job] = self.now + float(launch.command[0]) / speed, launch
+            seconds = int(launch.command[0]) if launch.command[0].isdigit() else 1
+            self.running[launch.job] = self.now + seconds / speed, launch
             self.history.append((dict(launch.variables)[b"DUETTO_JOB_NAME"].decode(), self.now, launch))
 
     def stop(self, stop): ...
@@ -173,6 +178,7 @@ async def test_a_task_waits_for_a_gpu_only_if_the_job_on_it_ends_soon_enough(fol
             if start:
                 why = cluster.scheduler.core.why(cluster.job(workflow, "t"))
                 assert (why.reason, why.expected_start) == (Reason.RESOURCES, 5)
+                assert why.detail.endswith("may also run it with 1 CPU")
             assert (await cluster.finish())["t"] == start
 
 
@@ -235,6 +241,20 @@ async def test_a_restart_keeps_the_variant_that_runs_and_a_new_node_is_used(fold
             await asyncio.sleep(0.01)
         assert await cluster.finish() == {"gpu": 0, "either": 0, "waits": 50}
         assert cluster.history[-1][2].shares[0].node == "b"
+
+
+@scenario
+async def test_a_failed_workflow_of_the_first_release_resumes(folder):
+    release = Path(__file__).parents[1] / "releases/0.1.0"
+    shutil.copy(release / "home/queue.db", folder)
+    cluster = Cluster(folder, as_topology(release / "topology.yaml").machines)
+    cluster.now = max(time.time(), json.loads((release / "expected.json").read_text())["workflows"][1]["ended"] + 60)
+    async with cluster:
+        assert cluster.calls.records.get(2).state == "failed"
+        await cluster.calls.resume_workflow(Caller("root", admin=True), wpb.WorkflowId(id=2))
+        await cluster.settle()
+        await cluster.finish()
+        assert [(it.state, it.succeeded) for it in cluster.calls.records.after(0)] == [("succeeded", 2)] * 3
 
 
 def test_eft_takes_over_from_a_policy_that_raises(tmp_path, monkeypatch, caplog):
