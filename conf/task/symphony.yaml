@@ -8,15 +8,16 @@ task:
   belief: network # or counters, for the same agent with no Bayesian network
   data: null # a folder of public data, whose training applications join the generated ones
   workflows: [] # your own files, to train on as well
-  cases: 8 # kept apart, to choose the best checkpoint
+  cases: 12 # kept apart, to choose the best checkpoint
   width: 8 # of the network's narrow layers
   plays: 8 # of each scenario, whose mean is the baseline
 
 trainer:
-  steps: 16000
-  validate_every: 2000
+  steps: 50000
+  validate_every: 12500
   learning_rate: 0.01
   rollouts: 2
   normalize_advantages: none # each scenario's are scaled on their own
   value_weight: 0.1
   entropy_weight: 0
+  averaging: 0.3

@@ -32,7 +32,7 @@ WaitFlag = Annotated[bool, typer.Option("--wait", help="Wait for the end; exit w
 def submit(
     file: Annotated[Path, typer.Argument(help="A workflow, in YAML or WfFormat JSON.", show_default=False)],
     policy: PolicyOption = "symphony",
-    priority: Annotated[int, typer.Option(help="Of its jobs; higher goes first.")] = 0,
+    priority: Annotated[int, typer.Option(help="The priority of its jobs; higher goes first.")] = 0,
     wait: WaitFlag = False,
 ) -> None:
     """Queue a workflow, to run in this directory and environment. Prints its id."""
