@@ -133,7 +133,7 @@ def test_tasks_take_several_gpus_or_nodes_and_their_jobs_say_why_they_wait(clien
     eventually(lambda: states(client, workflow)["either"] == "pending")
     both, either = (task["job"] for task in client.workflow_status(workflow)["tasks"][:2])
     assert client.status(both).allocation[0].gpus == (0, 1)
-    assert "GPU" in client.why(either)["detail"]
+    assert "GPU" in client.why(either)["message"]
     (tmp_path / "go").touch()
     assert client.wait_for_workflow(workflow, 120)["state"] == "succeeded"
     assert sorted((tmp_path / "nodes").read_text().split()) == ["a", "b"]
