@@ -16,9 +16,7 @@ class Ageing(Document, frozen=True):
     least: Seconds = Seconds(60)
     stretch: NonNegative | None = None  # times its own expected run time
     most: Seconds | None = None  # a job that has waited this long also goes before higher priorities
-    backlog: NonNegative | None = (
-        1.25  # times the wait that order of arrival was expected to give it; more if it is small
-    )
+    backlog: NonNegative | None = 1.0  # times the wait in order of arrival, and up to five times that if it is narrow
     ignore_priority_after: Seconds = Seconds(14 * 86400)  # an overdue job then goes before higher priorities
 
     def __post_init__(self) -> None:
