@@ -5,8 +5,9 @@ defaults:
   - _self_
 
 task:
-  families: {gpu: 0.74, team: 0.15, batch: 0.11}
-  validation_cases: 60
+  families: {resumable: 0.35, burst: 0.3, gpu: 0.05, team: 0.12, batch: 0.12, light: 0.06}
+  validation_cases: 40
 trainer:
-  steps: 1400000
-  validate_every: 700000
+  steps: 1500000
+  validate_every: 250000
+  validate_first: false

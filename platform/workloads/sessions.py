@@ -50,6 +50,9 @@ class Habits(Document, frozen=True):
     gangs: Fraction = 0.0  # of GPU projects
     parts: Fraction = 0.0  # GPU projects that take part of a GPU
     urgent: Fraction = 0.0  # sessions with a raised priority
+    resumable: Fraction = 0.0  # projects whose jobs can stop and resume
+    restart: Seconds = Seconds(120)  # that each resumption takes
+    reports: Seconds | None = None  # between a resumable job's reports of its progress
 
 
 class _Project(NamedTuple):
@@ -106,6 +109,7 @@ class _Draw:
             estimate = runtime * np.exp(bias + rng.normal(0, 0.5, habits.jobs))
         submit = self._arrivals(session, self._span(project, runtime))
         urgent = (rng.random(session[-1] + 1) < habits.urgent)[session]
+        resumable = (rng.random(habits.projects) < habits.resumable)[project]
 
         trace = []
         for number, index in enumerate(np.argsort(submit, kind="stable").tolist(), 1):
@@ -123,6 +127,9 @@ class _Draw:
                 speeds=speeds if habits.speeds_told else (),
             )
             trace.append(TraceJob(job, runtime.item(index), str(number), () if habits.speeds_told else speeds))
+            if resumable[index]:
+                job.resumable, job.restart = True, float(habits.restart)
+                trace[-1].reports = float(habits.reports) if habits.reports else None
         return trace
 
     def _projects(self) -> list[_Project]:

@@ -22,7 +22,7 @@ class Rollout:
     """Experience gathered with one set of weights. A sample is one decision, or a padded sequence of them."""
 
     inputs: Nest  # observations and the actions taken
-    log_prob: NDArray[np.float32]  # [samples] or [samples, steps]; the next three have the same shape
+    log_prob: NDArray[np.float32]  # [samples] or [samples, steps, ...]; the next three have the same shape
     advantage: NDArray[np.float32]
     value_target: NDArray[np.float32]
     weight: NDArray[np.float32]  # of each decision in the loss; 0 for padding

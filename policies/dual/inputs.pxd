@@ -1,0 +1,36 @@
+from duetto.policies.rounds.candidates cimport Candidate
+from duetto.policies.rounds.round cimport Round
+
+
+cdef enum:
+    JOB_WIDTH = 16
+    GROUP_WIDTH = 5
+    OPTION_WIDTH = 34
+    KIND_COUNT = 4
+
+
+cdef struct Demand:
+    # Moving averages over the arrivals for one kind of device. Times are seconds on a job's best model.
+    int arrivals
+    double seconds, log_seconds, work, log_size, wide, weight
+    double recent, lasting, last_arrival  # arrivals within about one and ten mean run times, as of the last
+    # These hold for one round.
+    int jobs
+    double size, capacity, room, load, expected, mean_price, top_bid_price
+    double weight_behind, size_behind
+
+
+cdef class Inputs:
+    cdef Demand demands[KIND_COUNT]
+    cdef double* worth
+    cdef double* speed_behind
+    cdef double* top_bids
+    cdef int capacity, passed
+    cdef double slowdown_weight, fee_weight, patience
+
+    cdef int begin(self, Round round) except -1
+    cdef void of_job(self, Round round, int row, float* out) noexcept
+    cdef bint of_group(self, Round round, int group, float* out) noexcept
+    cdef void of_options(self, Round round, int row, float* out) noexcept
+    cdef void pass_to(self, Round round, int position) noexcept
+    cdef double weight(self, Candidate job) noexcept

@@ -1,0 +1,62 @@
+"""The shapes of the agents' weights, and their random start."""
+
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from duetto.platform.topology import Document
+from duetto.policies.dual.inputs import GROUP_INPUTS, JOB_INPUTS, OPTION_INPUTS
+from duetto.policies.training.task import Weights
+
+CRITIC_INPUTS = 5
+Shapes = dict[str, tuple[int, ...]]
+
+_FIRST_GAIN = 1.0  # the logarithm of the factor on an untrained agent's scores
+
+
+class NetworkSize(Document, frozen=True):
+    width: Annotated[int, Meta(ge=2, le=1024)] = 8
+    summaries: Annotated[int, Meta(ge=1, le=64)] = 2  # of the jobs; there is one more of the sites
+    attention: bool = True
+
+    def ordering_shapes(self) -> Shapes:
+        width = self.width
+        shapes: Shapes = {
+            "job_in": (len(JOB_INPUTS), width),
+            "job_in_bias": (width,),
+            "mixing": (width, width),
+            "mixing_bias": (width,),
+            "ordering_out": (width,),
+            "ordering_skip": (len(JOB_INPUTS),),
+            "ordering_gain": (1,),
+        }
+        if self.attention:
+            shapes |= {"group_in": (len(GROUP_INPUTS), width), "group_in_bias": (width,)}
+            shapes |= {"queries": (self.summaries + 1, width), "keys": (width, width), "values": (width, width)}
+        return shapes
+
+    def placement_shapes(self) -> Shapes:
+        return {
+            "option_in": (len(OPTION_INPUTS), self.width),
+            "option_in_bias": (self.width,),
+            "placement_out": (self.width,),
+            "placement_skip": (len(OPTION_INPUTS),),
+            "placement_gain": (1,),
+        }
+
+    def shapes(self) -> Shapes:
+        critic: Shapes = {"critic_in": (CRITIC_INPUTS, 16), "critic_in_bias": (16,), "critic_out": (16,)}
+        return self.ordering_shapes() | self.placement_shapes() | critic
+
+
+def random_weights(shapes: Shapes, seed: int) -> Weights:
+    """Nothing in them prefers a short job to a long one, or a fast device to a slow one."""
+    rng = np.random.default_rng(seed)
+
+    def draw(name: str, shape: tuple[int, ...]) -> np.typing.NDArray[np.float64]:
+        if name.endswith("_gain"):
+            return np.full(shape, _FIRST_GAIN)
+        return rng.normal(0, 0.1 if len(shape) == 1 else 1 / np.sqrt(shape[0]), shape)
+
+    return {name: draw(name, shape).astype(np.float32) for name, shape in shapes.items()}

@@ -1,0 +1,147 @@
+"""Training the dual agents: each scenario is played several times, and each decision is judged against the other plays."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from duetto.platform.core.policy import Policy
+from duetto.platform.core.rules import LIVE_RULES, Rules
+from duetto.platform.errors import InputError
+from duetto.platform.formats.documents import validate
+from duetto.platform.formats.topologies import topology_from_config
+from duetto.platform.simulation.simulator import simulate
+from duetto.platform.topology import NonNegative
+from duetto.platform.workloads.sessions import Workload
+from duetto.platform.workloads.varied import FAMILIES, Scenario
+from duetto.policies.dual.episodes import Play, to_rollout
+from duetto.policies.dual.inputs import JOB_INPUTS, OPTION_INPUTS
+from duetto.policies.dual.network import NetworkSize
+from duetto.policies.dual.policy import KIND, AgentsPolicy
+from duetto.policies.dual.trainable import TrainableAgents
+from duetto.policies.heuristics.backfilling import Saf
+from duetto.policies.heuristics.planner import Planner
+from duetto.policies.objective import Objective
+from duetto.policies.training.task import Rollout, Task, Weights
+
+_REPORTED = ("mean_jct", "p99_jct", "mean_bounded_slowdown", "mean_fee", "max_wait")
+
+# When the agents are trained separately, each has a simple rule for its partner: the smallest job first, and the
+# earliest end. Both are linear in the inputs, so they can be written as weights.
+_SMALLEST_FIRST = {"its time left": -4, "a guess of its time left": -4, "its size": -3}
+_EARLIEST_END = {
+    "the wait": -1,
+    "the run time": -1,
+    "delaying a booking": -10,
+    "waiting with no booking": -10,
+    "its speed there, against its best": 1,
+    "staying where it runs": 0.5,
+}
+
+
+class AgentsTask(Task):
+    """Episodes come from the `workload` on the `topology` or, if `families` gives shares, from random clusters."""
+
+    kind = KIND
+
+    def __init__(
+        self,
+        topology: Mapping[str, Any],
+        workload: Workload,
+        objective: Mapping[str, float] | None = None,
+        network: Mapping[str, Any] | None = None,
+        validation_workload: Workload | None = None,
+        families: Mapping[str, float] | None = None,
+        family_jobs: int = 80,
+        validation_cases: int = 8,
+        exploration: float = 1.0,
+        plays: int = 6,
+        stop_penalty: float = 0.02,
+        jointly: bool = True,
+        rules: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.topology, self.workload = topology_from_config(dict(topology)), workload
+        self.validation_workload = validation_workload or workload
+        self.objective = validate(objective or {}, Objective, "task.objective")
+        self.size = validate(network or {}, NetworkSize, "task.network")
+        self.rules = LIVE_RULES if rules is None else validate(rules, Rules, "task.rules")
+        self._families = validate(families or {}, dict[str, NonNegative], "task.families")
+        if unknown := self._families.keys() - FAMILIES.keys():
+            raise InputError(f"task.families: no family {min(unknown)!r}; there are {', '.join(FAMILIES)}")
+        if min(family_jobs, validation_cases, exploration) <= 0:
+            raise InputError("task.family_jobs, task.validation_cases and task.exploration must be positive")
+        if plays < 2 or stop_penalty < 0:
+            raise InputError("task.plays must be at least 2, and task.stop_penalty cannot be negative")
+        self._family_jobs, self._cases, self._exploration = family_jobs, validation_cases, exploration
+        self._plays, self._stop_penalty, self._jointly = plays, stop_penalty, jointly
+        self._baselines: dict[int, dict[str, float]] = {}
+
+    def network(self) -> TrainableAgents:
+        return TrainableAgents(self.size, self._exploration)
+
+    def scenario(self, seed: int, validation: bool = False) -> tuple[str, Scenario]:
+        """The family's name, and the cluster and jobs that the seed draws."""
+        if not any(self._families.values()):
+            workload = self.validation_workload if validation else self.workload
+            return "", (self.topology, workload.generate(self.topology, seed))
+        # The golden ratio spreads consecutive seeds evenly over the families.
+        shares = np.cumsum(list(self._families.values()))
+        family = list(self._families)[np.searchsorted(shares, seed * 0.6180339887 % 1 * shares[-1], side="right")]
+        return family, FAMILIES[family](seed, self._family_jobs * (3 if validation else 1))
+
+    def collect(self, weights: Weights, seed: int) -> Rollout:
+        family, (topology, trace) = self.scenario(seed)
+        sample_order, sample_placement = self._jointly or seed % 2 == 0, self._jointly or seed % 2 == 1
+        acting = weights | {name: weights[name] - math.log(self._exploration) for name in weights if "gain" in name}
+        if not sample_order:
+            acting |= _as_weights(_SMALLEST_FIRST, JOB_INPUTS, "ordering", weights)
+        if not sample_placement:
+            acting |= _as_weights(_EARLIEST_END, OPTION_INPUTS, "placement", weights)
+        plays = []
+        for play_seed in np.random.default_rng(seed).integers(2**63, size=self._plays).tolist():
+            policy = AgentsPolicy(acting, self.objective)
+            recording = policy.agents.explore(play_seed, sample_order, sample_placement)
+            plays.append(Play(recording, simulate(trace, topology, policy, self.rules).records))
+        if not all(play.recording.rounds and any(record.jct for record in play.records) for play in plays):
+            raise InputError("the workload has no job that takes time and fits the topology")
+        stops = fmean(record.stops for play in plays for record in play.records)
+        metrics = {f"{family}_stops_per_job".lstrip("_"): stops} if stops else {}
+        return replace(to_rollout(plays, weights, self.objective, self._stop_penalty), metrics=metrics)
+
+    def validation_cases(self) -> int:
+        return self._cases
+
+    def validate(self, weights: Weights, case: int) -> dict[str, float]:
+        """Ratios to `planner` or, where jobs have limits and no estimates, to whichever of it and `saf` is better."""
+        family, scenario = self.scenario(case, validation=True)
+        if case not in self._baselines:
+            only_limits = any(each.job.limit and each.job.estimate is None for each in scenario[1])
+            rivals = [Planner(), Saf()] if only_limits else [Planner()]
+            self._baselines[case] = min((self._play(scenario, each) for each in rivals), key=lambda m: m["cost"])
+        baseline, ours = self._baselines[case], self._play(scenario, AgentsPolicy(weights, self.objective))
+        ratios = {name: ours[name] / baseline[name] for name in _REPORTED if ours[name] and baseline[name]}
+        ratios["score"] = math.exp(ours["cost"] - baseline["cost"])
+        return ratios | ({f"{family}_score": ratios["score"]} if family else {})
+
+    def _play(self, scenario: Scenario, policy: Policy) -> dict[str, float]:
+        topology, trace = scenario
+        metrics = simulate(trace, topology, policy, self.rules).metrics()
+        if not metrics["mean_jct"]:
+            raise InputError("the workload has no job that takes time and fits the topology")
+        return metrics | {"cost": self.objective.cost(metrics, fmean(each.runtime for each in trace))}
+
+    def describe(self) -> dict[str, Any]:
+        shares = ", ".join(f"{share:g} {name}" for name, share in self._families.items() if share)
+        return {
+            "network": {"size": msgspec.structs.asdict(self.size), "objective": msgspec.structs.asdict(self.objective)},
+            "training_data": f"generated clusters and jobs only ({shares})" if shares else repr(self.workload),
+        }
+
+
+def _as_weights(rule: Mapping[str, float], inputs: tuple[str, ...], agent: str, weights: Weights) -> Weights:
+    linear = np.array([rule.get(name, 0) for name in inputs], np.float32)
+    return {f"{agent}_skip": linear, f"{agent}_out": np.zeros_like(weights[f"{agent}_out"])}
