@@ -13,7 +13,8 @@ task:
   network: {width: 8, summaries: 2, attention: true}
   plays: 6 # of each scenario, whose mean is the baseline
   exploration: 1 # the agents' scores are divided by this before decisions are sampled
-  stop_penalty: 0.05 # for a decision that stops a job, as a share of the spread in cost between plays
+  stop_penalty: 0.01 # for a decision that stops a job, as a share of the spread of advantages
+  decay: {resumable: 0.6, other: 0.9} # of later rounds in a decision's advantage, by whether all jobs can be stopped
   jointly: true # false trains each agent beside a simple rule, in place of the other agent
   validation_cases: 8
   families: {gpu: 0, team: 0, batch: 0, burst: 0, resumable: 0, light: 0} # shares of random clusters, which replace the topology and workload

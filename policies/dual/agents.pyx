@@ -13,6 +13,8 @@ from duetto.policies.rounds.candidates cimport MOVABLE, Candidate
 from duetto.policies.rounds.options cimport STAY, Option
 from duetto.policies.rounds.round cimport Round, Scorer
 
+ctypedef const float* Floats
+
 cdef array.array FLOATS = array.array("f")
 
 
@@ -87,8 +89,8 @@ cdef class Agents(Scorer):
     cdef readonly Inputs inputs
     cdef dict arrays
     cdef int width, summaries
-    cdef const float *job_in, *job_in_bias, *group_in, *group_in_bias, *queries, *keys, *values, *mixing, *mixing_bias
-    cdef const float *ordering_out, *ordering_skip, *option_in, *option_in_bias, *placement_out, *placement_skip
+    cdef Floats job_in, job_in_bias, group_in, group_in_bias, queries, keys, values, mixing, mixing_bias
+    cdef Floats ordering_out, ordering_skip, option_in, option_in_bias, placement_out, placement_skip
     cdef double ordering_gain, placement_gain
     cdef array.array job_inputs, group_inputs, option_inputs, states, scratch, scores, option_scores, decisions
     cdef int groups_seen

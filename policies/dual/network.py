@@ -9,7 +9,7 @@ from duetto.platform.topology import Document
 from duetto.policies.dual.inputs import GROUP_INPUTS, JOB_INPUTS, OPTION_INPUTS
 from duetto.policies.training.task import Weights
 
-CRITIC_INPUTS = 5
+CRITIC_SPANS, CRITIC_INPUTS, _CRITIC_WIDTH = 6, 14, 16
 Shapes = dict[str, tuple[int, ...]]
 
 _FIRST_GAIN = 1.0  # the logarithm of the factor on an untrained agent's scores
@@ -46,7 +46,8 @@ class NetworkSize(Document, frozen=True):
         }
 
     def shapes(self) -> Shapes:
-        critic: Shapes = {"critic_in": (CRITIC_INPUTS, 16), "critic_in_bias": (16,), "critic_out": (16,)}
+        critic: Shapes = {"critic_in": (CRITIC_INPUTS, _CRITIC_WIDTH), "critic_in_bias": (_CRITIC_WIDTH,)}
+        critic |= {"critic_out": (_CRITIC_WIDTH, CRITIC_SPANS), "critic_out_bias": (CRITIC_SPANS,)}
         return self.ordering_shapes() | self.placement_shapes() | critic
 
 

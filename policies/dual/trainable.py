@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softsign
 
+from duetto.policies.dual.critic import time_ratios
 from duetto.policies.dual.network import NetworkSize, random_weights
 from duetto.policies.training.task import Judgement
 
@@ -44,7 +45,7 @@ class TrainableAgents(nn.Module):
         scores = self._job_scores(weights, inputs, round_of_job)
         order_log_prob = self._plackett_luce(scores, round_of_job, position)
         placement_log_prob, placement_entropy = self._placements(weights, inputs)
-        value = critic_value(weights, inputs["rounds"][inputs["is_round"]])[round_of_job]
+        value = time_ratios(weights, inputs["critic"][is_job])
 
         def as_steps(ordering: Tensor, placement: Tensor) -> Tensor:
             padding = torch.zeros(is_job.shape, device=is_job.device)
@@ -93,7 +94,3 @@ class TrainableAgents(nn.Module):
         log_probs = scores - _sum_by(scores.exp(), owner, jobs).index_select(0, owner).log()
         is_chosen = torch.arange(len(owner), device=owner.device) == (counts.cumsum(0) - counts + chosen)[owner]
         return _sum_by(log_probs * is_chosen, owner, jobs), _sum_by(-log_probs.exp() * log_probs, owner, jobs)
-
-
-def critic_value(weights: dict[str, Tensor], rounds: Tensor) -> Tensor:
-    return torch.tanh(rounds @ weights["critic_in"] + weights["critic_in_bias"]) @ weights["critic_out"]

@@ -14,11 +14,11 @@ from duetto.platform.core.rules import LIVE_RULES, Rules
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import validate
 from duetto.platform.formats.topologies import topology_from_config
-from duetto.platform.simulation.simulator import simulate
-from duetto.platform.topology import NonNegative
+from duetto.platform.simulation.simulator import Simulation, simulate
+from duetto.platform.topology import Document, NonNegative
 from duetto.platform.workloads.sessions import Workload
 from duetto.platform.workloads.varied import FAMILIES, Scenario
-from duetto.policies.dual.episodes import Play, to_rollout
+from duetto.policies.dual.episodes import Play, judge, to_rollout
 from duetto.policies.dual.inputs import JOB_INPUTS, OPTION_INPUTS
 from duetto.policies.dual.network import NetworkSize
 from duetto.policies.dual.policy import KIND, AgentsPolicy
@@ -26,6 +26,7 @@ from duetto.policies.dual.trainable import TrainableAgents
 from duetto.policies.heuristics.backfilling import Saf
 from duetto.policies.heuristics.planner import Planner
 from duetto.policies.objective import Objective
+from duetto.policies.training.settings import Share
 from duetto.policies.training.task import Rollout, Task, Weights
 
 _REPORTED = ("mean_jct", "p99_jct", "mean_bounded_slowdown", "mean_fee", "max_wait")
@@ -41,6 +42,13 @@ _EARLIEST_END = {
     "its speed there, against its best": 1,
     "staying where it runs": 0.5,
 }
+
+
+class Decay(Document, frozen=True):
+    """By this factor, each later round counts less towards a decision's advantage (the λ of GAE)."""
+
+    resumable: Share = 0.6  # where all jobs can be stopped, a decision is soon revised, and the critic can judge it
+    other: Share = 0.9
 
 
 class AgentsTask(Task):
@@ -61,6 +69,7 @@ class AgentsTask(Task):
         exploration: float = 1.0,
         plays: int = 6,
         stop_penalty: float = 0.02,
+        decay: Mapping[str, float] | None = None,
         jointly: bool = True,
         rules: Mapping[str, Any] | None = None,
     ) -> None:
@@ -78,6 +87,7 @@ class AgentsTask(Task):
             raise InputError("task.plays must be at least 2, and task.stop_penalty cannot be negative")
         self._family_jobs, self._cases, self._exploration = family_jobs, validation_cases, exploration
         self._plays, self._stop_penalty, self._jointly = plays, stop_penalty, jointly
+        self._decay = validate(decay or {}, Decay, "task.decay")
         self._baselines: dict[int, dict[str, float]] = {}
 
     def network(self) -> TrainableAgents:
@@ -101,16 +111,21 @@ class AgentsTask(Task):
             acting |= _as_weights(_SMALLEST_FIRST, JOB_INPUTS, "ordering", weights)
         if not sample_placement:
             acting |= _as_weights(_EARLIEST_END, OPTION_INPUTS, "placement", weights)
-        plays = []
-        for play_seed in np.random.default_rng(seed).integers(2**63, size=self._plays).tolist():
+        plays, rng = [], np.random.default_rng([seed, 2])
+        for play_seed in rng.integers(2**63, size=self._plays).tolist():
             policy = AgentsPolicy(acting, self.objective)
             recording = policy.agents.explore(play_seed, sample_order, sample_placement)
-            plays.append(Play(recording, simulate(trace, topology, policy, self.rules).records))
+            simulation = Simulation(trace, topology, policy, self.rules)
+            while simulation.advance():
+                simulation.decide()
+            plays.append(Play(recording, simulation, simulation.result().records))
         if not all(play.recording.rounds and any(record.jct for record in play.records) for play in plays):
             raise InputError("the workload has no job that takes time and fits the topology")
         stops = fmean(record.stops for play in plays for record in play.records)
         metrics = {f"{family}_stops_per_job".lstrip("_"): stops} if stops else {}
-        return replace(to_rollout(plays, weights, self.objective, self._stop_penalty), metrics=metrics)
+        decay = self._decay.resumable if all(each.job.resumable for each in trace) else self._decay.other
+        judged = judge(plays, trace, weights, self.objective, decay)
+        return replace(to_rollout(plays, judged, self._stop_penalty, rng), metrics=metrics)
 
     def validation_cases(self) -> int:
         return self._cases

@@ -17,6 +17,7 @@ class Round:
     wake_at: float
     bookings: int
     stops: int
+    jobs: list[Candidate]
     def __init__(
         self, finder: OptionFinder, versions: dict[Hashable, int], refresh: Callable[[Candidate], None]
     ) -> None: ...

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy.signal import lfilter
 
 Floats = NDArray[np.float64]
 
@@ -36,4 +37,17 @@ def same_arrival_advantages(curves: Sequence[CostCurve], times: Sequence[Floats]
     for play, own_times in enumerate(times):
         to_come = np.array([curve.to_come(own_times) for curve in curves])
         advantages.append((to_come.sum(0) - to_come[play]) / (len(curves) - 1) - to_come[play])
+    return advantages
+
+
+def same_arrival_gae(forecasts: Sequence[CostCurve], decay: float) -> list[Floats]:
+    """Generalised advantage estimates (Schulman et al., 2016), with the other plays' mean as a further baseline.
+
+    Each curve has, at each of its play's decisions and at a common last time, the cost so far plus the critic's value.
+    """
+    advantages = []
+    for own in forecasts:
+        others = [np.interp(own.times, *other) for other in forecasts if other is not own]
+        surprises = -np.diff(own.costs - np.mean(others, axis=0))
+        advantages.append(lfilter([1.0], [1.0, -decay], surprises[::-1])[::-1])
     return advantages
