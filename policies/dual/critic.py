@@ -87,18 +87,14 @@ class Truth:
         own = np.maximum(share_left * self._seconds, _SHORTEST)
         area, presence = own * self._share, nearness * is_open
 
-        ahead, whole, committed, soon, busy = np.zeros((5, *own.shape))
+        waits, busy = np.zeros((6, *own.shape)), np.zeros(own.shape)
         for kind in np.unique(self._kind):
             jobs = self._kind == kind
-            ahead[:, jobs] = _sums_of_minima(area[:, jobs], presence[:, jobs])
-            whole[:, jobs] = (area * presence)[:, jobs].sum(1, keepdims=True)
-            running = settled[:, jobs]
-            committed[:, jobs] = (running @ held_worth[jobs])[:, None]
-            soon[:, jobs] = (-np.expm1(-3 * running / self._horizon) @ held_worth[jobs])[:, None] * self._horizon / 3
-            busy[:, jobs] = ((running > 0) @ held_worth[jobs])[:, None]
+            running, held = settled[:, jobs], held_worth[jobs] * (settled[:, jobs] > 0)
+            busy[:, jobs] = held.sum(1, keepdims=True)
+            waits[:, :, jobs] = _waits(area[:, jobs], presence[:, jobs], self._share[jobs], running, held)
         near, job = nearness[is_open], is_open.nonzero()[1]
-        waits = np.column_stack([each[is_open] * near for each in (ahead, whole / 20, committed / 4, soon)])
-        spans = np.column_stack((own[is_open], waits, (1 - near) * self._horizon / 4))
+        spans = np.column_stack((own[is_open], (waits[:, is_open] * near).T, (1 - near) * self._horizon / 4))
         scale = spans.sum(1)
         logs = np.log(np.column_stack((spans[:, 0] / self._horizon + 1e-3, scale / self._horizon + 1e-3))) / 3
         rows = np.column_stack((spans / scale[:, None], logs, near, busy[is_open], self._constants[job]))
@@ -116,11 +112,30 @@ class Truth:
         return np.asarray(np.interp(moments, times, shares, right=0.0))
 
 
-def _sums_of_minima(areas: Floats, presence: Floats) -> Floats:
-    """For each job, the work that the others would get done if all shared the devices equally until it ended."""
+def _waits(areas: Floats, presence: Floats, shares: Floats, running: Floats, held: Floats) -> Floats:
+    """Six measures of how long each job will wait, as [measure, moment, job], treating the devices as a fluid.
+
+    Areas are seconds of the whole cluster. Jobs that cannot be stopped hold `held` of it for `running` seconds more.
+    """
     order = areas.argsort(1)
     rising, weight = np.take_along_axis(areas, order, 1), np.take_along_axis(presence, order, 1)
-    sums = (rising * weight).cumsum(1) + rising * (weight.sum(1, keepdims=True) - weight.cumsum(1) - weight)
-    result = np.empty_like(areas)
-    np.put_along_axis(result, order, sums, 1)
-    return result
+
+    def unsorted(values: Floats) -> Floats:
+        result = np.empty_like(values)
+        np.put_along_axis(result, order, values, 1)
+        return result
+
+    work, present_work = rising * weight, rising * (weight == 1)
+    smaller, smaller_present = unsorted(work.cumsum(1) - work), unsorted(present_work.cumsum(1) - present_work)
+    if_all_shared = smaller + unsorted(rising * (weight.sum(1, keepdims=True) - weight.cumsum(1)))
+    whole = np.broadcast_to(work.sum(1, keepdims=True), areas.shape)
+    waits = np.array([if_all_shared, whole / 20, smaller, smaller_present, *np.zeros((2, *areas.shape))])
+    for moment in np.flatnonzero(held.any(1)):
+        by_end = running[moment].argsort()
+        ends = np.concatenate(([0.0], running[moment, by_end], [running[moment].max() + whole[moment, 0] + 1]))
+        free = np.maximum(np.concatenate(([0.0], held[moment, by_end].cumsum())) + 1 - held[moment].sum(), 1e-9)
+        work_done = np.concatenate(([0.0], (free * np.diff(ends)).cumsum()))
+        waits[2:4, moment] = np.interp(waits[2:4, moment], work_done, ends)  # until the smaller jobs are done
+        waits[4, moment] = np.interp(shares, free, ends[:-1])  # until there is room for it
+        waits[5, moment] = running[moment] @ held[moment] / 8
+    return waits

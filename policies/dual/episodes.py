@@ -21,6 +21,9 @@ _JOBS_PER_SAMPLE = 512  # about so many jobs' decisions, in whole rounds
 _MOST_WEIGHT = 30.0  # of a very short job's time, which would otherwise be all that an episode teaches
 _MOST_RATIO = 12.0  # of a job's time to the sum of its spans, as a target for the critic
 _LEAST_SPREAD = 3e-4  # of a scenario's cost; decisions that change it by less have little to teach
+_LEADING_PLACES, _BOOKING_WEIGHT = 3, 0.15
+_STOPPABLE = JOB_INPUTS.index("that it can be stopped")
+_WAITING = [OPTION_INPUTS.index(name) for name in ("that it is a booking for later", "waiting with no booking")]
 
 
 class Play(NamedTuple):
@@ -101,6 +104,7 @@ def to_rollout(
     counts, group_counts = counts.astype(np.intp), group_counts.astype(np.intp)
     order_log_prob, option_counts, chosen, placement_log_prob, extra_stops = joined("decisions", 5).T
     jobs, first_job = joined("jobs", len(JOB_INPUTS)), counts.cumsum() - counts
+    options, option_counts = joined("options", len(OPTION_INPUTS)), option_counts.astype(np.intp)
     position = np.arange(len(jobs)) - np.repeat(first_job, counts)
     advantages, critic_rows, critic_targets = judged
     examples = rng.integers(len(critic_rows), size=len(jobs))  # each decision carries one for the critic
@@ -110,7 +114,7 @@ def to_rollout(
     samples = sample_of_round[-1] + 1
     by_round, by_job = _Padding(sample_of_round, samples), _Padding(sample_of_job, samples)
     by_group = _Padding(np.repeat(sample_of_round, group_counts), samples)
-    by_option = _Padding(np.repeat(sample_of_job, option_counts.astype(np.intp)), samples)
+    by_option = _Padding(np.repeat(sample_of_job, option_counts), samples)
     inputs = {
         "group_counts": by_round(group_counts),
         "groups": by_group(joined("groups", len(GROUP_INPUTS))),
@@ -118,7 +122,7 @@ def to_rollout(
         "position": by_job(position),
         "option_counts": by_job(option_counts),
         "chosen": by_job(chosen),
-        "options": by_option(joined("options", len(OPTION_INPUTS))),
+        "options": by_option(options),
         "critic": by_job(critic_rows[examples]),
         "is_round": by_round.mask,
         "is_group": by_group.mask,
@@ -130,7 +134,15 @@ def to_rollout(
         return np.stack((by_job(ordering), by_job(placement)), axis=2)
 
     # The last job of a round has no rival, and the order of the jobs that got no turn changes nothing.
-    counted = as_steps(position < np.repeat(np.minimum(placed, counts - 1), counts), option_counts > 0)
+    # Where jobs cannot be stopped, most decisions are bookings that the next round makes afresh. They count for less.
+    is_ordered = position < np.repeat(np.minimum(placed, counts - 1), counts)
+    may_stop = np.repeat(np.maximum.reduceat(jobs[:, _STOPPABLE], first_job) > 0, counts)
+    starts = ~options[:, _WAITING].any(1)
+    may_start = np.bincount(np.repeat(np.arange(len(jobs)), option_counts), starts, len(jobs)) > 0
+    counted = as_steps(
+        is_ordered * np.where(may_stop, 1, _LEADING_PLACES / (_LEADING_PLACES + position)),
+        (option_counts > 0) * np.where(may_start, 1, _BOOKING_WEIGHT),
+    )
     advantage = np.repeat(advantages, counts)
     extra_round_stops = np.repeat((stops - stops.mean()) / np.sqrt(1 + stops.mean()), counts)
     return Rollout(
@@ -138,7 +150,7 @@ def to_rollout(
         as_steps(order_log_prob, placement_log_prob),
         as_steps(advantage - stop_penalty * extra_round_stops, advantage - stop_penalty * extra_stops),
         as_steps(critic_targets[examples], critic_targets[examples]),
-        counted / np.float32(np.sqrt(max(counted.sum(), 1))),  # a long scenario counts for more, but not in proportion
+        counted / np.float32(np.sqrt(max((counted**2).sum(), 1))),  # a long scenario counts for more, but not in proportion
         decisions=len(counts),
     )
 

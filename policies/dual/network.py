@@ -9,7 +9,7 @@ from duetto.platform.topology import Document
 from duetto.policies.dual.inputs import GROUP_INPUTS, JOB_INPUTS, OPTION_INPUTS
 from duetto.policies.training.task import Weights
 
-CRITIC_SPANS, CRITIC_INPUTS, _CRITIC_WIDTH = 6, 14, 16
+CRITIC_SPANS, CRITIC_INPUTS, _CRITIC_WIDTH = 8, 16, 16
 Shapes = dict[str, tuple[int, ...]]
 
 _FIRST_GAIN = 1.0  # the logarithm of the factor on an untrained agent's scores

@@ -1,0 +1,18 @@
+from array import array
+
+from duetto.policies.dual.inputs import Inputs
+from duetto.policies.rounds.round import Round, Scorer
+from duetto.policies.training.task import Weights
+
+class Recording:
+    rounds: array[float]
+    decisions: array[float]
+    jobs: array[float]
+    groups: array[float]
+    options: array[float]
+
+class Agents(Scorer):
+    def __init__(self, inputs: Inputs, weights: Weights) -> None: ...
+    def explore(self, seed: int, order: bool = True, placement: bool = True) -> Recording: ...
+    def ordering_effects(self, round: Round, row: int) -> tuple[list[float], list[float]]: ...
+    def placement_effects(self, chosen: bytes, runner_up: bytes) -> list[float]: ...
