@@ -13,7 +13,7 @@ from duetto.platform.workloads.sessions import Sessions
 Scenario = tuple[Topology, list[TraceJob]]
 Rng = np.random.Generator
 
-_GPUS_PER_WINDOW, _GPUS_PER_BURST = 96, 32  # a larger cluster gets more jobs, or it would never fill
+_GPUS_PER_WINDOW, _GPUS_IF_OVERLOADED = 96, 32  # a larger cluster gets more jobs, or it would never fill
 
 
 def gpu_cluster(seed: int, jobs: int) -> Scenario:
@@ -72,24 +72,26 @@ def batch_pool(seed: int, jobs: int) -> Scenario:
     return topology, Sessions(**habits).generate(topology, seed)
 
 
-def burst(seed: int, jobs: int) -> Scenario:
-    """A few GPU nodes, at which work arrives faster than they can do it. A short episode thus has a queue throughout."""
+def overloaded(seed: int, jobs: int) -> Scenario:
+    """A few GPU nodes, at which work mostly arrives faster than they can do it, and whose programs differ in speed."""
     rng = np.random.default_rng(seed)
     uncertain = rng.random() < 0.4
     topology = Topology(_gpu_nodes(rng, slow_racks=uncertain, sizes=((1, 1), (1, 2), (2, 3))))
     gpus = sum(node.devices[0].count for node in topology.nodes)
-    habits = _habits(rng, max(jobs, jobs * gpus // _GPUS_PER_BURST))
-    habits.update(kinds={"gpu": 1}, told="noisy" if uncertain else "exact", load=_log_uniform(rng, 0.9, 6))
+    habits = _habits(rng, max(jobs, jobs * gpus // _GPUS_IF_OVERLOADED))
+    habits.update(kinds={"gpu": 1}, told="noisy" if uncertain else "exact", load=_log_uniform(rng, 0.9, 3))
+    habits.update(speed_spread=rng.uniform(0.3, 0.7), own_programs=0.0, users=int(rng.choice([1, 1, 20])))
     return topology, Sessions(**habits).generate(topology, seed)
 
 
-def resumable_burst(seed: int, jobs: int) -> Scenario:
-    """The same with jobs that can be stopped, and so with half as many. They tell their length, report, or do neither."""
+def resumable_jobs(seed: int, jobs: int) -> Scenario:
+    """The same with a third as many jobs, which can be stopped. They tell their length, report, or do neither."""
     rng = np.random.default_rng(seed)
     topology = Topology(_gpu_nodes(rng, slow_racks=False, sizes=((1, 1), (1, 1), (1, 2))))
     gpus = sum(node.devices[0].count for node in topology.nodes)
-    habits = _habits(rng, max(jobs, jobs * gpus // _GPUS_PER_BURST * 3 // 2) // 2)
-    habits.update(kinds={"gpu": 1}, load=_log_uniform(rng, 1.4, 15), runtime=_log_uniform(rng, 1e4, 5e4))
+    habits = _habits(rng, max(jobs, jobs * gpus // _GPUS_IF_OVERLOADED) // 3)
+    habits.update(kinds={"gpu": 1}, load=_log_uniform(rng, 1, 6), runtime=_log_uniform(rng, 1e4, 6e4))
+    habits.update(speed_spread=rng.uniform(0.3, 0.7), users=int(rng.choice([1, 1, 20])))
     habits.update(resumable=1 if rng.random() < 0.85 else 0.6, restart=_log_uniform(rng, 20, 300))
     knowledge = rng.random()
     if knowledge < 0.45:
@@ -114,13 +116,15 @@ FAMILIES = {
     "gpu": gpu_cluster,
     "team": team_cluster,
     "batch": batch_pool,
-    "burst": burst,
-    "resumable": resumable_burst,
+    "overloaded": overloaded,
+    "resumable": resumable_jobs,
     "light": light_load,
 }
 
 
-def _gpu_nodes(rng: Rng, slow_racks: bool, sizes: Sequence[tuple[int, int]] = ((1, 2), (2, 4), (4, 8))) -> tuple[Node, ...]:
+def _gpu_nodes(
+    rng: Rng, slow_racks: bool, sizes: Sequence[tuple[int, int]] = ((1, 2), (2, 4), (4, 8))
+) -> tuple[Node, ...]:
     """`sizes` has the fewest and the most nodes of a model in a small, a middling and a large cluster."""
     models, size = int(rng.choice([2, 3, 3, 3, 4])), int(rng.choice([4, 8, 8, 8]))
     fewest, most = rng.choice(sizes, p=[0.6, 0.3, 0.1])

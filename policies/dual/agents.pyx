@@ -13,8 +13,11 @@ from duetto.policies.rounds.candidates cimport MOVABLE, Candidate
 from duetto.policies.rounds.options cimport STAY, Option
 from duetto.policies.rounds.round cimport Round, Scorer
 
+from duetto.policies.dual.network import HIDDEN_SCALE
+
 ctypedef const float* Floats
 
+cdef float HIDDEN = HIDDEN_SCALE
 cdef array.array FLOATS = array.array("f")
 
 
@@ -78,7 +81,7 @@ cdef inline double log_add(double one, double other) noexcept:
 
 
 class Recording:
-    """The decisions of an episode, as flat arrays. policies/dual/episodes.py names the columns of the first three."""
+    """The decisions of an episode, as flat arrays. episodes.py names the columns of the first two."""
 
     def __init__(self):
         self.rounds, self.decisions = array.array("d"), array.array("f")
@@ -91,7 +94,7 @@ cdef class Agents(Scorer):
     cdef int width, summaries
     cdef Floats job_in, job_in_bias, group_in, group_in_bias, queries, keys, values, mixing, mixing_bias
     cdef Floats ordering_out, ordering_skip, option_in, option_in_bias, placement_out, placement_skip
-    cdef double ordering_gain, placement_gain
+    cdef float sharpness
     cdef array.array job_inputs, group_inputs, option_inputs, states, scratch, scores, option_scores, decisions
     cdef int groups_seen
     cdef object recording
@@ -108,8 +111,7 @@ cdef class Agents(Scorer):
         self.ordering_out, self.ordering_skip = self.pointer("ordering_out"), self.pointer("ordering_skip")
         self.option_in, self.option_in_bias = self.pointer("option_in"), self.pointer("option_in_bias")
         self.placement_out, self.placement_skip = self.pointer("placement_out"), self.pointer("placement_skip")
-        self.ordering_gain = exp(self.pointer("ordering_gain")[0])
-        self.placement_gain = exp(self.pointer("placement_gain")[0])
+        self.sharpness = 1
         if "queries" in weights:
             self.summaries = len(weights["queries"])
             self.group_in, self.group_in_bias = self.pointer("group_in"), self.pointer("group_in_bias")
@@ -121,9 +123,10 @@ cdef class Agents(Scorer):
     cdef const float* pointer(self, name) except NULL:
         return (<array.array>self.arrays[name]).data.as_floats
 
-    def explore(self, unsigned long long seed, bint order=True, bint placement=True):
+    def explore(self, unsigned long long seed, double temperature, bint order=True, bint placement=True):
         """From now on, sample these decisions in place of taking the best, and write them to the recording returned."""
         self.recording, self.random_state = Recording(), seed
+        self.sharpness = 1 / temperature
         self.samples_order, self.samples_placement = order, placement
         return self.recording
 
@@ -161,11 +164,13 @@ cdef class Agents(Scorer):
         cdef float* groups = states + count * width
         cdef float* summary = self.scratch.data.as_floats
         cdef float* keys = summary + 3 * width
+        cdef float* row
         self.groups_seen = 0
         for number in range(round.finder.group_count):
             self.groups_seen += self.inputs.of_group(round, number, inputs + self.groups_seen * GROUP_WIDTH)
         for number in range(self.groups_seen if self.summaries else 0):
-            dense(groups + number * width, inputs + number * GROUP_WIDTH, self.group_in, self.group_in_bias, GROUP_WIDTH, width)
+            row = inputs + number * GROUP_WIDTH
+            dense(groups + number * width, row, self.group_in, self.group_in_bias, GROUP_WIDTH, width)
             rectify(groups + number * width, width)
         for number in range(self.summaries):
             if number < self.summaries - 1:
@@ -186,14 +191,15 @@ cdef class Agents(Scorer):
             attend(message, state, keys, keys + self.summaries * width, self.summaries, width)
             add_scaled(mixed, message, 1, width)
         rectify(mixed, width)
-        return self.ordering_gain * (dot(mixed, self.ordering_out, width) + dot(inputs, self.ordering_skip, JOB_WIDTH))
+        cdef float score = HIDDEN * dot(mixed, self.ordering_out, width) + dot(inputs, self.ordering_skip, JOB_WIDTH)
+        return self.sharpness * score
 
     cdef float option_score(self, const float* inputs) noexcept:
         cdef float* state = self.scratch.data.as_floats
         dense(state, inputs, self.option_in, self.option_in_bias, OPTION_WIDTH, self.width)
         rectify(state, self.width)
-        cdef float score = dot(state, self.placement_out, self.width) + dot(inputs, self.placement_skip, OPTION_WIDTH)
-        return self.placement_gain * score
+        cdef float score = HIDDEN * dot(state, self.placement_out, self.width)
+        return self.sharpness * (score + dot(inputs, self.placement_skip, OPTION_WIDTH))
 
     cdef int choose(self, Round round, int row) except -2:
         cdef int count = round.finder.count, at, best = 0, second = 0
@@ -262,7 +268,8 @@ cdef class Agents(Scorer):
             row = round.order[position].index
             array.extend_buffer(jobs, <char*>(self.job_inputs.data.as_floats + row * JOB_WIDTH), JOB_WIDTH)
         array.extend_buffer(self.recording.decisions, <char*>decisions, 5 * count)
-        array.extend_buffer(self.recording.groups, <char*>self.group_inputs.data.as_floats, self.groups_seen * GROUP_WIDTH)
+        cdef char* groups = <char*>self.group_inputs.data.as_floats
+        array.extend_buffer(self.recording.groups, groups, self.groups_seen * GROUP_WIDTH)
         self.recording.rounds.extend((round.now, count, placed if self.samples_order else 0, self.groups_seen, stops))
         return 0
 

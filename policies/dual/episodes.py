@@ -46,7 +46,9 @@ class Costs:
 
         # A weight must not depend on the play, or a job could lower its slowdown by running on a slower device.
         runtimes, jcts = table("runtime").min(0), table("jct")
-        self._weights = np.minimum(1 + objective.slowdown * runtimes.mean() / np.maximum(runtimes, SLOWDOWN_FLOOR), _MOST_WEIGHT)
+        self._weights = np.minimum(
+            1 + objective.slowdown * runtimes.mean() / np.maximum(runtimes, SLOWDOWN_FLOOR), _MOST_WEIGHT
+        )
         self.mean_jct, self.total = float(jcts.mean()), float(jcts.mean(0) @ self._weights)
         self._fees = table("fee").mean(0)
         self._per_fee = objective.fee * self.total / self._fees.sum() if self._fees.any() else 0.0
@@ -57,7 +59,9 @@ class Costs:
         worst = max(records, key=lambda record: record.wait)
         spans.append((worst.job.submitted, worst.job.submitted + worst.wait, self._per_longest_wait))
         runs = (each for record in records for each in record.runs if each.fee) if self._per_fee else ()
-        spans += [(each.run.started, each.end, self._per_fee * each.fee / (each.end - each.run.started)) for each in runs]
+        spans += [
+            (each.run.started, each.end, self._per_fee * each.fee / (each.end - each.run.started)) for each in runs
+        ]
         return CostCurve.of_spans(*np.array(spans).T)
 
     def to_come(self, records: Sequence[JobRecord], states: JobStates, expected_times: Floats) -> Floats:
@@ -93,7 +97,11 @@ def judge(
 
 
 def to_rollout(
-    plays: Sequence[Play], judged: tuple[Floats, NDArray[np.float32], Floats], stop_penalty: float, rng: np.random.Generator
+    plays: Sequence[Play],
+    judged: tuple[Floats, NDArray[np.float32], Floats],
+    temperature: float,
+    stop_penalty: float,
+    rng: np.random.Generator,
 ) -> Rollout:
     """`stop_penalty` is charged at once to the decision that causes a stop, in the units of the advantages."""
 
@@ -119,6 +127,7 @@ def to_rollout(
         "group_counts": by_round(group_counts),
         "groups": by_group(joined("groups", len(GROUP_INPUTS))),
         "jobs": by_job(jobs),
+        "temperature": by_job(np.full(len(jobs), temperature)),
         "position": by_job(position),
         "option_counts": by_job(option_counts),
         "chosen": by_job(chosen),
@@ -150,7 +159,8 @@ def to_rollout(
         as_steps(order_log_prob, placement_log_prob),
         as_steps(advantage - stop_penalty * extra_round_stops, advantage - stop_penalty * extra_stops),
         as_steps(critic_targets[examples], critic_targets[examples]),
-        counted / np.float32(np.sqrt(max((counted**2).sum(), 1))),  # a long scenario counts for more, but not in proportion
+        counted
+        / np.float32(np.sqrt(max((counted**2).sum(), 1))),  # a long scenario counts for more, but not in proportion
         decisions=len(counts),
     )
 

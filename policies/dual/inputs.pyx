@@ -288,7 +288,7 @@ cdef class Inputs:
                 inputs[10] = 0.1
             worth = self.worth[option.group]
             fee = finder.groups[option.group].price / demand.mean_price if demand.mean_price else 0
-            inputs[12], inputs[13] = 0.1 * option.leftover, option.deviation
+            inputs[12], inputs[13] = 0.05 * option.leftover, option.deviation / 2
             if option.displaced:
                 inputs[20] = 0.1
                 inputs[21] = 0.1 * bounded((option.victim - job.position) / <double>len(round.jobs))
@@ -316,7 +316,7 @@ cdef class Inputs:
             inputs[9] = squashed(log1p(10 * overrun / demand.seconds))
             if option.action == START:
                 inputs[14] = max(length + size + 0.3, 0) / (1 + max(room - job.size * worth, 0) / exp(demand.log_size))
-                inputs[14] = bounded(inputs[14] / 3)
+                inputs[14] = bounded(inputs[14] / 10)
             cost = option.wait + option.seconds + inputs[3] + inputs[4] + overrun
             if cost < scale:
                 scale = cost

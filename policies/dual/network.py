@@ -12,7 +12,8 @@ from duetto.policies.training.task import Weights
 CRITIC_SPANS, CRITIC_INPUTS, _CRITIC_WIDTH = 8, 16, 16
 Shapes = dict[str, tuple[int, ...]]
 
-_FIRST_GAIN = 1.0  # the logarithm of the factor on an untrained agent's scores
+HIDDEN_SCALE = 0.25
+"""A score is linear in the inputs, plus this much of a hidden layer's output, so that the linear part settles first."""
 
 
 class NetworkSize(Document, frozen=True):
@@ -29,7 +30,6 @@ class NetworkSize(Document, frozen=True):
             "mixing_bias": (width,),
             "ordering_out": (width,),
             "ordering_skip": (len(JOB_INPUTS),),
-            "ordering_gain": (1,),
         }
         if self.attention:
             shapes |= {"group_in": (len(GROUP_INPUTS), width), "group_in_bias": (width,)}
@@ -42,7 +42,6 @@ class NetworkSize(Document, frozen=True):
             "option_in_bias": (self.width,),
             "placement_out": (self.width,),
             "placement_skip": (len(OPTION_INPUTS),),
-            "placement_gain": (1,),
         }
 
     def shapes(self) -> Shapes:
@@ -54,10 +53,5 @@ class NetworkSize(Document, frozen=True):
 def random_weights(shapes: Shapes, seed: int) -> Weights:
     """Nothing in them prefers a short job to a long one, or a fast device to a slow one."""
     rng = np.random.default_rng(seed)
-
-    def draw(name: str, shape: tuple[int, ...]) -> np.typing.NDArray[np.float64]:
-        if name.endswith("_gain"):
-            return np.full(shape, _FIRST_GAIN)
-        return rng.normal(0, 0.1 if len(shape) == 1 else 1 / np.sqrt(shape[0]), shape)
-
-    return {name: draw(name, shape).astype(np.float32) for name, shape in shapes.items()}
+    deviations = {name: 0.05 if len(shape) == 1 else 1 / np.sqrt(shape[0]) for name, shape in shapes.items()}
+    return {name: rng.normal(0, deviations[name], shape).astype(np.float32) for name, shape in shapes.items()}

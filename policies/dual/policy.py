@@ -111,7 +111,9 @@ class DualPolicy(AgentsPolicy):
         size = validate(settings.get("size"), NetworkSize, path)
         if {name: array.shape for name, array in policy.weights.items()} != size.shapes():
             raise InputError(f"{path}: the weights do not have the shapes of the dual agents' network")
-        untrained = ({} if ordering_agent else size.ordering_shapes()) | ({} if placement_agent else size.placement_shapes())
+        untrained = ({} if ordering_agent else size.ordering_shapes()) | (
+            {} if placement_agent else size.placement_shapes()
+        )
         changes = {name: weight for name, weight in (objective or {}).items() if weight is not None}
         wanted = validate(settings.get("objective", {}) | changes, Objective, "policy.objective")
         super().__init__(policy.weights | random_weights(untrained, 0), wanted, default_runtime, gaussian_process)

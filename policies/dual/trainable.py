@@ -1,13 +1,11 @@
 """The agents' networks in torch, with the one critic that they share. agents.pyx computes the same scores."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softsign
 
 from duetto.policies.dual.critic import time_ratios
-from duetto.policies.dual.network import NetworkSize, random_weights
+from duetto.policies.dual.network import HIDDEN_SCALE, NetworkSize, random_weights
 from duetto.policies.training.task import Judgement
 
 _LOWEST_SCORE = -600.0  # below a round's highest; its exponential must not vanish in double precision
@@ -30,16 +28,13 @@ def _summaries(states: Tensor, queries: Tensor, owner: Tensor, count: int) -> Te
 class TrainableAgents(nn.Module):
     """A sample holds some whole rounds. Each job in them has two steps: its place in the order, and its placement."""
 
-    def __init__(self, size: NetworkSize, exploration: float = 1.0) -> None:
-        """Scores are divided by `exploration` before they are sampled from."""
+    def __init__(self, size: NetworkSize) -> None:
         super().__init__()
-        self._exploration = exploration
         for name, array in random_weights(size.shapes(), int(torch.randint(2**31, ()))).items():
             self.register_parameter(name, nn.Parameter(torch.from_numpy(array)))
 
     def forward(self, inputs: dict[str, Tensor]) -> Judgement:
         weights, is_job = dict(self.named_parameters()), inputs["is_job"]
-        weights |= {name: weights[name] - math.log(self._exploration) for name in ("ordering_gain", "placement_gain")}
         position = inputs["position"][is_job].long()
         round_of_job = (position == 0).cumsum(0) - 1
         scores = self._job_scores(weights, inputs, round_of_job)
@@ -69,8 +64,8 @@ class TrainableAgents(nn.Module):
             keys, values = ((summaries @ weights[name]).index_select(0, round_of_job) for name in ("keys", "values"))
             shares = _attention_shares((keys * states[:, None, :]).sum(2))
             mixed = mixed + ((shares / shares.sum(1, keepdim=True))[:, :, None] * values).sum(1)
-        scores = torch.relu(mixed) @ weights["ordering_out"] + jobs @ weights["ordering_skip"]
-        return scores * weights["ordering_gain"].exp()
+        scores = HIDDEN_SCALE * torch.relu(mixed) @ weights["ordering_out"] + jobs @ weights["ordering_skip"]
+        return scores / inputs["temperature"][inputs["is_job"]]
 
     @staticmethod
     def _plackett_luce(scores: Tensor, round_of_job: Tensor, position: Tensor) -> Tensor:
@@ -89,8 +84,11 @@ class TrainableAgents(nn.Module):
         counts, chosen = inputs["option_counts"][is_job].long(), inputs["chosen"][is_job].long()
         owner, jobs = torch.repeat_interleave(counts), len(counts)
         states = torch.relu(torch.addmm(weights["option_in_bias"], options, weights["option_in"]))
-        scores = (states @ weights["placement_out"] + options @ weights["placement_skip"]) * weights["placement_gain"].exp()
-        scores = scores - scores.new_zeros(jobs).scatter_reduce(0, owner, scores.detach(), "amax", include_self=False)[owner]
+        scores = HIDDEN_SCALE * states @ weights["placement_out"] + options @ weights["placement_skip"]
+        scores = scores / inputs["temperature"][is_job][owner]
+        scores = (
+            scores - scores.new_zeros(jobs).scatter_reduce(0, owner, scores.detach(), "amax", include_self=False)[owner]
+        )
         log_probs = scores - _sum_by(scores.exp(), owner, jobs).index_select(0, owner).log()
         is_chosen = torch.arange(len(owner), device=owner.device) == (counts.cumsum(0) - counts + chosen)[owner]
         return _sum_by(log_probs * is_chosen, owner, jobs), _sum_by(-log_probs.exp() * log_probs, owner, jobs)

@@ -31,6 +31,10 @@ from duetto.policies.training.task import Rollout, Task, Weights
 
 _REPORTED = ("mean_jct", "p99_jct", "mean_bounded_slowdown", "mean_fee", "max_wait")
 
+# A waiting job is placed afresh at every round, so even a small chance of a poor start soon comes true. An agent that
+# samples must therefore be keener to wait than one that serves, unless its temperature ends low.
+_FIRST_TEMPERATURE, _LAST_TEMPERATURE = 0.08, 0.008
+
 # When the agents are trained separately, each has a simple rule for its partner: the smallest job first, and the
 # earliest end. Both are linear in the inputs, so they can be written as weights.
 _SMALLEST_FIRST = {"its time left": -4, "a guess of its time left": -4, "its size": -3}
@@ -48,7 +52,7 @@ class Decay(Document, frozen=True):
     """By this factor, each later round counts less towards a decision's advantage (the λ of GAE)."""
 
     resumable: Share = 0.6  # where all jobs can be stopped, a decision is soon revised, and the critic can judge it
-    other: Share = 0.9
+    other: Share = 0.85
 
 
 class AgentsTask(Task):
@@ -64,11 +68,11 @@ class AgentsTask(Task):
         network: Mapping[str, Any] | None = None,
         validation_workload: Workload | None = None,
         families: Mapping[str, float] | None = None,
-        family_jobs: int = 80,
+        family_jobs: int = 240,
         validation_cases: int = 8,
         exploration: float = 1.0,
-        plays: int = 6,
-        stop_penalty: float = 0.02,
+        plays: int = 2,
+        stop_penalty: float = 0.01,
         decay: Mapping[str, float] | None = None,
         jointly: bool = True,
         rules: Mapping[str, Any] | None = None,
@@ -91,7 +95,7 @@ class AgentsTask(Task):
         self._baselines: dict[int, dict[str, float]] = {}
 
     def network(self) -> TrainableAgents:
-        return TrainableAgents(self.size, self._exploration)
+        return TrainableAgents(self.size)
 
     def scenario(self, seed: int, validation: bool = False) -> tuple[str, Scenario]:
         """The family's name, and the cluster and jobs that the seed draws."""
@@ -101,12 +105,13 @@ class AgentsTask(Task):
         # The golden ratio spreads consecutive seeds evenly over the families.
         shares = np.cumsum(list(self._families.values()))
         family = list(self._families)[np.searchsorted(shares, seed * 0.6180339887 % 1 * shares[-1], side="right")]
-        return family, FAMILIES[family](seed, self._family_jobs * (3 if validation else 1))
+        return family, FAMILIES[family](seed, self._family_jobs * (2 if validation else 1))
 
     def collect(self, weights: Weights, seed: int) -> Rollout:
         family, (topology, trace) = self.scenario(seed)
         sample_order, sample_placement = self._jointly or seed % 2 == 0, self._jointly or seed % 2 == 1
-        acting = weights | {name: weights[name] - math.log(self._exploration) for name in weights if "gain" in name}
+        temperature = self._exploration * _FIRST_TEMPERATURE ** (1 - self.progress) * _LAST_TEMPERATURE**self.progress
+        acting = dict(weights)
         if not sample_order:
             acting |= _as_weights(_SMALLEST_FIRST, JOB_INPUTS, "ordering", weights)
         if not sample_placement:
@@ -114,7 +119,7 @@ class AgentsTask(Task):
         plays, rng = [], np.random.default_rng([seed, 2])
         for play_seed in rng.integers(2**63, size=self._plays).tolist():
             policy = AgentsPolicy(acting, self.objective)
-            recording = policy.agents.explore(play_seed, sample_order, sample_placement)
+            recording = policy.agents.explore(play_seed, temperature, sample_order, sample_placement)
             simulation = Simulation(trace, topology, policy, self.rules)
             while simulation.advance():
                 simulation.decide()
@@ -125,7 +130,7 @@ class AgentsTask(Task):
         metrics = {f"{family}_stops_per_job".lstrip("_"): stops} if stops else {}
         decay = self._decay.resumable if all(each.job.resumable for each in trace) else self._decay.other
         judged = judge(plays, trace, weights, self.objective, decay)
-        return replace(to_rollout(plays, judged, self._stop_penalty, rng), metrics=metrics)
+        return replace(to_rollout(plays, judged, temperature, self._stop_penalty, rng), metrics=metrics)
 
     def validation_cases(self) -> int:
         return self._cases

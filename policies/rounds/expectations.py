@@ -22,6 +22,7 @@ from duetto.policies.rounds.timeline import Timeline
 _SURE = 0.05  # a forecast with a smaller sigma is not revised until it is overdue
 _AS_EXPECTED = 0.02  # a run that ends within this share of its expected length changes no other forecast
 _NEWS = 0.1  # reports that move a run's end by this share of its time left call for a round
+_UNTRIED = 1.4
 _MANY_RUNS = 512  # among more runs than this, one forecast hardly matters, so none is revised until it is overdue
 _MOST_KEPT = 4096  # waiting jobs, groups of like jobs, and shapes
 _SOON = 1e-3
@@ -200,6 +201,11 @@ class Expectations:
 
     def _factors(self, job: Job, progress: Progress) -> Mapping[str, float]:
         """Reports measure a speed directly, so they count before what the lengths of whole runs suggest."""
+        if progress.work_left is not None:
+            # A model on which no job has been measured is taken to be fast, or none would ever be tried there.
+            return {group.model: _UNTRIED for group in self.groups if group.model not in dict(job.speeds)} | dict(
+                progress.factors
+            )
         return progress.factors or self._beliefs.model_speeds(job)
 
     def _expect_waiting(self, candidate: Candidate, progress: Progress, view: View) -> None:

@@ -30,7 +30,14 @@ def train_a3c(learner: Learner, workers: Workers, budget: Budget, a3c: A3C) -> I
         while not budget.pause():
             sent_at.append(progress.updates)
             seeds = budget.rollout_seeds(a3c.rollouts)
-            yield partial(compute_gradient, weights=learner.weights(), seeds=seeds, at_most=budget.steps_left, a3c=a3c)
+            yield partial(
+                compute_gradient,
+                weights=learner.weights(),
+                seeds=seeds,
+                at_most=budget.steps_left,
+                a3c=a3c,
+                progress=budget.phase_done,
+            )
 
     for number, gradient in workers.run(calls()):
         if gradient.decisions > budget.steps_left:
@@ -45,9 +52,11 @@ def train_a3c(learner: Learner, workers: Workers, budget: Budget, a3c: A3C) -> I
         yield gradient.report
 
 
-def compute_gradient(worker: Worker, weights: Weights, seeds: list[int], at_most: int, a3c: A3C) -> Gradient:
+def compute_gradient(
+    worker: Worker, weights: Weights, seeds: list[int], at_most: int, a3c: A3C, progress: float = 0.0
+) -> Gradient:
     """Runs in the actor: act with these weights, then differentiate the loss at the same weights."""
-    rollout = require_decisions(join([worker.collect(weights, seed) for seed in seeds], at_most))
+    rollout = require_decisions(join([worker.collect(weights, seed, progress) for seed in seeds], at_most))
     batch = Batch.of(rollout, torch.device("cpu")).with_advantages(a3c.normalize_advantages)
     network = worker.network
     load_weights(network, weights)

@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017): gather with all actors, then take several clipped steps."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
@@ -17,7 +18,9 @@ KL_TOLERANCE = 1.5  # one minibatch's estimate is noisy, so it may pass the targ
 def train_ppo(learner: Learner, workers: Workers, budget: Budget, ppo: PPO) -> Iterator[Report]:
     """Updates the learner until the budget asks for a pause, with a report after each update."""
     while not budget.pause():
-        rollout = gather(workers, Worker.collect, learner.weights(), ppo.rollouts, budget)
+        rollout = gather(
+            workers, partial(Worker.collect, progress=budget.phase_done), learner.weights(), ppo.rollouts, budget
+        )
         batch = Batch.of(rollout, learner.device).with_advantages(ppo.normalize_advantages)
         torch.manual_seed(budget.update_seed())
         learning_rate = ppo.learning_rate * ppo.schedule.at(budget.phase_done)

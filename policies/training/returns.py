@@ -45,9 +45,18 @@ def same_arrival_gae(forecasts: Sequence[CostCurve], decay: float) -> list[Float
 
     Each curve has, at each of its play's decisions and at a common last time, the cost so far plus the critic's value.
     """
-    advantages = []
-    for own in forecasts:
-        others = [np.interp(own.times, *other) for other in forecasts if other is not own]
-        surprises = -np.diff(own.costs - np.mean(others, axis=0))
-        advantages.append(lfilter([1.0], [1.0, -decay], surprises[::-1])[::-1])
-    return advantages
+
+    def discounted_surprises(costs: Floats) -> Floats:
+        return np.asarray(lfilter([1.0], [1.0, -decay], -np.diff(costs)[::-1])[::-1])
+
+    own = [discounted_surprises(curve.costs) for curve in forecasts]
+    others = [
+        discounted_surprises(
+            np.mean([np.interp(curve.times, *each) for each in forecasts if each is not curve], axis=0)
+        )
+        for curve in forecasts
+    ]
+    # The other plays share the critic's errors, but bring noise of their own, so least squares sets their weight.
+    ours, theirs = np.concatenate(own), np.concatenate(others)
+    weight = np.clip(ours @ theirs / (theirs @ theirs + 1e-12), 0, 1)
+    return [mine - weight * baseline for mine, baseline in zip(own, others, strict=True)]

@@ -37,8 +37,9 @@ class Worker:
     def network(self) -> nn.Module:
         return self.task.network()
 
-    def collect(self, weights: Weights, seed: int) -> Rollout:
+    def collect(self, weights: Weights, seed: int, progress: float = 0.0) -> Rollout:
         torch.manual_seed(seed)
+        self.task.progress = progress
         return self.task.collect(weights, seed)
 
     def demonstrate(self, weights: Weights, seed: int) -> Rollout:

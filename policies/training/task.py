@@ -45,6 +45,9 @@ class Task(ABC):
     kind: str
     """Names the policy in its file, such as `dual`."""
 
+    progress: float = 0.0
+    """The share of the training phase that is done. It is set before each `collect`, for a task that anneals."""
+
     @abstractmethod
     def network(self) -> "nn.Module":
         """A fresh network. Called on `Rollout.inputs`, as tensors, it returns a `Judgement`."""
