@@ -12,6 +12,7 @@ from duetto.policies.rounds.timeline cimport Timeline
 cdef double LEAST_SECONDS = 1e-3
 cdef int PRICE_SWEEPS = 16
 cdef double PRICE_TOLERANCE = 0.01
+cdef double JUST_ABOVE = 1.000001  # so that the first job that does not fit prefers to go elsewhere
 
 
 cdef class Scorer:
@@ -266,7 +267,7 @@ cdef class Round:
                 if demand > self.finder.groups[group].room:
                     price = first_left_out(limits, found, self.finder.groups[group].room, self.jobs)
                     changed |= price > self.prices[group] * (1 + PRICE_TOLERANCE)
-                    self.prices[group] = price
+                    self.prices[group] = price * JUST_ABOVE
             if not changed:
                 break
 

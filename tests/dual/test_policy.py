@@ -1,0 +1,179 @@
+"""The shipped agents, and what must hold whatever weights the agents have."""
+
+import json
+from statistics import geometric_mean
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from duetto.platform.core.core import Core
+from duetto.platform.core.events import NodeJoined, Submitted
+from duetto.platform.core.jobs import Job, Request
+from duetto.platform.core.rules import LIVE_RULES, NO_RULES
+from duetto.platform.errors import InputError
+from duetto.platform.simulation.simulator import Simulation, simulate
+from duetto.platform.simulation.trace import TraceJob
+from duetto.platform.topology import Topology
+from duetto.platform.workloads.sessions import Sessions
+from duetto.platform.workloads.varied import FAMILIES, gpu_cluster
+from duetto.policies.dual.network import NetworkSize, random_weights
+from duetto.policies.dual.policy import SHIPPED_WEIGHTS, WINDOW, AgentsPolicy, DualPolicy
+from duetto.policies.files import PolicyFile, read_policy_file, write_policy_file
+from duetto.policies.guard import Guarded
+from duetto.policies.heuristics.planner import Planner
+from duetto.policies.objective import Objective
+from duetto.policies.priced.trained import TrainedPricesPolicy
+from tests.support.traces import GPU, gpu_node, known, starts
+
+
+def random_agents(seed):
+    return AgentsPolicy(random_weights(NetworkSize().shapes(), seed), Objective())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("seed", range(2))
+def test_every_job_runs_whatever_the_agents_say(family, seed):
+    topology, trace = FAMILIES[family](seed, 60)
+    for each in trace[::3]:
+        each.job.resumable = True
+    metrics = simulate(trace, topology, Guarded(random_agents(seed)), LIVE_RULES if seed else NO_RULES).metrics()
+    assert (metrics["jobs"], metrics["fallbacks"]) == (len(trace), 0)
+
+
+def mean_jct_over_planners(make_policy):
+    ratios = []
+    for seed in range(4):
+        topology, trace = FAMILIES["resumable"](seed, 200)
+        ours, theirs = (simulate(trace, topology, each, LIVE_RULES).metrics() for each in (make_policy(), Planner()))
+        ratios.append(ours["mean_jct"] / theirs["mean_jct"])
+    return geometric_mean(ratios)
+
+
+def test_the_weights_are_what_beats_the_planner():
+    """These seeds are never drawn in training."""
+    shipped = mean_jct_over_planners(DualPolicy)
+    zeros = {name: 0 * array for name, array in read_policy_file(SHIPPED_WEIGHTS).weights.items()}
+    assert shipped < 0.9
+    assert mean_jct_over_planners(lambda: AgentsPolicy(zeros, Objective())) > 1.3 * shipped
+    assert mean_jct_over_planners(lambda: DualPolicy(ordering_agent=False)) > 1.1 * shipped
+    assert mean_jct_over_planners(lambda: DualPolicy(placement_agent=False)) > 1.1 * shipped
+
+
+def test_a_large_cluster_with_a_long_backlog_runs_every_kind_of_job():
+    topology = Topology((gpu_node("fast", 2, 2, count=70, rack="a"), gpu_node("slow", 1, 4, count=70, rack="b")))
+    trace = Sessions(jobs=500, load=60, gangs=0.2, parts=0.3).generate(topology, 1)
+    ours = simulate(trace, topology, Guarded(DualPolicy())).metrics()
+    assert (ours["jobs"], ours["fallbacks"]) == (500, 0)
+    assert ours["mean_jct"] < 1.05 * simulate(trace, topology, Planner()).metrics()["mean_jct"]
+
+
+def test_the_future_changes_no_earlier_decision():
+    topology, trace = gpu_cluster(3, 120)
+    moment = trace[70].job.submitted
+    records = simulate(trace, topology, DualPolicy()).records
+    unfinished = {record.id for record in records if record.end >= moment}
+    changed = [
+        replace(each, runtime=3 * each.runtime) if each.id in unfinished else each
+        for each in trace
+        if each.job.submitted < moment or each.job.id % 2
+    ]
+    before, after = starts(trace, topology, DualPolicy()), starts(changed, topology, DualPolicy())
+    early = {job: start for job, start in before.items() if start[1] < moment}
+    assert len(early) > 20
+    assert early == {job: start for job, start in after.items() if start[1] < moment}
+    assert any(before[job] != start for job, start in after.items())
+
+
+def test_a_hidden_speed_changes_nothing_until_a_job_there_should_have_ended():
+    nodes = (gpu_node("a", gpus=4), gpu_node("b", gpus=4))
+    trace = known(*((200.0 * n, 3000 + 50 * n, GPU) for n in range(80)))
+    before = starts(trace, Topology(nodes), DualPolicy())
+    after = starts(trace, Topology((nodes[0], replace(nodes[1], hidden_speed=0.3))), DualPolicy())
+    knowable = min(start + trace[int(job) - 1].runtime for job, (node, start) in before.items() if node == "b")
+    early = {job: start for job, start in before.items() if start[1] < knowable}
+    assert len(early) >= 8
+    assert early == {job: start for job, start in after.items() if start[1] < knowable}
+    assert before != after
+
+
+def test_a_job_is_held_for_a_better_device_but_not_when_that_is_far_off():
+    topology = Topology((gpu_node("fast"), gpu_node("slow", 0.2)))
+    assert starts(known((0, 1000, GPU), (900, 1000, GPU)), topology, DualPolicy())["2"] == ("fast", 1000)
+    assert starts(known((0, 100_000, GPU), (900, 1000, GPU)), topology, DualPolicy())["2"] == ("slow", 900)
+
+
+def test_a_held_job_gives_up_on_a_device_that_stays_busy():
+    trace = known((0, 1000, GPU), (900, 1000, GPU))
+    trace[0].runtime = 1e7
+    node, start = starts(trace, Topology((gpu_node("fast"), gpu_node("slow", 0.2))), DualPolicy())["2"]
+    assert node == "slow"
+    assert start < 30_000
+
+
+def test_the_operators_weight_on_fee_chooses_the_cheaper_device():
+    topology, trace = Topology((gpu_node("fast", price=10), gpu_node("cheap", 0.6, price=1))), known((0, 1000, GPU))
+    assert starts(trace, topology, DualPolicy(objective={"fee": 0}))["1"][0] == "fast"
+    assert starts(trace, topology, DualPolicy(objective={"fee": 2}))["1"][0] == "cheap"
+
+
+@pytest.mark.parametrize("told", [{}, {"limit": 7200}, {"estimate": 7200}])
+def test_jobs_typed_one_after_another_start_at_once_while_there_is_room(told):
+    core = Core(DualPolicy())
+    core.step([NodeJoined(0, gpu_node("box", gpus=4))])
+    for number in range(1, 5):
+        core.step([Submitted(number, Job(number, GPU, number, **told))])
+        assert number in core.running
+
+
+def test_a_long_backlog_of_one_kind_hides_no_job_of_another():
+    core = Core(DualPolicy())
+    core.step([NodeJoined(0, gpu_node("box"))])
+    core.step([Submitted(0, Job(n, GPU, 0, estimate=10)) for n in range(1, 300)])
+    core.step([Submitted(1, Job(300, Request(), 1, estimate=1e6))])
+    assert 300 in core.running
+
+
+@pytest.mark.parametrize("name", ["", "train"])
+def test_a_burst_that_follows_one_long_run_is_not_left_behind_its_later_like(name):
+    """The burst arrives when the only precedent is long, and the later jobs when the precedents are short."""
+    burst, later = [(10_001, 10)] * 2 * WINDOW, [(10_300, 10)] * 2 * WINDOW
+    trace = [
+        TraceJob(Job(number, GPU, submit, name=name), runtime, str(number))
+        for number, (submit, runtime) in enumerate([(0, 10_000), *burst, *later], 1)
+    ]
+    placed = starts(trace, Topology((gpu_node("a"),)), DualPolicy())
+    began = [placed[each.id][1] for each in trace]
+    assert np.mean(began[1 : 1 + len(burst)]) < np.mean(began[1 + len(burst) :])
+
+
+def test_what_it_has_learnt_survives_a_restart():
+    topology, trace = gpu_cluster(2, 60)
+    taught, restarted = DualPolicy(), DualPolicy()
+    simulate(trace, topology, taught)
+    memory = json.loads(json.dumps(taught.memory(), allow_nan=False))
+    restarted.recall(memory)
+    assert restarted.memory() == taught.memory() != DualPolicy().memory()
+    assert Simulation(trace, topology, restarted).advance()
+
+
+def test_weights_of_another_network_are_refused(tmp_path):
+    shipped = read_policy_file(SHIPPED_WEIGHTS)
+    write_policy_file(tmp_path / "odd", PolicyFile(shipped.description, shipped.weights | {"job_in": np.zeros(3)}))
+    with pytest.raises(InputError, match="odd: the weights do not have the shapes"):
+        DualPolicy(tmp_path / "odd")
+
+
+def test_a_policy_file_of_the_first_format_still_runs_its_own_rule():
+    assert isinstance(DualPolicy("tests/priced/fixtures/released.safetensors"), TrainedPricesPolicy)
+
+
+def test_why_names_the_inputs_that_weighed_most():
+    core = Core(DualPolicy())
+    core.step([NodeJoined(0, gpu_node("fast")), NodeJoined(0, gpu_node("slow", 0.2))])
+    core.step([Submitted(0, Job(1, GPU, 0, estimate=1000))])
+    assert "The placement agent chose to start it here, mostly because of the " in core.why(1).detail
+    for number, estimate in enumerate((10, 50, 5000, 1e6), 2):
+        core.step([Submitted(number, Job(number, Request(milligpus=1000, models=("fast",)), number, estimate=estimate))])
+    assert "number 1 of 4 waiting jobs; it is raised by" in core.why(2).detail
+    assert "number 4 of 4 waiting jobs" in core.why(5).detail and "lowered by its time left" in core.why(5).detail
