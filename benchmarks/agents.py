@@ -1,7 +1,9 @@
 """Policies over the hand-written baselines, family by family: python -m benchmarks.agents [POLICY ...]
 
-A policy is a name or a file, then any overrides: dual,policy.placement_agent=false. Figures are geometric means
-of ratios to `planner`; on logs, to `saf`, with the longest wait over `easy`'s. All are simulated.
+A policy is a name or a file, then any overrides: dual,policy.gaussian_process=false. It runs under the service's
+default rules, unless it ends in ,no-rules. Figures are geometric means of ratios to a baseline that runs without rules,
+as its reference does: `planner`, told everything; on logs, `saf`, with the longest wait over `easy`'s; and on logs at
+half their load, `easy`. All are simulated.
 """
 
 import argparse
@@ -13,67 +15,74 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import geometric_mean
-
-from msgspec.structs import replace
+from statistics import fmean, geometric_mean
 
 from benchmarks import unseen
-from benchmarks.baselines import REFERENCES, SCENARIOS_PER_FAMILY, refereed
+from benchmarks.baselines import GPU_TRACES, REFERENCES, SCENARIOS_PER_FAMILY, read_scenario, refereed
 from benchmarks.data import SHARED
 from duetto.cli.output import print_table
 from duetto.config import compose
 from duetto.platform.core.rules import LIVE_RULES, NO_RULES
 from duetto.platform.formats.topologies import load_topology
-from duetto.platform.formats.traces.reader import read_trace
 from duetto.platform.simulation.simulator import simulate
 from duetto.platform.workloads.sessions import Sessions
-from duetto.policies.guard import Guarded
+from duetto.policies.guard import guarded_in_simulation
 from duetto.policies.loading import build_policy
 
 PACKAGED = ("cloud", "embedded")
-SIZES = dict.fromkeys((*REFERENCES, *PACKAGED), SCENARIOS_PER_FAMILY) | {f: n for f, (_, n) in unseen.FAMILIES.items()}
-FIGURES = ("mean_jct", "p99_jct", "mean_fee", "mean_bounded_slowdown", "max_wait")
-LIVE = ",live"
+RESUMABLE_KINDS = ("resume", "blind", "progress")
+HALF_LOAD = ("half-kth", "half-mira")
+RESUMABLE = tuple(f"{kind}-{trace}" for kind in RESUMABLE_KINDS for trace in GPU_TRACES)
+REFEREED = (*REFERENCES, *RESUMABLE)
+SIZES = dict.fromkeys((*REFEREED, *HALF_LOAD, *PACKAGED), SCENARIOS_PER_FAMILY)
+SIZES |= {family: size for family, (_, size) in unseen.FAMILIES.items()}
+RATIOS = ("mean_jct", "p99_jct", "mean_fee", "mean_bounded_slowdown", "max_wait")
+WITHOUT_RULES = ",no-rules"
 
 
 def measure(scenario: str, policy: str, folder: Path) -> dict[str, float]:
-    name, *overrides = policy.removesuffix(LIVE).split(",")
-    config = compose("simulate", overrides, policy=name)
-    guarded = Guarded(build_policy(config["policy"]))
-    rules = replace(LIVE_RULES, lanes=NO_RULES.lanes) if policy.endswith(LIVE) else NO_RULES
+    name, *overrides = policy.removesuffix(WITHOUT_RULES).split(",")
+    built = guarded_in_simulation(build_policy(compose("simulate", overrides, policy=name)["policy"]))
+    rules = NO_RULES if policy.endswith(WITHOUT_RULES) else LIVE_RULES
     family, number = scenario.rsplit("-", 1)
-    if family in unseen.FAMILIES:
-        topology, trace = unseen.FAMILIES[family][0](int(number))
+    if family in REFEREED:
+        with tempfile.NamedTemporaryFile() as schedule:
+            return refereed(folder / scenario, built, Path(schedule.name), rules)
+    if family in HALF_LOAD:
+        topology, trace = read_scenario(folder / scenario.replace("half", "log"))
+        for each in trace:
+            each.job.submitted *= 2
     elif family in PACKAGED:
         topology = load_topology(family)
         trace = Sessions(jobs=1000, gangs=0.03, parts=0.1).generate(topology, int(number))
-    elif rules is NO_RULES:
-        with tempfile.NamedTemporaryFile() as schedule:
-            return refereed(folder / scenario, guarded, Path(schedule.name))
     else:
-        topology = load_topology(folder / scenario / "topology.yaml")
-        trace = read_trace(folder / scenario / "trace.csv").jobs(topology)
-    return simulate(trace, topology, guarded, rules).metrics()
+        topology, trace = unseen.FAMILIES[family][0](int(number))
+    return simulate(trace, topology, built, rules).metrics()
 
 
-def baseline(scenario: str, figure: str) -> str:
-    return "planner" if not scenario.startswith("log") else "easy" if figure == "max_wait" else "saf"
+def baseline(scenario: str, figure: str) -> tuple[str, str]:
+    """The scenario and the policy that a figure is held against."""
+    kind, _, rest = scenario.partition("-")
+    if kind == "half" or (kind == "log" and figure == "max_wait"):
+        return scenario, "easy" + WITHOUT_RULES
+    if kind == "log":
+        return scenario, "saf" + WITHOUT_RULES
+    return f"known-{rest}" if kind in RESUMABLE_KINDS else scenario, "planner" + WITHOUT_RULES
 
 
 def row(results: dict, policy: str, label: str, scenarios: list[str]) -> list[object]:
     cells: list[object] = [policy, label]
-    for figure in FIGURES:
-        pairs = [(results[each][policy][figure], results[each][baseline(each, figure)][figure]) for each in scenarios]
-        ratios = [ours / theirs for ours, theirs in pairs if ours and theirs]
+    ours = [results[each][policy] for each in scenarios]
+    for figure in RATIOS:
+        theirs = [results[twin][rival][figure] for twin, rival in (baseline(each, figure) for each in scenarios)]
+        ratios = [mine[figure] / other for mine, other in zip(ours, theirs, strict=True) if mine[figure] and other]
         cells.append(f"{geometric_mean(ratios):.3f}" if ratios else "-")
-    return [*cells, sum(results[each][policy]["fallbacks"] for each in scenarios)]
+    return [*cells, f"{fmean(each['stops_per_job'] for each in ours):.1f}", sum(each["fallbacks"] for each in ours)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "policies", nargs="*", default=["dual", "priced"], help=f"end one with {LIVE} for the live rules"
-    )
+    parser.add_argument("policies", nargs="*", default=["dual", "market", "priced"])
     parser.add_argument("--families", nargs="+", default=["*"], help=f"patterns over {', '.join(SIZES)}")
     parser.add_argument("--every", type=int, default=1, help="take only every Nth scenario of a family")
     parser.add_argument("--processes", type=int, help="by default, one for each CPU")
@@ -90,21 +99,24 @@ def main() -> None:
     scenarios = [each for members in families.values() for each in members]
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
         subprocess.run([sys.executable, SHARED / "tools/scenarios.py", folder], check=True)
+        wanted = [(each, policy) for policy in options.policies for each in scenarios]
+        wanted += [baseline(each, figure) for each in scenarios for figure in RATIOS]
         runs = {
             (scenario, policy): pool.submit(measure, scenario, policy, Path(folder))
-            for scenario in scenarios
-            for policy in dict.fromkeys((*(baseline(scenario, figure) for figure in FIGURES), *options.policies))
+            for scenario, policy in dict.fromkeys(wanted)
             if policy not in results.setdefault(scenario, {})
         }
         for (scenario, policy), run in runs.items():
             results[scenario][policy] = run.result()
             if options.results:
                 options.results.write_text(json.dumps(results, indent=1))
-    for kind in ("known", "uncertain", "log"):
-        if members := [each for each in scenarios if each.startswith(kind) and each.rsplit("-", 1)[0] in REFERENCES]:
-            families[f"{kind}-*"] = members
+    for kind in ("known", "uncertain", *RESUMABLE_KINDS, "log", "half"):
+        parts = [family for family in families if family.startswith(kind) and family not in unseen.FAMILIES]
+        if len(parts) > 1:
+            families[f"{kind}-*"] = [each for family in parts for each in families[family]]
     rows = [row(results, policy, *family) for policy in options.policies for family in families.items()]
-    print_table(("policy", "family", *FIGURES, "fallbacks"), rows, right=(*FIGURES, "fallbacks"))
+    figures = (*RATIOS, "stops_per_job", "fallbacks")
+    print_table(("policy", "family", *figures), rows, right=figures)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,12 @@ from statistics import geometric_mean
 from benchmarks.data import SHARED
 from duetto.cli.output import print_table
 from duetto.platform.core.policy import Policy
+from duetto.platform.core.rules import NO_RULES, Rules
 from duetto.platform.formats.topologies import load_topology
 from duetto.platform.formats.traces.reader import read_trace
 from duetto.platform.simulation.results import ScheduleRow
 from duetto.platform.simulation.simulator import simulate
+from duetto.platform.workloads.varied import Scenario
 from duetto.policies.heuristics.backfilling import Easy, Saf
 from duetto.policies.heuristics.greedy import Fifo, Sjf
 from duetto.policies.heuristics.planner import Planner
@@ -39,10 +41,18 @@ REFERENCES = {
 }
 
 
-def refereed(scenario: Path, policy: Policy, schedule: Path) -> dict[str, float]:
+GPU_TRACES = ("0e4a51", "11cb48", "6c71a0")
+
+
+def read_scenario(folder: Path) -> Scenario:
+    topology = load_topology(folder / "topology.yaml")
+    return topology, read_trace(folder / "trace.csv").jobs(topology)
+
+
+def refereed(scenario: Path, policy: Policy, schedule: Path, rules: Rules = NO_RULES) -> dict[str, float]:
     """The simulator's figures, once the referee has accepted the schedule and agrees with them."""
-    topology = load_topology(scenario / "topology.yaml")
-    result = simulate(read_trace(scenario / "trace.csv").jobs(topology), topology, policy)
+    topology, trace = read_scenario(scenario)
+    result = simulate(trace, topology, policy, rules)
     with schedule.open("w", newline="") as file:
         csv.writer(file).writerows([ScheduleRow._fields, *result.schedule()])
     verdict = subprocess.run(

@@ -26,7 +26,8 @@ def starting_words(policy: Path | None) -> list[str]:
     """Overrides that continue from the policy file, with its network and its objective."""
     path = (policy or SHIPPED_WEIGHTS).absolute()
     settings = read_policy_file(path, KIND).description.network
-    sections = {"network": settings.get("architecture", {}), "objective": settings.get("objective", {})}
+    size = settings.get("size") or settings.get("architecture", {})  # the latter in a file of format 1
+    sections = {"network": size, "objective": settings.get("objective", {})}
     words = [f"++task.{name}.{key}={value}" for name, section in sections.items() for key, value in section.items()]
     quoted = str(path).replace("'", r"\'")
     return ["task=finetune", f"start_from='{quoted}'", *words]

@@ -1,4 +1,4 @@
-"""Training the dual agents: each scenario is played several times, and each decision is judged against the other plays."""
+"""Training the dual agents: each scenario is played with sampled decisions, and a critic judges each round."""
 
 import math
 from collections.abc import Mapping
@@ -131,6 +131,22 @@ class AgentsTask(Task):
         decay = self._decay.resumable if all(each.job.resumable for each in trace) else self._decay.other
         judged = judge(plays, trace, weights, self.objective, decay)
         return replace(to_rollout(plays, judged, temperature, self._stop_penalty, rng), metrics=metrics)
+
+    def cost(self, weights: Weights, seed: int) -> tuple[float, int]:
+        _, scenario = self.scenario(seed)
+        return self._play(scenario, AgentsPolicy(weights, self.objective))["cost"], len(scenario[1])
+
+    def search_scales(self, weights: Weights, seed: int) -> Weights:
+        """Only the linear weights, and of those only the ones whose inputs vary in this scenario."""
+        _, (topology, trace) = self.scenario(seed)
+        policy = AgentsPolicy(weights, self.objective)
+        recording = policy.agents.explore(seed, _FIRST_TEMPERATURE)
+        simulate(trace[: len(trace) // 3 + 1], topology, policy, self.rules)
+        scales = {}
+        for name, rows in (("ordering_skip", recording.jobs), ("placement_skip", recording.options)):
+            inputs = np.asarray(rows).reshape(-1, len(weights[name]))
+            scales[name] = (np.abs(weights[name]) + np.abs(weights[name]).mean()) * (inputs != inputs[:1]).any(0)
+        return scales
 
     def validation_cases(self) -> int:
         return self._cases

@@ -13,13 +13,14 @@ from duetto.policies.files import Description, PolicyFile, read_policy_file, wri
 from duetto.policies.training.a3c import train_a3c
 from duetto.policies.training.checkpoints import restore_checkpoint, save_checkpoint
 from duetto.policies.training.curves import Curves
+from duetto.policies.training.es import train_es
 from duetto.policies.training.imitation import imitate
 from duetto.policies.training.learner import Learner, choose_device, load_weights
 from duetto.policies.training.plans import BEST, CHECKPOINT, IMITATION, LAST, Plan
 from duetto.policies.training.ppo import train_ppo
 from duetto.policies.training.progress import Budget, Progress, Result
 from duetto.policies.training.rollouts import Report, Worker, Workers, validate_on_all
-from duetto.policies.training.settings import PPO
+from duetto.policies.training.settings import ES, PPO
 from duetto.policies.training.task import Task
 
 SECONDS_BETWEEN_CHECKPOINTS = 10
@@ -39,6 +40,8 @@ class Run:
         self._task = task = self.worker.task
         if trainer.imitation.share and type(task).demonstrate is Task.demonstrate:
             raise InputError(f"{task.kind} has no teacher to imitate; set trainer.imitation.share=0")
+        if isinstance(trainer, ES) and type(task).cost is Task.cost:
+            raise InputError(f"trainer=es needs a task that has a `cost`, which this {task.kind} task has not")
         if task.validation_cases() < 1:
             raise InputError("the task has no validation cases, so no best checkpoint could be chosen")
 
@@ -95,6 +98,8 @@ class Run:
             return imitate(self._learner, self._workers, self._budget, self._trainer)
         if isinstance(self._trainer, PPO):
             return train_ppo(self._learner, self._workers, self._budget, self._trainer)
+        if isinstance(self._trainer, ES):
+            return train_es(self._learner, self._workers, self._budget, self._trainer)
         return train_a3c(self._learner, self._workers, self._budget, self._trainer)
 
     def _validate(self) -> None:

@@ -38,7 +38,7 @@ class Imitation(Document, frozen=True):
 
 
 class Trainer(Document, frozen=True, tag_field="algorithm"):
-    """What PPO and A3C have in common."""
+    """What all trainers have in common."""
 
     steps: Count
     time: Seconds | None
@@ -69,10 +69,14 @@ class A3C(Trainer, frozen=True, tag="a3c"):
     pass
 
 
+class ES(Trainer, frozen=True, tag="es"):
+    deviation: Positive
+
+
 class Settings(Document, frozen=True, forbid_unknown_fields=False):
     """The part of the config that trainers read. Its other keys are for the task, by interpolation."""
 
     task: dict[str, Any]
-    trainer: PPO | A3C
+    trainer: PPO | A3C | ES
     seed: Annotated[int, Meta(ge=0)]
     start_from: str | None

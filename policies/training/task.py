@@ -60,6 +60,14 @@ class Task(ABC):
         """A teacher's decisions, to imitate before reinforcement learning."""
         raise NotImplementedError(f"{self.kind} has no teacher to imitate")
 
+    def cost(self, weights: Weights, seed: int) -> tuple[float, int]:
+        """For an evolution strategy: the logarithm of the cost of serving one training problem, and its decisions."""
+        raise NotImplementedError
+
+    def search_scales(self, weights: Weights, seed: int) -> Weights:
+        """The weights that such a strategy varies on that problem, each with its scale; 0 leaves one as it is."""
+        return {name: np.abs(array) + np.abs(array).mean() for name, array in weights.items()}
+
     @abstractmethod
     def validation_cases(self) -> int:
         """How many problems are kept apart from training, to choose the best checkpoint."""

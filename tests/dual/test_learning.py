@@ -84,6 +84,6 @@ def test_a_decision_is_judged_against_the_other_plays_at_the_same_time():
 
 def test_a_surprise_that_all_plays_share_is_nobodys_doing():
     times, shared = np.arange(4.0), np.array([0, 100, 100, 100.0])
-    plays = [CostCurve(times, shared + [0, 0, 0, own]) for own in (2, 0)]
+    plays = [CostCurve(times, shared + own * (times == 3)) for own in (2, 0)]
     costly, cheap = same_arrival_gae(plays, 0.5)
     assert costly == pytest.approx([-0.5, -1, -2], abs=0.1) and cheap == pytest.approx([0.5, 1, 2], abs=0.1)

@@ -174,6 +174,8 @@ def test_why_names_the_inputs_that_weighed_most():
     core.step([Submitted(0, Job(1, GPU, 0, estimate=1000))])
     assert "The placement agent chose to start it here, mostly because of the " in core.why(1).detail
     for number, estimate in enumerate((10, 50, 5000, 1e6), 2):
-        core.step([Submitted(number, Job(number, Request(milligpus=1000, models=("fast",)), number, estimate=estimate))])
+        core.step(
+            [Submitted(number, Job(number, Request(milligpus=1000, models=("fast",)), number, estimate=estimate))]
+        )
     assert "number 1 of 4 waiting jobs; it is raised by" in core.why(2).detail
     assert "number 4 of 4 waiting jobs" in core.why(5).detail and "lowered by its time left" in core.why(5).detail

@@ -89,7 +89,9 @@ def test_a_job_that_reports_tries_a_model_that_nothing_is_known_of_and_settles_o
     while simulation.advance():
         simulation.decide()
     assert [row.node for row in simulation.result().schedule()] == ["a", "b"]
-    assert {row.model: row.speed for row in simulation.core.learnt_speeds()} == pytest.approx({"a": 0.2, "b": 1}, rel=0.1)
+    assert {row.model: row.speed for row in simulation.core.learnt_speeds()} == pytest.approx(
+        {"a": 0.2, "b": 1}, rel=0.1
+    )
 
 
 @pytest.mark.parametrize("policy", RULES)
