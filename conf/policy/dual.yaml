@@ -7,6 +7,6 @@ objective: # null keeps the weight that the agents were trained for
   fee: null
   long_waits: null
   patience: null
-ordering_agent: true # false puts the agent's heuristic in its place
+ordering_agent: true # false gives the agent random weights, as it had before training
 placement_agent: true
 gaussian_process: true

@@ -75,12 +75,13 @@ def batch_pool(seed: int, jobs: int) -> Scenario:
 def overloaded(seed: int, jobs: int) -> Scenario:
     """A few GPU nodes, at which work mostly arrives faster than they can do it, and whose programs differ in speed."""
     rng = np.random.default_rng(seed)
-    uncertain = rng.random() < 0.4
+    uncertain = rng.random() < 0.5
     topology = Topology(_gpu_nodes(rng, slow_racks=uncertain, sizes=((1, 1), (1, 2), (2, 3))))
     gpus = sum(node.devices[0].count for node in topology.nodes)
     habits = _habits(rng, max(jobs, jobs * gpus // _GPUS_IF_OVERLOADED))
-    habits.update(kinds={"gpu": 1}, told="noisy" if uncertain else "exact", load=_log_uniform(rng, 0.9, 3))
+    habits.update(kinds={"gpu": 1}, told="noisy" if uncertain else "exact", load=_log_uniform(rng, 0.9, 3.5))
     habits.update(speed_spread=rng.uniform(0.3, 0.7), own_programs=0.0, users=int(rng.choice([1, 1, 20])))
+    habits["load"] *= 0.75 if uncertain else 1  # the racks' mean speed
     return topology, Sessions(**habits).generate(topology, seed)
 
 
@@ -93,10 +94,12 @@ def resumable_jobs(seed: int, jobs: int) -> Scenario:
     habits.update(kinds={"gpu": 1}, load=_log_uniform(rng, 1, 6), runtime=_log_uniform(rng, 1e4, 6e4))
     habits.update(speed_spread=rng.uniform(0.3, 0.7), users=int(rng.choice([1, 1, 20])))
     habits.update(resumable=1 if rng.random() < 0.85 else 0.6, restart=_log_uniform(rng, 20, 300))
+    if rng.random() < 0.6:  # a job's name then says next to nothing of its length
+        habits.update(spread_between=rng.uniform(0, 0.8), spread_within=rng.uniform(1.6, 2.8), own_programs=0.0)
     knowledge = rng.random()
-    if knowledge < 0.45:
+    if knowledge < 0.3:
         habits.update(told="exact")
-    elif knowledge < 0.8:
+    elif knowledge < 0.72:
         habits.update(told="nothing")
     else:
         habits.update(told="nothing", speeds_told=False, reports=60, projects=int(rng.integers(5, 15)), own_programs=1)

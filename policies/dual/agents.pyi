@@ -1,6 +1,6 @@
 from array import array
 
-from duetto.policies.dual.inputs import Inputs
+from duetto.policies.dual.inputs import AgentInputs
 from duetto.policies.rounds.round import Round, Scorer
 from duetto.policies.training.task import Weights
 
@@ -11,8 +11,8 @@ class Recording:
     groups: array[float]
     options: array[float]
 
-class Agents(Scorer):
-    def __init__(self, inputs: Inputs, weights: Weights) -> None: ...
+class NetworkScorer(Scorer):
+    def __init__(self, inputs: AgentInputs, weights: Weights) -> None: ...
     def explore(self, seed: int, temperature: float, order: bool = True, placement: bool = True) -> Recording: ...
     def ordering_effects(self, round: Round, row: int) -> tuple[list[float], list[float]]: ...
     def placement_effects(self, chosen: bytes, runner_up: bytes) -> list[float]: ...

@@ -8,8 +8,8 @@ import array
 
 import numpy as np
 
-from duetto.policies.dual.inputs cimport GROUP_WIDTH, JOB_WIDTH, OPTION_WIDTH, Inputs
-from duetto.policies.rounds.candidates cimport MOVABLE, Candidate
+from duetto.policies.dual.inputs cimport GROUP_WIDTH, JOB_WIDTH, OPTION_WIDTH, AgentInputs
+from duetto.policies.rounds.candidates cimport MOVABLE, RoundJob
 from duetto.policies.rounds.options cimport STAY, Option
 from duetto.policies.rounds.round cimport Round, Scorer
 
@@ -88,8 +88,8 @@ class Recording:
         self.jobs, self.groups, self.options = array.array("f"), array.array("f"), array.array("f")
 
 
-cdef class Agents(Scorer):
-    cdef readonly Inputs inputs
+cdef class NetworkScorer(Scorer):
+    cdef readonly AgentInputs inputs
     cdef dict arrays
     cdef int width, summaries
     cdef Floats job_in, job_in_bias, group_in, group_in_bias, queries, keys, values, mixing, mixing_bias
@@ -101,7 +101,7 @@ cdef class Agents(Scorer):
     cdef unsigned long long random_state
     cdef bint samples_order, samples_placement
 
-    def __init__(self, Inputs inputs not None, weights):
+    def __init__(self, AgentInputs inputs not None, weights):
         """`weights` must have the shapes that network.py gives."""
         self.inputs = inputs
         self.arrays = {name: array.array("f", np.asarray(each, np.float32).tobytes()) for name, each in weights.items()}
@@ -203,7 +203,7 @@ cdef class Agents(Scorer):
 
     cdef int choose(self, Round round, int row) except -2:
         cdef int count = round.finder.count, at, best = 0, second = 0
-        cdef Candidate job = round.jobs[row]
+        cdef RoundJob job = round.jobs[row]
         if count == 1:
             if round.finder.options[0].action != STAY:
                 job.placement_inputs = None
@@ -231,7 +231,7 @@ cdef class Agents(Scorer):
             )
         return best
 
-    cdef int record_choice(self, Round round, Candidate job, int chosen) except -1:
+    cdef int record_choice(self, Round round, RoundJob job, int chosen) except -1:
         cdef int count = round.finder.count, at
         cdef float* scores = self.option_scores.data.as_floats
         cdef float* decision = self.decisions.data.as_floats + 5 * job.position
@@ -255,7 +255,7 @@ cdef class Agents(Scorer):
         cdef int count = len(round.jobs), position, row, stops = 0
         cdef float* decisions = self.decisions.data.as_floats
         cdef double rest = -INFINITY
-        cdef Candidate job
+        cdef RoundJob job
         cdef array.array jobs = self.recording.jobs
         for position in range(count - 1, -1, -1):
             # The probability of an order is that of each job being chosen from those that are left (Plackett-Luce).

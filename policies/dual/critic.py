@@ -17,7 +17,7 @@ from duetto.platform.simulation.results import JobRecord
 from duetto.platform.simulation.simulator import Simulation
 from duetto.platform.simulation.trace import TraceJob
 from duetto.policies.dual.network import CRITIC_SPANS
-from duetto.policies.rounds.expectations import SiteGroup
+from duetto.policies.rounds.expectations import GroupTraits
 from duetto.policies.training.returns import Floats
 
 _LEAST_NEARNESS = 0.03  # a job whose arrival is further off is left out, in all plays alike
@@ -57,20 +57,21 @@ class Truth:
         speeds = np.array([profiles[each.job.request, each.job.speeds, each.speeds] for each in self._traced])
         best, site_size = np.maximum(speeds.max(1), _SHORTEST), np.array([site.size for site in view.sites])
         relative = speeds / best[:, None]
-        self._kind = np.array([SiteGroup.of(view.sites[site]).kind for site in speeds.argmax(1)])
+        self._kind = np.array([GroupTraits.of(view.sites[site]).kind for site in speeds.argmax(1)])
         self._worth = relative.sum(0) / np.maximum((relative > 0).sum(0), 1)
-        same_kind = self._kind[:, None] == np.array([SiteGroup.of(site).kind for site in view.sites])
+        same_kind = self._kind[:, None] == np.array([GroupTraits.of(site).kind for site in view.sites])
         capacity = np.maximum(same_kind @ (self._worth * site_size), 1.0)
         self._runtime = np.maximum([each.runtime for each in self._traced], _SHORTEST)
         self._seconds = self._runtime / best
         self._arrival = np.array([each.job.submitted for each in self._traced])
         self._share = np.array([each.job.request.amount * each.job.request.nodes for each in self._traced]) / capacity
+        self._is_unknown = np.array([each.job.estimate is None and not each.reports for each in self._traced])
         self._constants = np.column_stack(
             (
                 np.log(self._share) / 3 + 1,
                 np.log(np.maximum(relative @ site_size / capacity, 0.05)),
                 [each.job.resumable for each in self._traced],
-                [each.job.estimate is not None or bool(each.reports) for each in self._traced],
+                self._is_unknown,
             )
         )
 
@@ -86,17 +87,20 @@ class Truth:
         is_open = (now < end) & (now <= fixed_from) & (nearness > _LEAST_NEARNESS)
         own = np.maximum(share_left * self._seconds, _SHORTEST)
         area, presence = own * self._share, nearness * is_open
+        attained = (self._seconds - own) * self._share
 
-        waits, busy = np.zeros((6, *own.shape)), np.zeros(own.shape)
+        waits, busy = np.zeros((7, *own.shape)), np.zeros(own.shape)
         for kind in np.unique(self._kind):
             jobs = self._kind == kind
             running, held = settled[:, jobs], held_worth[jobs] * (settled[:, jobs] > 0)
             busy[:, jobs] = held.sum(1, keepdims=True)
-            waits[:, :, jobs] = _waits(area[:, jobs], presence[:, jobs], self._share[jobs], running, held)
+            waits[6][:, jobs] = _catching_up(attained[:, jobs], presence[:, jobs]) * self._is_unknown[jobs]
+            waits[:6, :, jobs] = _waits(area[:, jobs], presence[:, jobs], self._share[jobs], running, held)
         near, job = nearness[is_open], is_open.nonzero()[1]
         spans = np.column_stack((own[is_open], (waits[:, is_open] * near).T, (1 - near) * self._horizon / 4))
         scale = spans.sum(1)
         logs = np.log(np.column_stack((spans[:, 0] / self._horizon + 1e-3, scale / self._horizon + 1e-3))) / 3
+        logs = np.column_stack((logs, np.log(attained[is_open].clip(0) / self._share[job] / self._horizon + 1e-2) / 3))
         rows = np.column_stack((spans / scale[:, None], logs, near, busy[is_open], self._constants[job]))
         outcome = (end - np.maximum(now, self._arrival))[is_open]
         return JobStates(is_open, rows.astype(np.float32), scale, outcome, settled, share_left)
@@ -112,6 +116,19 @@ class Truth:
         return np.asarray(np.interp(moments, times, shares, right=0.0))
 
 
+def _catching_up(attained: Floats, presence: Floats) -> Floats:
+    """For each job, a share of the work that the others need to get as far as it is. Unknown jobs wait for that."""
+    order = attained.argsort(1)
+    rising, weight = np.take_along_axis(attained, order, 1), np.take_along_axis(presence, order, 1)
+    return _unsorted(rising * weight.cumsum(1) - (rising * weight).cumsum(1), order).clip(0) / 2
+
+
+def _unsorted(values: Floats, order: NDArray[np.intp]) -> Floats:
+    result = np.empty_like(values)
+    np.put_along_axis(result, order, values, 1)
+    return result
+
+
 def _waits(areas: Floats, presence: Floats, shares: Floats, running: Floats, held: Floats) -> Floats:
     """Six measures of how long each job will wait, as [measure, moment, job], treating the devices as a fluid.
 
@@ -119,15 +136,9 @@ def _waits(areas: Floats, presence: Floats, shares: Floats, running: Floats, hel
     """
     order = areas.argsort(1)
     rising, weight = np.take_along_axis(areas, order, 1), np.take_along_axis(presence, order, 1)
-
-    def unsorted(values: Floats) -> Floats:
-        result = np.empty_like(values)
-        np.put_along_axis(result, order, values, 1)
-        return result
-
     work, present_work = rising * weight, rising * (weight == 1)
-    smaller, smaller_present = unsorted(work.cumsum(1) - work), unsorted(present_work.cumsum(1) - present_work)
-    if_all_shared = smaller + unsorted(rising * (weight.sum(1, keepdims=True) - weight.cumsum(1)))
+    smaller, smaller_present = (_unsorted(each.cumsum(1) - each, order) for each in (work, present_work))
+    if_all_shared = smaller + _unsorted(rising * (weight.sum(1, keepdims=True) - weight.cumsum(1)), order)
     whole = np.broadcast_to(work.sum(1, keepdims=True), areas.shape)
     waits = np.array([if_all_shared, whole / 20, smaller, smaller_present, *np.zeros((2, *areas.shape))])
     for moment in np.flatnonzero(held.any(1)):

@@ -1,9 +1,9 @@
-from duetto.policies.rounds.candidates cimport Candidate
+from duetto.policies.rounds.candidates cimport RoundJob
 from duetto.policies.rounds.round cimport Round
 
 
 cdef enum:
-    JOB_WIDTH = 16
+    JOB_WIDTH = 17
     GROUP_WIDTH = 5
     OPTION_WIDTH = 34
     KIND_COUNT = 4
@@ -20,7 +20,7 @@ cdef struct Demand:
     double weight_behind, size_behind
 
 
-cdef class Inputs:
+cdef class AgentInputs:
     cdef Demand demands[KIND_COUNT]
     cdef double* worth
     cdef double* speed_behind
@@ -33,4 +33,4 @@ cdef class Inputs:
     cdef bint of_group(self, Round round, int group, float* out) noexcept
     cdef void of_options(self, Round round, int row, float* out) noexcept
     cdef void pass_to(self, Round round, int position) noexcept
-    cdef double weight(self, Candidate job) noexcept
+    cdef double weight(self, RoundJob job) noexcept

@@ -7,7 +7,7 @@ from libc.math cimport INFINITY, exp, fabs, log, log1p, pow, sqrt
 from libc.stdlib cimport free, realloc
 from libc.string cimport memset
 
-from duetto.policies.rounds.candidates cimport MOVABLE, Candidate
+from duetto.policies.rounds.candidates cimport MOVABLE, RoundJob
 from duetto.policies.rounds.options cimport BOOK, PASS, START, STAY, Group, Option, OptionFinder
 from duetto.policies.rounds.round cimport Round
 
@@ -28,6 +28,7 @@ JOB_INPUTS = (
     "its share of the cluster",
     "that it needs no accelerator",
     "that nothing is known of it yet",
+    "its size, as its length is unknown",
 )
 GROUP_INPUTS = ("worth", "share that is free", "going price", "share of its kind", "fee")
 OPTION_INPUTS = (
@@ -85,7 +86,7 @@ cdef inline float squashed(double value) noexcept:
     return 0 if value == 0 else 3 * value / (3 + fabs(value))
 
 
-cdef class Inputs:
+cdef class AgentInputs:
     def __init__(self, objective):
         self.slowdown_weight, self.fee_weight, self.patience = objective.slowdown, objective.fee, objective.patience
 
@@ -103,7 +104,7 @@ cdef class Inputs:
         for group in range(known, count):
             self.worth[group] = 1
 
-    def note_arrival(self, Round round not None, Candidate job not None):
+    def note_arrival(self, Round round not None, RoundJob job not None):
         cdef double best = job.expectation.best_speed
         if best <= 0:
             return
@@ -125,7 +126,7 @@ cdef class Inputs:
             if round.finder.groups[group].kind == job.kind:
                 self.worth[group] += rate * (max(job.expectation.speeds[group] / best, LEAST_WORTH) - self.worth[group])
 
-    cdef double weight(self, Candidate job) noexcept:
+    cdef double weight(self, RoundJob job) noexcept:
         """What a second of the job's time costs under the objective."""
         cdef double brevity = job.expectation.brevity * job.expectation.best_speed
         return min(1 + self.slowdown_weight * self.demands[job.kind].seconds * brevity, MOST_WEIGHT)
@@ -133,7 +134,7 @@ cdef class Inputs:
     cdef int begin(self, Round round) except -1:
         cdef OptionFinder finder = round.finder
         cdef int count = len(round.jobs), groups = finder.group_count, kind, row, number
-        cdef Candidate job
+        cdef RoundJob job
         cdef Demand* demand
         cdef Group* group
         cdef bint any_resumable = False
@@ -176,7 +177,7 @@ cdef class Inputs:
             if job.expectation.known or not job.resumable:
                 bid = pow(job.seconds_left / relative * job.size / 1000, -0.4)
             else:
-                bid = 0.3 * pow(job.seconds_done / relative + 0.1, -0.7) / (job.size / 1000)
+                bid = pow(job.seconds_done / relative + 0.1, -0.7) / (job.size / 1000)
             self.top_bids[row] = bid
             for number in range(groups):
                 round.bids[row * groups + number] = bid * job.expectation.speeds[number] / job.expectation.best_speed
@@ -197,7 +198,7 @@ cdef class Inputs:
         return 0
 
     cdef void of_job(self, Round round, int row, float* out) noexcept:
-        cdef Candidate job = round.jobs[row]
+        cdef RoundJob job = round.jobs[row]
         cdef Demand* demand = &self.demands[job.kind]
         cdef int number
         cdef double relative, cheapest = INFINITY, mean_speed = 0, margin = 0.03 if job.resumable else 1
@@ -212,15 +213,16 @@ cdef class Inputs:
         cdef double length = (log(job.seconds_left) - demand.log_seconds) / 4
         cdef double waited = max(round.now - job.submitted - job.seconds_done, 0)
         out[0] = 0 if unknown else bounded(length)
-        out[1] = bounded(length) if unknown else 0
-        out[2] = bounded(log(job.seconds_done / exp(demand.log_seconds) + 0.03) / 3) if unknown else 0
-        out[3] = bounded((log(job.size) - demand.log_size) / 3)
+        out[1] = bounded(length) / 2 if unknown else 0
+        out[2] = bounded(log(job.seconds_done / exp(demand.log_seconds) + 0.05) / 3 + 0.5) if unknown else 0
+        cdef double size = bounded((log(job.size) - demand.log_size) / 3)
+        out[3], out[16] = size, size * unknown
         out[4] = 0.3 * (job.role == MOVABLE)
         out[5] = 0.5 * job.resumable
         out[6] = bounded(log(cheapest) / 2)
         out[7] = bounded(log(mean_speed / demand.capacity) / 2)
         out[8] = log(margin) / 3
-        out[9] = bounded(log1p(6 * waited / (self.patience * demand.seconds)) / 2)
+        out[9] = bounded(log1p(3 * waited / (self.patience * demand.seconds)) / 3)
         out[10] = log(self.weight(job)) / 3
         out[11] = bounded(job.expectation.sigma / 3)
         out[12] = bounded(demand.load / 2)
@@ -243,7 +245,7 @@ cdef class Inputs:
 
     cdef void pass_to(self, Round round, int position) noexcept:
         """Take the jobs up to this position out of the sums over the jobs behind."""
-        cdef Candidate job
+        cdef RoundJob job
         cdef int number
         while self.passed <= position:
             job = round.jobs[round.order[self.passed].index]
@@ -255,7 +257,7 @@ cdef class Inputs:
 
     cdef void of_options(self, Round round, int row, float* out) noexcept:
         cdef OptionFinder finder = round.finder
-        cdef Candidate job = round.jobs[row]
+        cdef RoundJob job = round.jobs[row]
         cdef Demand* demand = &self.demands[job.kind]
         self.pass_to(round, job.position)
         memset(out, 0, finder.count * OPTION_WIDTH * sizeof(float))
@@ -333,3 +335,6 @@ cdef class Inputs:
                     inputs[term] = squashed((inputs[term] - reference[term]) / scale)
                 inputs[7], inputs[8] = squashed(inputs[7] / scale), squashed(inputs[8] / scale) / 3
                 inputs[11] = squashed((inputs[11] - reference[7]) / scale)
+                # A preference of the job's own weighs little in a long queue, where the cost to others is most of it.
+                for term in (10, 12, 13, 14):
+                    inputs[term] *= reference[2] / scale

@@ -9,10 +9,10 @@ from duetto.platform.topology import Document
 from duetto.policies.dual.inputs import GROUP_INPUTS, JOB_INPUTS, OPTION_INPUTS
 from duetto.policies.training.task import Weights
 
-CRITIC_SPANS, CRITIC_INPUTS, _CRITIC_WIDTH = 8, 16, 16
+CRITIC_SPANS, CRITIC_INPUTS, _CRITIC_WIDTH = 9, 18, 24
 Shapes = dict[str, tuple[int, ...]]
 
-HIDDEN_SCALE = 0.25
+HIDDEN_SCALE = 0.15
 """A score is linear in the inputs, plus this much of a hidden layer's output, so that the linear part settles first."""
 
 

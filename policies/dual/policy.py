@@ -9,13 +9,13 @@ from duetto.platform.core.jobs import Job
 from duetto.platform.core.policy import Policy, View
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import validate
-from duetto.policies.dual.agents import Agents
-from duetto.policies.dual.inputs import JOB_INPUTS, OPTION_INPUTS, Inputs
+from duetto.policies.dual.agents import NetworkScorer
+from duetto.policies.dual.inputs import JOB_INPUTS, OPTION_INPUTS, AgentInputs
 from duetto.policies.dual.network import NetworkSize, random_weights
 from duetto.policies.files import read_policy_file
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME
 from duetto.policies.objective import Objective
-from duetto.policies.rounds.candidates import Candidate
+from duetto.policies.rounds.candidates import RoundJob
 from duetto.policies.rounds.policy import RoundPolicy
 from duetto.policies.training.task import Weights
 
@@ -39,11 +39,11 @@ class AgentsPolicy(RoundPolicy):
         gaussian_process: bool = True,
     ) -> None:
         self.objective = objective
-        self._inputs, self._groups = Inputs(objective), 0
-        self.agents = Agents(self._inputs, weights)
+        self._inputs, self._groups = AgentInputs(objective), 0
+        self.agents = NetworkScorer(self._inputs, weights)
         super().__init__(self.agents, WINDOW, True, default_runtime, gaussian_process)
 
-    def note_arrival(self, candidate: Candidate) -> None:
+    def note_arrival(self, candidate: RoundJob) -> None:
         self._inputs.note_arrival(self.round, candidate)
 
     def note_layout(self) -> None:
@@ -61,7 +61,7 @@ class AgentsPolicy(RoundPolicy):
                 sentences.append(f"The placement agent chose to {_CHOICES[choice]}, mostly because of {reasons}")
         return ". ".join(filter(None, sentences))
 
-    def _explain_order(self, candidate: Candidate, view: View) -> str:
+    def _explain_order(self, candidate: RoundJob, view: View) -> str:
         waiting = self.expectations.waiting.values()
         rivals = (each for each in waiting if each is not candidate and each.job.priority == candidate.job.priority)
         self.round.begin(view.now, view.free, [candidate, *islice(rivals, WINDOW - 1)], [], [], 0)

@@ -25,7 +25,7 @@ def _summaries(states: Tensor, queries: Tensor, owner: Tensor, count: int) -> Te
     return _sum_by(shares[:, :, None] * states[:, None, :], owner, count) / _sum_by(shares, owner, count)[:, :, None]
 
 
-class TrainableAgents(nn.Module):
+class TorchAgents(nn.Module):
     """A sample holds some whole rounds. Each job in them has two steps: its place in the order, and its placement."""
 
     def __init__(self, size: NetworkSize) -> None:

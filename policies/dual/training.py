@@ -22,7 +22,7 @@ from duetto.policies.dual.episodes import Play, judge, to_rollout
 from duetto.policies.dual.inputs import JOB_INPUTS, OPTION_INPUTS
 from duetto.policies.dual.network import NetworkSize
 from duetto.policies.dual.policy import KIND, AgentsPolicy
-from duetto.policies.dual.trainable import TrainableAgents
+from duetto.policies.dual.trainable import TorchAgents
 from duetto.policies.heuristics.backfilling import Saf
 from duetto.policies.heuristics.planner import Planner
 from duetto.policies.objective import Objective
@@ -51,7 +51,7 @@ _EARLIEST_END = {
 class Decay(Document, frozen=True):
     """By this factor, each later round counts less towards a decision's advantage (the λ of GAE)."""
 
-    resumable: Share = 0.6  # where all jobs can be stopped, a decision is soon revised, and the critic can judge it
+    resumable: Share = 0.6  # where all jobs can be stopped and their lengths are known, the critic judges well
     other: Share = 0.85
 
 
@@ -94,8 +94,8 @@ class AgentsTask(Task):
         self._decay = validate(decay or {}, Decay, "task.decay")
         self._baselines: dict[int, dict[str, float]] = {}
 
-    def network(self) -> TrainableAgents:
-        return TrainableAgents(self.size)
+    def network(self) -> TorchAgents:
+        return TorchAgents(self.size)
 
     def scenario(self, seed: int, validation: bool = False) -> tuple[str, Scenario]:
         """The family's name, and the cluster and jobs that the seed draws."""
@@ -128,7 +128,8 @@ class AgentsTask(Task):
             raise InputError("the workload has no job that takes time and fits the topology")
         stops = fmean(record.stops for play in plays for record in play.records)
         metrics = {f"{family}_stops_per_job".lstrip("_"): stops} if stops else {}
-        decay = self._decay.resumable if all(each.job.resumable for each in trace) else self._decay.other
+        is_transparent = all(each.job.resumable and (each.job.estimate or each.reports) for each in trace)
+        decay = self._decay.resumable if is_transparent else self._decay.other
         judged = judge(plays, trace, weights, self.objective, decay)
         return replace(to_rollout(plays, judged, temperature, self._stop_penalty, rng), metrics=metrics)
 

@@ -15,7 +15,7 @@ cdef class Expectation:
     cdef object usable_array
 
 
-cdef class Candidate:
+cdef class RoundJob:
     cdef readonly object job
     cdef public Expectation expectation
     cdef readonly long long id

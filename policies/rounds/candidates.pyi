@@ -19,7 +19,7 @@ class Expectation:
     best_speed: float
     def set_speeds(self, by_group: list[float], usable: bytes) -> None: ...
 
-class Candidate:
+class RoundJob:
     job: Job
     expectation: Expectation
     id: int

@@ -29,7 +29,7 @@ cdef class Expectation:
         self.usable_array, self.usable = usable, usable
 
 
-cdef class Candidate:
+cdef class RoundJob:
     """A waiting or running job. Amounts are thousandths of its main device."""
 
     def __init__(self, job, Expectation expectation not None):

@@ -15,9 +15,9 @@ from duetto.policies.estimators.beliefs import Beliefs
 from duetto.policies.estimators.node_speeds import Floats
 from duetto.policies.estimators.ranking import likeness
 from duetto.policies.heuristics.correction import name_of
-from duetto.policies.rounds.candidates import KINDS, Candidate, Expectation
+from duetto.policies.rounds.candidates import KINDS, Expectation, RoundJob
 from duetto.policies.rounds.schedule import RoundSchedule
-from duetto.policies.rounds.timeline import Timeline
+from duetto.policies.rounds.timeline import CapacityTimeline
 
 _SURE = 0.05  # a forecast with a smaller sigma is not revised until it is overdue
 _AS_EXPECTED = 0.02  # a run that ends within this share of its expected length changes no other forecast
@@ -27,10 +27,11 @@ _MANY_RUNS = 512  # among more runs than this, one forecast hardly matters, so n
 _MOST_KEPT = 4096  # waiting jobs, groups of like jobs, and shapes
 _SOON = 1e-3
 _EVERYTHING = None  # the source of every expectation
-_PROGRAM_SPEEDS = ("speeds",)
+_RESUMABLE = ("resumable",)  # the source for resumable jobs, of which many may wait, each with its own expectation
+_ALWAYS_FOLLOWED, _LATER_EVERY = 32, 8  # pieces of news for those jobs
 
 
-class SiteGroup(NamedTuple):
+class GroupTraits(NamedTuple):
     """What the sites of one group have in common."""
 
     kind: int  # its position in `KINDS`
@@ -39,24 +40,25 @@ class SiteGroup(NamedTuple):
     price: float
 
     @classmethod
-    def of(cls, site: Site) -> "SiteGroup":
+    def of(cls, site: Site) -> "GroupTraits":
         kind = site.kind if site.kind != "cpu" else "unit" if site.numbers else "cpu"
         return cls(KINDS.index(kind), site.model, site.speed, site.price)
 
 
 class Expectations:
-    """Has a `Candidate` for each running job, and for the waiting jobs that were looked at lately."""
+    """Has a `RoundJob` for each running job, and for the waiting jobs that were looked at lately."""
 
     def __init__(self, beliefs: Beliefs, schedule: RoundSchedule) -> None:
         self._beliefs, self._schedule = beliefs, schedule
-        self.waiting: dict[int, Candidate] = {}
-        self.running: dict[int, Candidate] = {}
+        self.waiting: dict[int, RoundJob] = {}
+        self.running: dict[int, RoundJob] = {}
         self.fixed_runs = 0  # of jobs that no round stops
         self.last_stopped: int | None = None
         self.versions: dict[Hashable, int] = {_EVERYTHING: 0}  # by source of expectations, how often it has changed
-        self.groups: list[SiteGroup] = []
+        self.groups: list[GroupTraits] = []
         self.has_choice_of_speed = False
-        self.timeline = Timeline([], [])
+        self.timeline = CapacityTimeline([], [])
+        self._news = 0
         self._runs: dict[int, Run] = {}
         self._shared: dict[Hashable, Expectation] = {}
         self._known_speeds: dict[Hashable, tuple[list[float], bytes]] = {}
@@ -67,14 +69,14 @@ class Expectations:
 
     def set_layout(self, view: View) -> None:
         """Call when nodes have come or gone. It makes a new `timeline`."""
-        groups = [SiteGroup.of(site) for site in view.sites]
+        groups = [GroupTraits.of(site) for site in view.sites]
         self.groups = list(dict.fromkeys(groups))
         self.has_choice_of_speed = len(groups) > len({group.kind for group in groups})
         number = {group: position for position, group in enumerate(self.groups)}
         self._group_of_site = np.array([number[group] for group in groups], np.intp)
         if len(view.sites) != self.timeline.site_count:
             self._beliefs.survey(view.sites)
-        self.timeline = Timeline(view.sites, self._group_of_site.tolist())
+        self.timeline = CapacityTimeline(view.sites, self._group_of_site.tolist())
         for cache in (self.waiting, self._shared, self._known_speeds, self._revisions, self.running, self._runs):
             cache.clear()
         self._sites_with_parts.clear()
@@ -83,7 +85,7 @@ class Expectations:
         for run in view.running.values():
             self.add_run(run, view)
 
-    def add_waiting(self, job: Job, view: View) -> Candidate:
+    def add_waiting(self, job: Job, view: View) -> RoundJob:
         """Like jobs that have not run share one expectation."""
         if len(self.waiting) > _MOST_KEPT or len(self._shared) > _MOST_KEPT:
             self.waiting.clear()
@@ -91,20 +93,20 @@ class Expectations:
         progress = view.progress(job)
         key = None if progress.work_done or progress.done else (likeness(job), job.resumable, job.restart)
         shared = self._shared.get(key)
-        candidate = self.waiting[job.id] = Candidate(job, shared or Expectation())
+        candidate = self.waiting[job.id] = RoundJob(job, shared or Expectation())
         if shared is None:
             self._expect_waiting(candidate, progress, view)
             if key is not None:
                 self._shared[key] = candidate.expectation
         return candidate
 
-    def refresh(self, candidate: Candidate, view: View) -> None:
+    def refresh(self, candidate: RoundJob, view: View) -> None:
         self._expect_waiting(candidate, view.progress(candidate.job), view)
 
     def add_run(self, run: Run, view: View) -> None:
         job, before = run.job, self.waiting.pop(run.job.id, None)
         self._remove_run(job.id, view)
-        candidate = self.running[job.id] = Candidate(job, Expectation())
+        candidate = self.running[job.id] = RoundJob(job, Expectation())
         candidate.set_running(run.sites)
         candidate.placement_inputs = before.placement_inputs if before else None
         self._runs[job.id] = run
@@ -136,6 +138,7 @@ class Expectations:
         ):
             self._touch(job.user)
             self._touch(name_of(job))
+            self._touch_resumable()
 
     def update(self, view: View) -> None:
         """Revise the runs that are due for it."""
@@ -148,7 +151,7 @@ class Expectations:
                 end = candidate.end
                 if self._revise(candidate, self._runs[job_id], view) and abs(candidate.end - end) > _NEWS * (end - now):
                     self._schedule.note_reports(job_id)
-                    self._touch(_PROGRAM_SPEEDS)
+                    self._touch_resumable()
 
     def forget_forecasts(self) -> None:
         self._touch(_EVERYTHING)
@@ -158,7 +161,7 @@ class Expectations:
             self._hidden_speeds = hidden
             self.timeline.set_hidden_speeds(*hidden)
 
-    def _remove_run(self, job_id: int, view: View) -> Candidate | None:
+    def _remove_run(self, job_id: int, view: View) -> RoundJob | None:
         if candidate := self.running.pop(job_id, None):
             del self._runs[job_id]
             self.fixed_runs -= not candidate.resumable
@@ -167,6 +170,11 @@ class Expectations:
             if len(self._revisions) > 4 * len(self._runs) + 1000:  # runs that end early leave their revisions behind
                 self._revisions = sorted(each for each in self._revisions if self._is_current(*each[1:]))
         return candidate
+
+    def _touch_resumable(self) -> None:
+        self._news += 1
+        if self._news <= _ALWAYS_FOLLOWED or not self._news % _LATER_EVERY:
+            self._touch(_RESUMABLE)
 
     def _touch(self, source: Hashable) -> None:
         if len(self.versions) > 4 * _MOST_KEPT:
@@ -178,7 +186,7 @@ class Expectations:
     def _is_current(self, job_id: int, attempt: int) -> bool:
         return job_id in self._runs and self._runs[job_id].attempt == attempt
 
-    def _note_parts(self, candidate: Candidate, view: View) -> None:
+    def _note_parts(self, candidate: RoundJob, view: View) -> None:
         for site in candidate.sites if self._sites_with_parts else ():
             if site in self._sites_with_parts:
                 self.timeline.set_free_parts(site, view.free_parts(site))
@@ -208,15 +216,15 @@ class Expectations:
             )
         return progress.factors or self._beliefs.model_speeds(job)
 
-    def _expect_waiting(self, candidate: Candidate, progress: Progress, view: View) -> None:
+    def _expect_waiting(self, candidate: RoundJob, progress: Progress, view: View) -> None:
         job, expected = candidate.job, candidate.expectation
         expected.set_speeds(*self._speeds(job, self._factors(job, progress), view))
         self._expect_work(candidate, progress, progress.work_done)
         history = (job.user, name_of(job)) if job.estimate is None else (name_of(job) or job.user,)
-        expected.sources = (_EVERYTHING, _PROGRAM_SPEEDS, *history) if job.resumable else (_EVERYTHING, *history)
+        expected.sources = (_EVERYTHING, _RESUMABLE) if job.resumable else (_EVERYTHING, *history)
         expected.version = sum([self.versions.get(source, 0) for source in expected.sources])
 
-    def _expect_work(self, candidate: Candidate, progress: Progress, done: float) -> None:
+    def _expect_work(self, candidate: RoundJob, progress: Progress, done: float) -> None:
         job, expected = candidate.job, candidate.expectation
         expected.work_done, expected.restart = done, progress.restart
         expected.speed_deviation = progress.deviation if progress.done is not None else 0.0
@@ -230,7 +238,7 @@ class Expectations:
             expected.sigma, expected.brevity = forecast.sigma, forecast.brevity
             expected.ceiling = max((forecast.ceiling - done) / expected.left, 1.0)
 
-    def _revise(self, candidate: Candidate, run: Run, view: View) -> bool:
+    def _revise(self, candidate: RoundJob, run: Run, view: View) -> bool:
         """Set the run's expected end, and when to look again. Returns whether that end is measured from reports."""
         job, now, expected = run.job, view.now, candidate.expectation
         progress, hidden = view.progress(job), self._beliefs.site_speeds(now)[0]
@@ -254,7 +262,7 @@ class Expectations:
         if len(self._runs) > _MANY_RUNS or (expected.sigma < _SURE and job.estimate is not None and not is_measured):
             until = left
         elif job.resumable and (is_measured or job.estimate is None):
-            until = min(left / 2, 3 * elapsed)  # its first reports on a model tell the most
+            until = min(left, 7 * elapsed)  # its first reports on a model tell the most
         else:
             until = min(left / 2, max(4 * elapsed, left / 50))  # outliving the chance of an early crash is news too
         heapq.heappush(self._revisions, (now + max(until, _SOON, 2 * math.ulp(now)), job.id, run.attempt))

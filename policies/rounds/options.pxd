@@ -1,5 +1,5 @@
-from duetto.policies.rounds.candidates cimport Candidate
-from duetto.policies.rounds.timeline cimport Timeline
+from duetto.policies.rounds.candidates cimport RoundJob
+from duetto.policies.rounds.timeline cimport CapacityTimeline
 
 
 cdef enum Action:
@@ -39,7 +39,7 @@ cdef void sort_keyed(Keyed* items, int count) noexcept
 
 
 cdef class OptionFinder:
-    cdef readonly Timeline timeline
+    cdef readonly CapacityTimeline timeline
     cdef Group* groups
     cdef readonly int group_count
     cdef Option* options
@@ -53,14 +53,14 @@ cdef class OptionFinder:
     cdef Keyed* keyed
 
     cdef void reset(self) noexcept
-    cdef bint could_start(self, Candidate job) noexcept
-    cdef int find(self, Candidate job) except -1
+    cdef bint could_start(self, RoundJob job) noexcept
+    cdef int find(self, RoundJob job) except -1
     cdef void forget_victim(self, int site) noexcept
-    cdef Option* new_option(self, Action action, int group, Candidate job) noexcept
-    cdef int add_stay(self, Candidate job) except -1
-    cdef int add_start(self, Candidate job, int group, double least_hidden_speed) except -1
-    cdef int add_booking(self, Candidate job, int group, double least_hidden_speed) except -1
-    cdef int choose_sites(self, Candidate job, int group, int found, int* sites) noexcept
-    cdef int describe(self, Candidate job, Option* option) except -1
-    cdef double seconds_on(self, Candidate job, int site) noexcept
+    cdef Option* new_option(self, Action action, int group, RoundJob job) noexcept
+    cdef int add_stay(self, RoundJob job) except -1
+    cdef int add_start(self, RoundJob job, int group, double least_hidden_speed) except -1
+    cdef int add_booking(self, RoundJob job, int group, double least_hidden_speed) except -1
+    cdef int choose_sites(self, RoundJob job, int group, int found, int* sites) noexcept
+    cdef int describe(self, RoundJob job, Option* option) except -1
+    cdef double seconds_on(self, RoundJob job, int site) noexcept
     cdef int next_victim(self, int site) except -2

@@ -1,13 +1,13 @@
 from collections.abc import Callable, Sequence
 
-from duetto.policies.rounds.candidates import Candidate
-from duetto.policies.rounds.timeline import Timeline
+from duetto.policies.rounds.candidates import RoundJob
+from duetto.policies.rounds.timeline import CapacityTimeline
 
 class OptionFinder:
     def __init__(
         self,
-        timeline: Timeline,
+        timeline: CapacityTimeline,
         groups: Sequence[tuple[int, float]],
         looks_ahead: bool,
-        check: Callable[[Candidate, int], float],
+        check: Callable[[RoundJob, int], float],
     ) -> None: ...

@@ -7,8 +7,8 @@ Within a group, the site is the one that displaces least, is believed fastest, a
 from libc.math cimport INFINITY
 from libc.stdlib cimport calloc, free, qsort
 
-from duetto.policies.rounds.candidates cimport FIXED, MOVABLE, Candidate
-from duetto.policies.rounds.timeline cimport SiteState, Timeline
+from duetto.policies.rounds.candidates cimport FIXED, MOVABLE, RoundJob
+from duetto.policies.rounds.timeline cimport SiteState, CapacityTimeline
 
 cdef double CLEARLY_FASTER = 1.15  # a job waits or moves within its group only for a node that is this much faster
 cdef int MANY_SITES = 24  # in a larger group, only the sites that look best are searched for a booking
@@ -31,7 +31,7 @@ cdef void sort_keyed(Keyed* items, int count) noexcept:
 
 
 cdef class OptionFinder:
-    def __init__(self, Timeline timeline not None, groups, bint looks_ahead, check):
+    def __init__(self, CapacityTimeline timeline not None, groups, bint looks_ahead, check):
         """`groups` has the kind and price of each. Unless it `looks_ahead`, a job can only start now or not at all.
 
         `check(candidate, site)` is asked where the timeline alone cannot tell whether a job may start. It gives the
@@ -81,7 +81,7 @@ cdef class OptionFinder:
                 group.fastest = max(group.fastest, self.timeline.sites[index].hidden_speed)
                 self.victims[index] = NOT_KNOWN
 
-    cdef bint could_start(self, Candidate job) noexcept:
+    cdef bint could_start(self, RoundJob job) noexcept:
         cdef int number, member, index, missing = job.nodes
         cdef Group* group
         for number in range(self.group_count):
@@ -95,7 +95,7 @@ cdef class OptionFinder:
                             return True
         return False
 
-    cdef int find(self, Candidate job) except -1:
+    cdef int find(self, RoundJob job) except -1:
         """Fill `options`. A job that can start without delaying anyone is never offered to wait for nothing."""
         cdef int number, own_group = -1
         cdef bint can_start = False
@@ -131,7 +131,7 @@ cdef class OptionFinder:
             self.count += 1
         return self.count
 
-    cdef Option* new_option(self, Action action, int group, Candidate job) noexcept:
+    cdef Option* new_option(self, Action action, int group, RoundJob job) noexcept:
         """It counts as an option only once `count` has been raised."""
         cdef Option* option = &self.options[self.count]
         option.action, option.group, option.sites = action, group, self.site_buffer + self.count * job.nodes
@@ -140,7 +140,7 @@ cdef class OptionFinder:
         option.conflict, option.victim = INFINITY, NOBODY
         return option
 
-    cdef int add_stay(self, Candidate job) except -1:
+    cdef int add_stay(self, RoundJob job) except -1:
         cdef Option* option = self.new_option(STAY, self.timeline.sites[job.first_site].group, job)
         cdef int member
         for member in range(job.nodes):
@@ -149,8 +149,8 @@ cdef class OptionFinder:
                 return False
         return self.describe(job, option)
 
-    cdef int add_start(self, Candidate job, int number, double least_hidden_speed) except -1:
-        cdef Timeline timeline = self.timeline
+    cdef int add_start(self, RoundJob job, int number, double least_hidden_speed) except -1:
+        cdef CapacityTimeline timeline = self.timeline
         cdef double* speeds = job.expectation.speeds
         cdef int other, member, index, found = 0
         cdef double key, seconds, displaced, setup
@@ -189,8 +189,8 @@ cdef class OptionFinder:
         cdef Option* option = self.new_option(START, number, job)
         return self.choose_sites(job, number, found, option.sites) and self.describe(job, option)
 
-    cdef int add_booking(self, Candidate job, int number, double least_hidden_speed) except -1:
-        cdef Timeline timeline = self.timeline
+    cdef int add_booking(self, RoundJob job, int number, double least_hidden_speed) except -1:
+        cdef CapacityTimeline timeline = self.timeline
         cdef double* speeds = job.expectation.speeds
         cdef int other, member, index, found = 0, kept = 0, shortlist = 3 * job.nodes + 1
         cdef double start, seconds, idle = 0, bound = INFINITY
@@ -233,7 +233,7 @@ cdef class OptionFinder:
         option.idle += ready * job.amount * option.wait
         return option.wait > 0 and self.describe(job, option)
 
-    cdef int choose_sites(self, Candidate job, int group, int found, int* sites) noexcept:
+    cdef int choose_sites(self, RoundJob job, int group, int found, int* sites) noexcept:
         """The best of `keyed`, on distinct nodes. With a `group`, one must be in it, and a gang prefers one rack."""
         cdef SiteState* states = self.timeline.sites
         cdef int at, earlier, best = 0, chosen = 0, rack = -1
@@ -270,9 +270,9 @@ cdef class OptionFinder:
                     return group < 0 or states[sites[0]].group == group
         return False
 
-    cdef int describe(self, Candidate job, Option* option) except -1:
+    cdef int describe(self, RoundJob job, Option* option) except -1:
         """Fill in the rest of an option whose sites are chosen, and count it."""
-        cdef Timeline timeline = self.timeline
+        cdef CapacityTimeline timeline = self.timeline
         cdef SiteState* site
         cdef int member, index
         option.speed = INFINITY
@@ -299,7 +299,7 @@ cdef class OptionFinder:
         self.count += 1
         return True
 
-    cdef double seconds_on(self, Candidate job, int index) noexcept:
+    cdef double seconds_on(self, RoundJob job, int index) noexcept:
         cdef SiteState* site = &self.timeline.sites[index]
         return job.seconds_left * job.expectation.best_speed / (job.expectation.speeds[site.group] * site.hidden_speed)
 
@@ -313,7 +313,7 @@ cdef class OptionFinder:
         cdef SiteState* site = &self.timeline.sites[index]
         cdef double lost = site.unplaced - site.room, amount
         cdef int last, below = NOBODY
-        cdef Candidate job
+        cdef RoundJob job
         while True:
             last, amount = -1, 0
             for job in <list>self.timeline.runs[site.node]:

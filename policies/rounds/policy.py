@@ -11,7 +11,7 @@ from duetto.platform.errors import InputError
 from duetto.policies.estimators.beliefs import Beliefs
 from duetto.policies.estimators.ranking import Ranking
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME
-from duetto.policies.rounds.candidates import Candidate
+from duetto.policies.rounds.candidates import RoundJob
 from duetto.policies.rounds.expectations import Expectations
 from duetto.policies.rounds.options import OptionFinder
 from duetto.policies.rounds.packing import Packing
@@ -51,13 +51,13 @@ class RoundPolicy(Policy):
         self._planned: set[int] = set()  # jobs that the core will start where a round put them
         self._rotation = 0
 
-    def sort_key(self, candidate: Candidate) -> float:
+    def sort_key(self, candidate: RoundJob) -> float:
         """Chooses the jobs that a round looks at, when more wait than its window holds."""
         expected = candidate.expectation
         work = expected.left if expected.known or not candidate.resumable else expected.work_done
         return work / (expected.best_speed or 1.0) * candidate.size
 
-    def note_arrival(self, candidate: Candidate) -> None:
+    def note_arrival(self, candidate: RoundJob) -> None:
         """Called for each job that begins to wait, unless it has been stopped."""
 
     def note_layout(self) -> None:
@@ -151,14 +151,14 @@ class RoundPolicy(Policy):
         jobs = chain(islice(waiting.by_rank(), window - _OLDEST), islice(waiting.by_arrival(), _OLDEST), with_room)
         return list({job.id: job for job in jobs}.values())
 
-    def _stoppable(self, jobs: Sequence[int]) -> list[Candidate]:
+    def _stoppable(self, jobs: Sequence[int]) -> list[RoundJob]:
         if len(jobs) > _MOST_STOPPABLE:
             self._rotation = (self._rotation + _MOST_STOPPABLE) % len(jobs)
             jobs = list(islice(chain(jobs[self._rotation :], jobs), _MOST_STOPPABLE))
         running = self.expectations.running
         return [candidate for job in jobs if (candidate := running[job]).resumable]
 
-    def _setup_seconds(self, candidate: Candidate, site: int) -> float:
+    def _setup_seconds(self, candidate: RoundJob, site: int) -> float:
         """What the job would need there before its work begins, or -1 if the core would not start it."""
         view, job = self._view, candidate.job
         if not view.admits(job, site) or (candidate.needs_check and not view.room_on(job.request, (site,))):

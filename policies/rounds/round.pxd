@@ -1,10 +1,10 @@
-from duetto.policies.rounds.candidates cimport Candidate
+from duetto.policies.rounds.candidates cimport RoundJob
 from duetto.policies.rounds.options cimport Keyed, Option, OptionFinder
-from duetto.policies.rounds.timeline cimport Timeline
+from duetto.policies.rounds.timeline cimport CapacityTimeline
 
 
 cdef class Round:
-    cdef readonly Timeline timeline
+    cdef readonly CapacityTimeline timeline
     cdef readonly OptionFinder finder
     cdef readonly list jobs
     cdef readonly double now, wake_at
@@ -17,9 +17,9 @@ cdef class Round:
     cdef object refresh
     cdef dict versions
 
-    cdef int enter(self, Candidate job) except -1
+    cdef int enter(self, RoundJob job) except -1
     cdef int place_all(self, Scorer scorer, list displaceable) except -1
-    cdef int carry_out(self, Candidate job, Option* option) except -1
+    cdef int carry_out(self, RoundJob job, Option* option) except -1
     cdef list as_proposals(self)
     cdef void find_prices(self) noexcept
 

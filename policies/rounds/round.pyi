@@ -3,7 +3,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 from numpy.typing import NDArray
 
-from duetto.policies.rounds.candidates import Candidate
+from duetto.policies.rounds.candidates import RoundJob
 from duetto.policies.rounds.options import OptionFinder
 
 _Floats = NDArray[np.float64]
@@ -17,31 +17,31 @@ class Round:
     wake_at: float
     bookings: int
     stops: int
-    jobs: list[Candidate]
+    jobs: list[RoundJob]
     def __init__(
-        self, finder: OptionFinder, versions: dict[Hashable, int], refresh: Callable[[Candidate], None]
+        self, finder: OptionFinder, versions: dict[Hashable, int], refresh: Callable[[RoundJob], None]
     ) -> None: ...
     def plan(
         self,
         scorer: Scorer,
         now: float,
         free: NDArray[np.int64],
-        waiting: list[Candidate],
-        movable: list[Candidate],
-        displaceable: list[Candidate],
-        reservations: list[tuple[Candidate, tuple[int, ...], float | None]],
+        waiting: list[RoundJob],
+        movable: list[RoundJob],
+        displaceable: list[RoundJob],
+        reservations: list[tuple[RoundJob, tuple[int, ...], float | None]],
         unseen: int,
         has_fixed_jobs: bool,
-    ) -> list[tuple[Candidate, tuple[int, ...], tuple[int, ...] | None]]: ...
+    ) -> list[tuple[RoundJob, tuple[int, ...], tuple[int, ...] | None]]: ...
     def begin(
         self,
         now: float,
         free: NDArray[np.int64],
-        waiting: list[Candidate],
-        movable: list[Candidate],
-        displaceable: list[Candidate],
+        waiting: list[RoundJob],
+        movable: list[RoundJob],
+        displaceable: list[RoundJob],
         unseen: int,
     ) -> None: ...
-    def update(self, job: Candidate) -> None: ...
+    def update(self, job: RoundJob) -> None: ...
     def clearing_prices(self, bids: _Floats) -> _Floats: ...
     def table(self) -> tuple[_Floats, _Floats]: ...

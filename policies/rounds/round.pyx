@@ -5,9 +5,9 @@ from libc.stdlib cimport free, realloc
 
 import numpy as np
 
-from duetto.policies.rounds.candidates cimport DISPLACEABLE, FIXED, MOVABLE, WAITING, Candidate, Expectation
+from duetto.policies.rounds.candidates cimport DISPLACEABLE, FIXED, MOVABLE, WAITING, RoundJob, Expectation
 from duetto.policies.rounds.options cimport BOOK, PASS, START, STAY, Keyed, Option, OptionFinder, sort_keyed
-from duetto.policies.rounds.timeline cimport Timeline
+from duetto.policies.rounds.timeline cimport CapacityTimeline
 
 cdef double LEAST_SECONDS = 1e-3
 cdef int PRICE_SWEEPS = 16
@@ -78,10 +78,10 @@ cdef class Round:
              list displaceable, list reservations, int unseen, bint has_fixed_jobs):
         """The starts and moves, each as a job, its sites, and the ids to stop first, or None if it can start at once.
 
-        `reservations` are the core's, as a candidate, its sites, and its start or None. `unseen` counts the waiting jobs
-        that are not among the candidates.
+        `reservations` are the core's, as a candidate, its sites, and its start or None. `unseen` counts the waiting
+        jobs that are not among the candidates.
         """
-        cdef Candidate job
+        cdef RoundJob job
         cdef int site
         self.changes, self.bookings, self.stops, self.wake_at = [], 0, 0, INFINITY
         try:
@@ -104,7 +104,7 @@ cdef class Round:
                 job.role = FIXED
 
     def begin(self, double now, const long long[::1] free, list waiting, list movable, list displaceable, int unseen):
-        cdef Candidate job
+        cdef RoundJob job
         self.now, self.unseen, self.jobs, self.running = now, unseen, [], movable + displaceable
         self.timeline.reset(now, free)
         for job in waiting:
@@ -131,10 +131,10 @@ cdef class Round:
                 raise MemoryError
         self.finder.reset()
 
-    def update(self, Candidate job not None):
+    def update(self, RoundJob job not None):
         self.enter(job)
 
-    cdef int enter(self, Candidate job) except -1:
+    cdef int enter(self, RoundJob job) except -1:
         """Bring the job's figures up to date. Returns whether any open site could run it."""
         cdef Expectation expected = job.expectation
         cdef long long version = 0
@@ -152,7 +152,7 @@ cdef class Round:
         return expected.best_speed > 0
 
     cdef int place_all(self, Scorer scorer, list displaceable) except -1:
-        cdef Candidate job
+        cdef RoundJob job
         cdef OptionFinder finder = self.finder
         cdef int position = 0, row, at, chosen, count = len(self.jobs), last = count - 1
         while last >= 0 and not finder.could_start(self.jobs[last]):
@@ -164,7 +164,7 @@ cdef class Round:
             self.order[row].index = row
         sort_keyed(self.order, count)
         for row in range(count):
-            (<Candidate>self.jobs[self.order[row].index]).position = row
+            (<RoundJob>self.jobs[self.order[row].index]).position = row
         last = count - 1
         while True:
             # Jobs behind the last one that could start could only be booked, which the next round does afresh.
@@ -194,7 +194,7 @@ cdef class Round:
                 self.carry_out(job, &finder.options[0])
         return 0
 
-    cdef int carry_out(self, Candidate job, Option* option) except -1:
+    cdef int carry_out(self, RoundJob job, Option* option) except -1:
         cdef int member, site
         if option.action == PASS:
             return 0
@@ -213,7 +213,7 @@ cdef class Round:
         return 0
 
     cdef list as_proposals(self):
-        cdef Candidate job, other
+        cdef RoundJob job, other
         cdef list proposals = [], stops, like_jobs
         cdef dict waiting = {}  # by expectation, the latest job first
         cdef int site, node
@@ -262,7 +262,7 @@ cdef class Round:
                             elsewhere = bids[other] - self.prices[other]
                     if bids[group] - elsewhere > self.prices[group]:
                         limits[found].key, limits[found].index = bids[group] - elsewhere, row
-                        demand += (<Candidate>self.jobs[row]).size
+                        demand += (<RoundJob>self.jobs[row]).size
                         found += 1
                 if demand > self.finder.groups[group].room:
                     price = first_left_out(limits, found, self.finder.groups[group].room, self.jobs)
@@ -285,7 +285,7 @@ cdef class Round:
         cdef int groups = self.finder.group_count, row, group
         figures, speeds = np.empty((7, len(self.jobs))), np.empty((len(self.jobs), groups))
         cdef double[:, ::1] columns = figures, by_group = speeds
-        cdef Candidate job
+        cdef RoundJob job
         for row, job in enumerate(self.jobs):
             columns[0, row], columns[1, row] = job.id, job.size / 1000
             columns[2, row] = job.seconds_left * job.expectation.best_speed
@@ -306,11 +306,11 @@ cdef double first_left_out(Keyed* limits, int count, double room, list jobs) noe
         at = low
         while at < high:
             if limits[at].key > pivot:
-                size_above += (<Candidate>jobs[limits[at].index]).size
+                size_above += (<RoundJob>jobs[limits[at].index]).size
                 limits[above], limits[at] = limits[at], limits[above]
                 above += 1
             elif limits[at].key == pivot:
-                size_equal += (<Candidate>jobs[limits[at].index]).size
+                size_equal += (<RoundJob>jobs[limits[at].index]).size
                 high -= 1
                 limits[at] = limits[high]
                 continue

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from duetto.platform.units import MILLI
 from duetto.policies.heuristics.candidates import DEPTH
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME
-from duetto.policies.rounds.candidates import Candidate
+from duetto.policies.rounds.candidates import RoundJob
 from duetto.policies.rounds.policy import RoundPolicy
 from duetto.policies.rounds.round import Round, TableScorer
 
@@ -57,7 +57,7 @@ class Rule(RoundPolicy):
 class Srpt(Rule):
     """Least time left × devices first, each on the model where it would end first."""
 
-    def sort_key(self, candidate: Candidate) -> float:
+    def sort_key(self, candidate: RoundJob) -> float:
         return candidate.expectation.left / (candidate.expectation.best_speed or 1.0) * candidate.size
 
     def score(self, jobs: JobTable) -> Scores:
@@ -71,7 +71,7 @@ class Las(Rule):
 
     STAYING = 1.2
 
-    def sort_key(self, candidate: Candidate) -> float:
+    def sort_key(self, candidate: RoundJob) -> float:
         return float(self._level(np.float64(candidate.expectation.work_done * candidate.size / MILLI)))
 
     @staticmethod
@@ -92,8 +92,8 @@ class Market(Rule):
     def score(self, jobs: JobTable) -> Scores:
         told = jobs.left**-0.38 * jobs.devices**-0.37
         untold = (jobs.done + _HOUR) ** -0.7 / jobs.devices
-        # The two kinds of bid are put on one scale, at which they agree for a new job that takes eight hours.
-        bids = jobs.speeds * np.where(jobs.known, told, untold * ((8 * _HOUR) ** -0.38 / _HOUR**-0.7))[:, None]
+        # The two kinds of bid are put on one scale, at which they agree for a new job that takes a quarter of an hour.
+        bids = jobs.speeds * np.where(jobs.known, told, untold * ((_HOUR / 4) ** -0.38 / _HOUR**-0.7))[:, None]
         is_own = jobs.own_group[:, None] == np.arange(bids.shape[1])
         raised = np.where(is_own, self.STAYING * bids, bids)
         prices = self.round.clearing_prices(raised)

@@ -1,4 +1,4 @@
-from duetto.policies.rounds.candidates cimport Candidate
+from duetto.policies.rounds.candidates cimport RoundJob
 
 
 cdef struct SiteState:
@@ -24,7 +24,7 @@ cdef struct NodeState:
     double* rows  # for each step, the seconds from now at which it begins, and what is free in each column
 
 
-cdef class Timeline:
+cdef class CapacityTimeline:
     cdef SiteState* sites
     cdef NodeState* nodes
     cdef readonly int site_count, node_count
@@ -32,13 +32,13 @@ cdef class Timeline:
     cdef double now
 
     cdef int reset(self, double now, const long long[::1] free) except -1
-    cdef void count_as_unplaced(self, Candidate job, double sign) noexcept
-    cdef bint has_room(self, Candidate job, int site) noexcept
-    cdef double displaced(self, Candidate job, int site) noexcept
-    cdef int take(self, Candidate job, int site, double seconds) except -1
-    cdef int book(self, Candidate job, int site, double start, double seconds) except -1
-    cdef double first_conflict(self, Candidate job, int site) except -1
-    cdef double earliest_start(self, Candidate job, int site, double seconds, double* idle) except -1
-    cdef double rough_start(self, Candidate job, int site) noexcept
+    cdef void count_as_unplaced(self, RoundJob job, double sign) noexcept
+    cdef bint has_room(self, RoundJob job, int site) noexcept
+    cdef double displaced(self, RoundJob job, int site) noexcept
+    cdef int take(self, RoundJob job, int site, double seconds) except -1
+    cdef int book(self, RoundJob job, int site, double start, double seconds) except -1
+    cdef double first_conflict(self, RoundJob job, int site) except -1
+    cdef double earliest_start(self, RoundJob job, int site, double seconds, double* idle) except -1
+    cdef double rough_start(self, RoundJob job, int site) noexcept
     cdef NodeState* built(self, int node) except NULL
     cdef int split_at(self, NodeState* node, double time) except -1

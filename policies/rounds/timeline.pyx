@@ -7,12 +7,12 @@ from libc.math cimport INFINITY
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy, memmove
 
-from duetto.policies.rounds.candidates cimport FIXED, Candidate
+from duetto.policies.rounds.candidates cimport FIXED, RoundJob
 
 cdef double SOON = 1e-3  # no running job is expected to end sooner than this
 
 
-cdef inline bint step_holds(NodeState* node, int step, int column, Candidate job) noexcept:
+cdef inline bint step_holds(NodeState* node, int step, int column, RoundJob job) noexcept:
     cdef double* row = node.rows + step * (node.columns + 1) + 1
     return row[column] >= job.amount and row[0] >= job.cpus and row[node.columns - 1] >= job.memory
 
@@ -21,7 +21,7 @@ cdef inline double step_time(NodeState* node, int step) noexcept:
     return node.rows[step * (node.columns + 1)]
 
 
-cdef inline void add_to_steps(NodeState* node, int first, int stop, int column, Candidate job, double sign) noexcept:
+cdef inline void add_to_steps(NodeState* node, int first, int stop, int column, RoundJob job, double sign) noexcept:
     cdef double* row
     cdef int step
     for step in range(first, stop):
@@ -31,7 +31,7 @@ cdef inline void add_to_steps(NodeState* node, int first, int stop, int column, 
         row[node.columns - 1] += sign * job.memory
 
 
-cdef class Timeline:
+cdef class CapacityTimeline:
     def __init__(self, sites, groups):
         """`sites` are the view's, in which those of one node are neighbours. `groups` has the group of each."""
         self.site_count = len(sites)
@@ -61,14 +61,14 @@ cdef class Timeline:
         free(self.sites)
         free(self.nodes)
 
-    def add_run(self, Candidate job):
+    def add_run(self, RoundJob job):
         for site in job.sites:
             node = self.sites[site].node
             self.runs[node].append(job)
             self.nodes[node].free_memory -= job.memory
             self.nodes[node].ends_changed = True
 
-    def remove_run(self, Candidate job):
+    def remove_run(self, RoundJob job):
         for site in job.sites:
             node = self.sites[site].node
             self.runs[node].remove(job)
@@ -87,7 +87,7 @@ cdef class Timeline:
     cdef int reset(self, double now, const long long[::1] free) except -1:
         cdef SiteState* site
         cdef NodeState* node
-        cdef Candidate job
+        cdef RoundJob job
         cdef int index, number
         self.now = now
         for number in range(self.node_count):
@@ -105,7 +105,7 @@ cdef class Timeline:
             node.ends_changed = False
         return 0
 
-    cdef void count_as_unplaced(self, Candidate job, double sign) noexcept:
+    cdef void count_as_unplaced(self, RoundJob job, double sign) noexcept:
         """With sign 1, the running job's room is open to others. With -1, it has had its turn to keep that room."""
         cdef int member, index
         cdef NodeState* node
@@ -120,7 +120,7 @@ cdef class Timeline:
                 self.sites[node.first_site].room += job.cpus
                 node.memory_room += job.memory
 
-    cdef bint has_room(self, Candidate job, int index) noexcept:
+    cdef bint has_room(self, RoundJob job, int index) noexcept:
         cdef SiteState* site = &self.sites[index]
         if site.room - site.stranded < (1000 if job.is_part else job.amount):
             if not job.is_part or site.largest_part < job.amount:
@@ -128,7 +128,7 @@ cdef class Timeline:
         cdef NodeState* node = &self.nodes[site.node]
         return self.sites[node.first_site].room >= job.cpus and node.memory_room >= job.memory
 
-    cdef double displaced(self, Candidate job, int index) noexcept:
+    cdef double displaced(self, RoundJob job, int index) noexcept:
         """The thousandths of a device that running jobs would lose if the job started there."""
         cdef SiteState* site = &self.sites[index]
         cdef NodeState* node = &self.nodes[site.node]
@@ -142,7 +142,7 @@ cdef class Timeline:
             return job.amount
         return 0
 
-    cdef int take(self, Candidate job, int index, double seconds) except -1:
+    cdef int take(self, RoundJob job, int index, double seconds) except -1:
         """The job runs there from now."""
         cdef SiteState* site = &self.sites[index]
         cdef NodeState* node = self.built(site.node)
@@ -157,7 +157,7 @@ cdef class Timeline:
             site.largest_part -= job.amount
         return self.book(job, index, 0, seconds)
 
-    cdef int book(self, Candidate job, int index, double start, double seconds) except -1:
+    cdef int book(self, RoundJob job, int index, double start, double seconds) except -1:
         cdef SiteState* site = &self.sites[index]
         cdef NodeState* node = self.built(site.node)
         cdef int first = self.split_at(node, start)
@@ -166,7 +166,7 @@ cdef class Timeline:
         site.drained = max(site.drained, start + seconds)
         return 0
 
-    cdef double first_conflict(self, Candidate job, int index) except -1:
+    cdef double first_conflict(self, RoundJob job, int index) except -1:
         """Seconds until a booking needs the room that the job would take now; infinite if none does."""
         cdef NodeState* node = &self.nodes[self.sites[index].node]
         cdef int step
@@ -176,7 +176,7 @@ cdef class Timeline:
                     return step_time(node, step)
         return INFINITY
 
-    cdef double earliest_start(self, Candidate job, int index, double seconds, double* idle) except -1:
+    cdef double earliest_start(self, RoundJob job, int index, double seconds, double* idle) except -1:
         """Of a booking that begins later than now. `idle` gets the device time that would go unused until then."""
         cdef NodeState* node = self.built(self.sites[index].node)
         cdef int step, first = -1, column = index - node.first_site
@@ -199,7 +199,7 @@ cdef class Timeline:
             idle[0] += unused * (step_time(node, step + 1) - step_time(node, step))
         return step_time(node, first)
 
-    cdef double rough_start(self, Candidate job, int index) noexcept:
+    cdef double rough_start(self, RoundJob job, int index) noexcept:
         """A guess between the site's first end and its last, to choose the few sites that deserve an exact answer."""
         cdef SiteState* site = &self.sites[index]
         cdef double first = min(max(site.first_end - self.now, 0), site.drained)
@@ -218,7 +218,7 @@ cdef class Timeline:
             node.rows[1 + column] = self.sites[node.first_site + column].room
             self.sites[node.first_site + column].drained = 0
         node.rows[node.columns] = node.memory_room
-        cdef Candidate job
+        cdef RoundJob job
         cdef double seconds
         for job in <list>self.runs[number]:
             if job.role == FIXED:

@@ -19,7 +19,7 @@ from duetto.policies.training.task import Weights
 _CLEAR_GAP = 0.02  # a gap in the logarithm of the cost counts no more beyond this, so chaotic problems drown no others
 
 
-class Trial(NamedTuple):
+class MirroredTrial(NamedTuple):
     gradient: Weights
     gap: float
     decisions: int
@@ -38,7 +38,7 @@ def train_es(learner: Learner, workers: Workers, budget: Budget, es: ES) -> Iter
         yield Report(report, {"cost_gap": fmean(abs(trial.gap) for trial in trials)})
 
 
-def try_both_ways(worker: Worker, weights: Weights, seed: int, deviation: float) -> Trial:
+def try_both_ways(worker: Worker, weights: Weights, seed: int, deviation: float) -> MirroredTrial:
     """Runs in the actor."""
     rng, scales = np.random.default_rng([seed, 3]), worker.task.search_scales(weights, seed)
     noise = {
@@ -49,4 +49,6 @@ def try_both_ways(worker: Worker, weights: Weights, seed: int, deviation: float)
         for step in (deviation, -deviation)
     )
     slope = (more - less) / (abs(more - less) + _CLEAR_GAP)
-    return Trial({name: np.float32(slope) * each for name, each in noise.items()}, more - less, decisions + others)
+    return MirroredTrial(
+        {name: np.float32(slope) * each for name, each in noise.items()}, more - less, decisions + others
+    )

@@ -14,7 +14,7 @@ from duetto.platform.simulation.trace import TraceJob
 from duetto.platform.topology import DeviceGroup, Node, Topology
 from duetto.policies.loading import build_policy
 
-POLICIES = ["fifo", "sjf", "easy", "saf", "fgd", "planner", "priced"]
+POLICIES = ["fifo", "sjf", "easy", "saf", "fgd", "planner", "priced", "srpt", "las", "market", "dual"]
 # By its published definition, `saf` orders jobs by a guess that is fixed on arrival, which can differ for equal jobs.
 IN_ORDER = [name for name in POLICIES if name != "saf"]
 HOUR = 3600.0
@@ -116,7 +116,7 @@ def test_cpu_jobs_keep_off_a_gpu_node_that_is_fuller_or_has_seemed_faster(policy
     assert [nodes_of(record) for record in records[2:]] == [["plain"]] * 4
 
 
-@pytest.mark.parametrize("policy", ["planner", "priced"])
+@pytest.mark.parametrize("policy", ["planner", "priced", "dual"])
 @pytest.mark.parametrize("told", [{}, {"limit": 24 * HOUR}])
 def test_jobs_far_shorter_than_assumed_do_not_make_the_first_node_used_look_fast(policy, told):
     rng = random.Random(0)
