@@ -19,6 +19,7 @@ from duetto.policies.training.task import Rollout, Weights
 
 _JOBS_PER_SAMPLE = 512  # about so many jobs' decisions, in whole rounds
 _MOST_WEIGHT = 30.0  # of a very short job's time, which would otherwise be all that an episode teaches
+_CRITIC_EXAMPLES = 8192
 _MOST_RATIO = 12.0  # of a job's time to the sum of its spans, as a target for the critic
 _LEAST_SPREAD = 3e-4  # of a scenario's cost; decisions that change it by less have little to teach
 _LEADING_PLACES, _BOOKING_WEIGHT = 3, 0.15
@@ -72,7 +73,12 @@ class Costs:
 
 
 def judge(
-    plays: Sequence[Play], trace: Sequence[TraceJob], weights: Weights, objective: Objective, decay: float
+    plays: Sequence[Play],
+    trace: Sequence[TraceJob],
+    weights: Weights,
+    objective: Objective,
+    decay: float,
+    rng: np.random.Generator,
 ) -> tuple[Floats, NDArray[np.float32], Floats]:
     """The advantage of each round, scaled; and the critic's examples, as its inputs and targets."""
     costs = Costs(plays, objective)
@@ -80,7 +86,7 @@ def judge(
     truth = Truth(plays[0].simulation, trace, jobs, costs.mean_jct)
     critic = {name: torch.tensor(array) for name, array in weights.items() if name.startswith("critic")}
     last = max(record.end for play in plays for record in play.records) + 1
-    forecasts, rows, targets = [], [], []
+    forecasts, rows, targets, scales = [], [], [], []
     for play in plays:
         # Rounds at one instant are judged as one.
         moments = np.append(np.unique(play.times), last)
@@ -89,11 +95,15 @@ def judge(
         paid = np.interp(moments, *costs.paid(play.records))
         forecasts.append(CostCurve(moments, paid + costs.to_come(play.records, states, expected)))
         rows.append(states.rows)
+        scales.append(states.scale)
         targets.append(np.minimum(states.outcome / states.scale, _MOST_RATIO))
     by_moment = zip(plays, forecasts, same_arrival_gae(forecasts, decay), strict=True)
     advantages = np.concatenate([each[curve.times.searchsorted(play.times)] for play, curve, each in by_moment])
     spread = np.sqrt(np.mean(advantages**2) + (_LEAST_SPREAD * costs.total) ** 2)
-    return advantages / spread, np.concatenate(rows), np.concatenate(targets)
+    # An error in the time of a long job misleads more than one in that of a short job, so long jobs are drawn more often.
+    chances = np.concatenate(scales)
+    examples = rng.choice(len(chances), _CRITIC_EXAMPLES, p=chances / chances.sum())
+    return advantages / spread, np.concatenate(rows)[examples], np.concatenate(targets)[examples]
 
 
 def to_rollout(

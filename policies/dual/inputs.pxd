@@ -1,11 +1,12 @@
 from duetto.policies.rounds.candidates cimport RoundJob
+from duetto.policies.rounds.options cimport Option
 from duetto.policies.rounds.round cimport Round
 
 
 cdef enum:
     JOB_WIDTH = 17
     GROUP_WIDTH = 5
-    OPTION_WIDTH = 34
+    OPTION_WIDTH = 31
     KIND_COUNT = 4
 
 
@@ -32,5 +33,7 @@ cdef class AgentInputs:
     cdef void of_job(self, Round round, int row, float* out) noexcept
     cdef bint of_group(self, Round round, int group, float* out) noexcept
     cdef void of_options(self, Round round, int row, float* out) noexcept
+    cdef double of_costs(self, Round round, RoundJob job, Option* option, float* out) noexcept
+    cdef void of_resumable_start(self, Round round, int row, Option* option, float* out) noexcept
     cdef void pass_to(self, Round round, int position) noexcept
     cdef double weight(self, RoundJob job) noexcept

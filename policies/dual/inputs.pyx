@@ -5,68 +5,135 @@ Inputs that measure a cost are given one by one. How much each counts, and wheth
 
 from libc.math cimport INFINITY, exp, fabs, log, log1p, pow, sqrt
 from libc.stdlib cimport free, realloc
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from duetto.policies.rounds.candidates cimport MOVABLE, RoundJob
 from duetto.policies.rounds.options cimport BOOK, PASS, START, STAY, Group, Option, OptionFinder
 from duetto.policies.rounds.round cimport Round
 
-JOB_INPUTS = (
-    "its time left",
-    "a guess of its time left",
-    "the work that it has done",
-    "its size",
-    "that it is running",
-    "that it can be stopped",
-    "the least capacity that it can do with",
-    "its speed on the average device",
-    "its margin over the going prices",
-    "how long it has waited",
-    "how much a wait adds to its slowdown",
-    "the doubt about its length",
-    "the load",
-    "its share of the cluster",
-    "that it needs no accelerator",
-    "that nothing is known of it yet",
-    "its size, as its length is unknown",
-)
+
+cdef enum JobInput:
+    # Of a job that cannot be stopped:
+    LENGTH
+    SIZE
+    CHEAPEST
+    BREVITY
+    WAITED
+    SHARE
+    # Of one that can:
+    STOPPABLE
+    RUNNING
+    MARGIN
+    # If its length is known:
+    KNOWN_LENGTH
+    KNOWN_SIZE
+    # If not:
+    DONE
+    GUESS
+    UNKNOWN_SIZE
+    UNKNOWN
+    # Of any job:
+    LOAD
+    NO_ACCELERATOR
+
+
+cdef enum OptionInput:
+    # Costs, for a job that cannot be stopped and for any booking:
+    WAIT
+    RUN_TIME
+    DENIED_TO_QUEUE
+    DENIED_TO_ARRIVALS
+    IDLE
+    OUTLAST
+    FEE
+    OVERRUN
+    OVERRUN_RISK
+    OVERRUN_LENGTH
+    IS_BOOKING
+    NODE_DOUBT
+    # For the start of a job that can be stopped:
+    SPEED
+    PRICE
+    SPEED_BEHIND
+    FEE_RATE
+    STAYS
+    SAME_MODEL
+    RESTART
+    SPEED_DOUBT
+    # For any start:
+    DISPLACES
+    VICTIM
+    # For waiting with no booking:
+    IS_PASS
+    PASS_WAIT
+    PASS_SIZE
+    PASS_BOOKINGS
+    # The same for all of a job's options:
+    JOB_LENGTH
+    JOB_SIZE
+    JOB_LOAD
+    JOB_PLACE
+    JOB_DOUBT
+
+
+def by_position(names):
+    return tuple(names[position] for position in range(len(names)))
+
+
+# `duetto why` calls the inputs by these names.
+JOB_INPUTS = by_position({
+    LENGTH: "its time left",
+    SIZE: "its size",
+    CHEAPEST: "the least capacity that it can do with",
+    BREVITY: "how much a wait adds to its slowdown",
+    WAITED: "how long it has waited",
+    SHARE: "its share of the cluster",
+    STOPPABLE: "that it can be stopped",
+    RUNNING: "that it is running",
+    MARGIN: "its margin over the going prices",
+    KNOWN_LENGTH: "the time that it has still to run",
+    KNOWN_SIZE: "the devices that it holds",
+    DONE: "the work that it has done",
+    GUESS: "a guess of its time left",
+    UNKNOWN_SIZE: "its size, as its length is unknown",
+    UNKNOWN: "that its length is unknown",
+    LOAD: "the load",
+    NO_ACCELERATOR: "that it needs no accelerator",
+})
 GROUP_INPUTS = ("worth", "share that is free", "going price", "share of its kind", "fee")
-OPTION_INPUTS = (
-    "its speed there",
-    "the wait",
-    "the run time",
-    "the capacity denied to the jobs behind it",
-    "the capacity denied to jobs to come",
-    "devices left idle until it starts",
-    "keeping a node from becoming empty",
-    "delaying a booking",
-    "the risk of delaying a booking",
-    "the length of that delay",
-    "that it is a booking for later",
-    "the fee",
-    "the room left on the node",
-    "the doubt about the node's speed",
-    "taking the last free devices",
-    "its speed there, against its best",
-    "the going price of the model",
-    "the speed there of the jobs behind it",
-    "staying where it runs",
-    "staying on its model",
-    "displacing a job",
-    "how far behind the displaced job is",
-    "the cost of a restart",
-    "the doubt about its speed there",
-    "waiting with no booking",
-    "how far off a booking is",
-    "the size of a job that is not booked",
-    "the bookings made already",
-    "its length",
-    "its size",
-    "the load",
-    "its place in the order",
-    "how much a wait adds to its slowdown",
-    "the doubt about its length",
-)
+OPTION_INPUTS = by_position({
+    WAIT: "the wait",
+    RUN_TIME: "the run time",
+    DENIED_TO_QUEUE: "the capacity denied to the jobs behind it",
+    DENIED_TO_ARRIVALS: "the capacity denied to jobs to come",
+    IDLE: "devices left idle until it starts",
+    OUTLAST: "keeping a node from becoming empty",
+    FEE: "the fee",
+    OVERRUN: "delaying a booking",
+    OVERRUN_RISK: "the risk of delaying a booking",
+    OVERRUN_LENGTH: "the length of that delay",
+    IS_BOOKING: "that it is a booking for later",
+    NODE_DOUBT: "the doubt about the node's speed",
+    SPEED: "its speed there",
+    PRICE: "the going price of the model",
+    SPEED_BEHIND: "the speed there of the jobs behind it",
+    FEE_RATE: "the fee for each hour",
+    STAYS: "staying where it runs",
+    SAME_MODEL: "staying on its model",
+    RESTART: "the cost of a restart",
+    SPEED_DOUBT: "the doubt about its speed there",
+    DISPLACES: "displacing a job",
+    VICTIM: "how far behind the displaced job is",
+    IS_PASS: "waiting with no booking",
+    PASS_WAIT: "how far off a booking is",
+    PASS_SIZE: "the size of a job that is not booked",
+    PASS_BOOKINGS: "the bookings made already",
+    JOB_LENGTH: "its length",
+    JOB_SIZE: "its size",
+    JOB_LOAD: "the load",
+    JOB_PLACE: "its place in the order",
+    JOB_DOUBT: "the doubt about its length",
+})
 assert (len(JOB_INPUTS), len(GROUP_INPUTS), len(OPTION_INPUTS)) == (JOB_WIDTH, GROUP_WIDTH, OPTION_WIDTH)
 
 cdef int MEMORY = 256  # arrivals that the averages reach back over
@@ -74,6 +141,7 @@ cdef int CPU = 3
 cdef double LEAST_WORTH = 0.05  # a model that nobody has wanted yet is not free
 cdef double MOST_LOAD = 4  # a burst is not taken for a lasting rate above this many times the capacity
 cdef double MOST_WEIGHT = 30
+cdef double LEAST_MARGIN = 0.03
 
 
 cdef inline float bounded(double value) noexcept:
@@ -201,34 +269,28 @@ cdef class AgentInputs:
         cdef RoundJob job = round.jobs[row]
         cdef Demand* demand = &self.demands[job.kind]
         cdef int number
-        cdef double relative, cheapest = INFINITY, mean_speed = 0, margin = 0.03 if job.resumable else 1
+        cdef double relative, cheapest = INFINITY, margin = LEAST_MARGIN
         for number in range(round.finder.group_count):
             relative = job.expectation.speeds[number] / job.expectation.best_speed
             if relative > 0:
                 cheapest = min(cheapest, self.worth[number] / relative)
-                mean_speed += relative * round.finder.groups[number].size
                 if job.resumable:
                     margin = max(margin, relative - round.prices[number] / self.top_bids[row])
-        cdef bint unknown = job.resumable and not job.expectation.known
-        cdef double length = (log(job.seconds_left) - demand.log_seconds) / 4
-        cdef double waited = max(round.now - job.submitted - job.seconds_done, 0)
-        out[0] = 0 if unknown else bounded(length)
-        out[1] = bounded(length) / 2 if unknown else 0
-        out[2] = bounded(log(job.seconds_done / exp(demand.log_seconds) + 0.05) / 3 + 0.5) if unknown else 0
-        cdef double size = bounded((log(job.size) - demand.log_size) / 3)
-        out[3], out[16] = size, size * unknown
-        out[4] = 0.3 * (job.role == MOVABLE)
-        out[5] = 0.5 * job.resumable
-        out[6] = bounded(log(cheapest) / 2)
-        out[7] = bounded(log(mean_speed / demand.capacity) / 2)
-        out[8] = log(margin) / 3
-        out[9] = bounded(log1p(3 * waited / (self.patience * demand.seconds)) / 3)
-        out[10] = log(self.weight(job)) / 3
-        out[11] = bounded(job.expectation.sigma / 3)
-        out[12] = bounded(demand.load / 2)
-        out[13] = job.size / max(demand.size, 1)
-        out[14] = 0.5 * (job.kind == CPU)
-        out[15] = 0.5 * (unknown and job.seconds_done == 0)
+        cdef float length = bounded((log(job.seconds_left) - demand.log_seconds) / 4)
+        cdef float size = bounded((log(job.size) - demand.log_size) / 3)
+        memset(out, 0, JOB_WIDTH * sizeof(float))
+        out[LOAD], out[NO_ACCELERATOR] = bounded(demand.load / 2), 0.3 * (job.kind == CPU)
+        if not job.resumable:
+            out[LENGTH], out[SIZE], out[CHEAPEST] = length, size, bounded(log(cheapest) / 2)
+            out[BREVITY], out[SHARE] = log(self.weight(job)) / 4, 0.3 * job.size / max(demand.size, 1)
+            out[WAITED] = bounded(log1p(3 * max(round.now - job.submitted, 0) / (self.patience * demand.seconds)) / 3)
+            return
+        out[STOPPABLE], out[RUNNING], out[MARGIN] = 0.3, 0.2 * (job.role == MOVABLE), log(margin) / 3
+        if job.expectation.known:
+            out[KNOWN_LENGTH], out[KNOWN_SIZE] = length, size
+        else:
+            out[DONE] = bounded(log(job.seconds_done / exp(demand.log_seconds) + 0.05) / 3 + 0.5)
+            out[GUESS], out[UNKNOWN_SIZE], out[UNKNOWN] = length / 3, size, 1
 
     cdef bint of_group(self, Round round, int number, float* out) noexcept:
         """Returns False for a group that no job of the round could use."""
@@ -259,82 +321,75 @@ cdef class AgentInputs:
         cdef OptionFinder finder = round.finder
         cdef RoundJob job = round.jobs[row]
         cdef Demand* demand = &self.demands[job.kind]
-        self.pass_to(round, job.position)
-        memset(out, 0, finder.count * OPTION_WIDTH * sizeof(float))
-        cdef double weight = self.weight(job), best = job.expectation.best_speed
-        cdef double behind = max(demand.weight_behind, 0) / weight, coming = demand.expected * demand.weight / weight
-        cdef double length = (log(job.seconds_left) - demand.log_seconds) / 4
-        cdef double size = (log(job.size) - demand.log_size) / 3
-        cdef double scale = INFINITY, soonest = INFINITY, room = 0, cost, price, overrun, worth, fee
-        cdef float reference[8]
+        cdef float length = bounded((log(job.seconds_left) - demand.log_seconds) / 4)
+        cdef float size = bounded((log(job.size) - demand.log_size) / 3)
+        cdef double scale = INFINITY, soonest = INFINITY, total
+        cdef float reference[FEE + 1]
         cdef float* inputs
         cdef Option* option
-        cdef int at, term, own_group = -1
-        if job.role == MOVABLE:
-            own_group = round.timeline.sites[job.first_site].group
-        for at in range(finder.group_count):
-            if finder.groups[at].kind == job.kind:
-                room += max(finder.groups[at].room, 0) * self.worth[at]
-
+        cdef int at, term
+        self.pass_to(round, job.position)
+        memset(out, 0, finder.count * OPTION_WIDTH * sizeof(float))
         for at in range(finder.count):
             option, inputs = &finder.options[at], out + at * OPTION_WIDTH
-            inputs[28], inputs[29], inputs[30] = bounded(length), bounded(size), bounded(demand.load / 2)
-            inputs[31], inputs[32] = job.position / <double>len(round.jobs), log(weight) / 3
-            inputs[33] = bounded(job.expectation.sigma / 3)
-            if option.action == PASS:
-                inputs[24], inputs[26], inputs[27] = 0.5, bounded(size), log1p(round.bookings) / 2
-                inputs[25] = bounded(log(soonest / demand.seconds + 0.03) / 3) if soonest < INFINITY else 1
-                continue
-            if option.action == BOOK:
-                soonest = min(soonest, option.wait)
-                inputs[10] = 0.1
-            worth = self.worth[option.group]
-            fee = finder.groups[option.group].price / demand.mean_price if demand.mean_price else 0
-            inputs[12], inputs[13] = 0.05 * option.leftover, option.deviation / 2
+            inputs[JOB_LENGTH], inputs[JOB_SIZE], inputs[JOB_LOAD] = length, size, bounded(demand.load / 2)
+            inputs[JOB_PLACE] = job.position / <double>len(round.jobs)
+            inputs[JOB_DOUBT] = bounded(job.expectation.sigma / 3)
             if option.displaced:
-                inputs[20] = 0.1
-                inputs[21] = 0.1 * bounded((option.victim - job.position) / <double>len(round.jobs))
-            if job.resumable and option.action != BOOK:
-                inputs[0] = bounded(log(option.speed / best) / 3)
-                inputs[11] = squashed(self.fee_weight * (fee - option.speed / best * demand.size / demand.capacity))
-                inputs[15] = option.speed / best
-                inputs[16] = squashed(round.prices[option.group] / self.top_bids[row])
-                if demand.size_behind > 1:
-                    inputs[17] = self.speed_behind[option.group] / demand.size_behind
-                inputs[18], inputs[19] = 0.2 * (option.action == STAY), 0.2 * (option.group == own_group)
-                if option.action == START and job.seconds_done > 0:
-                    inputs[22] = min(sqrt(job.expectation.restart / job.seconds_left), 1)
-                inputs[23] = job.expectation.speed_deviation * (option.group != own_group) / 2
-                continue
-            # These are in seconds of the job's own time, until they are scaled below.
-            price = job.size * worth * sqrt(worth) / demand.capacity
-            overrun = max(option.seconds - option.conflict, 0)
-            inputs[1], inputs[2] = option.wait, option.seconds
-            inputs[3], inputs[4] = option.seconds * price * behind, option.seconds * price * coming
-            inputs[5] = option.idle * worth * (behind + coming / 2) / demand.capacity
-            inputs[6], inputs[7] = option.outlast * demand.wide / 2, overrun
-            inputs[8] = max(option.seconds * job.expectation.ceiling - option.conflict, 0) - overrun
-            inputs[11] = self.fee_weight * fee * option.seconds * job.size / exp(demand.log_size) / weight
-            inputs[9] = squashed(log1p(10 * overrun / demand.seconds))
-            if option.action == START:
-                inputs[14] = max(length + size + 0.3, 0) / (1 + max(room - job.size * worth, 0) / exp(demand.log_size))
-                inputs[14] = bounded(inputs[14] / 10)
-            cost = option.wait + option.seconds + inputs[3] + inputs[4] + overrun
-            if cost < scale:
-                scale = cost
-                for term in range(7):
-                    reference[term] = inputs[term]
-                reference[7] = inputs[11]
-        if scale == INFINITY:
-            return
+                inputs[DISPLACES] = 0.05
+                inputs[VICTIM] = 0.05 * bounded((option.victim - job.position) / <double>len(round.jobs))
+            if option.action == PASS:  # always the last
+                inputs[IS_PASS], inputs[PASS_SIZE], inputs[PASS_BOOKINGS] = 0.5, size / 2, log1p(round.bookings) / 4
+                inputs[PASS_WAIT] = bounded(log(soonest / demand.seconds + 0.03) / 6) if soonest < INFINITY else 0.5
+            elif job.resumable and option.action != BOOK:
+                self.of_resumable_start(round, row, option, inputs)
+            else:
+                soonest = min(soonest, option.wait) if option.action == BOOK else soonest
+                total = self.of_costs(round, job, option, inputs)
+                if total < scale:
+                    scale = total
+                    memcpy(reference, inputs, sizeof(reference))
         # Only differences between options matter, so each cost is taken against one option, as a share of its total.
-        for at in range(finder.count):
+        for at in range(finder.count if scale < INFINITY else 0):
             inputs = out + at * OPTION_WIDTH
             if finder.options[at].action != PASS:
-                for term in range(1, 7):
+                for term in range(FEE + 1):
                     inputs[term] = squashed((inputs[term] - reference[term]) / scale)
-                inputs[7], inputs[8] = squashed(inputs[7] / scale), squashed(inputs[8] / scale) / 3
-                inputs[11] = squashed((inputs[11] - reference[7]) / scale)
-                # A preference of the job's own weighs little in a long queue, where the cost to others is most of it.
-                for term in (10, 12, 13, 14):
-                    inputs[term] *= reference[2] / scale
+                inputs[OVERRUN] = squashed(inputs[OVERRUN] / scale)
+                inputs[OVERRUN_RISK] = squashed(inputs[OVERRUN_RISK] / scale) / 6
+                inputs[IS_BOOKING] *= reference[RUN_TIME] / scale
+                inputs[NODE_DOUBT] *= reference[RUN_TIME] / scale
+
+    cdef double of_costs(self, Round round, RoundJob job, Option* option, float* out) noexcept:
+        """Costs in seconds of the job's own time, not yet scaled. Returns a rough total, to scale them by."""
+        cdef Demand* demand = &self.demands[job.kind]
+        cdef double weight = self.weight(job), worth = self.worth[option.group]
+        cdef double behind = max(demand.weight_behind, 0) / weight, coming = demand.expected * demand.weight / weight
+        cdef double held = option.seconds * job.size * worth * sqrt(worth) / demand.capacity
+        cdef double overrun = max(option.seconds - option.conflict, 0)
+        out[WAIT], out[RUN_TIME] = option.wait, option.seconds
+        out[DENIED_TO_QUEUE], out[DENIED_TO_ARRIVALS] = held * behind, held * coming
+        out[IDLE] = option.idle * worth * (behind + coming / 2) / demand.capacity
+        out[OUTLAST] = option.outlast * demand.wide / 4
+        if demand.mean_price:
+            out[FEE] = round.finder.groups[option.group].price / demand.mean_price * option.seconds
+            out[FEE] *= self.fee_weight * job.size / exp(demand.log_size) / weight
+        out[OVERRUN], out[OVERRUN_LENGTH] = overrun, squashed(log1p(10 * overrun / demand.seconds)) / 2
+        out[OVERRUN_RISK] = max(option.seconds * job.expectation.ceiling - option.conflict, 0) - overrun
+        out[IS_BOOKING], out[NODE_DOUBT] = 0.05 * (option.action == BOOK), option.deviation / 2
+        return option.wait + option.seconds + held * (behind + coming) + overrun
+
+    cdef void of_resumable_start(self, Round round, int row, Option* option, float* out) noexcept:
+        cdef RoundJob job = round.jobs[row]
+        cdef Demand* demand = &self.demands[job.kind]
+        cdef bint same_model = job.role == MOVABLE and option.group == round.timeline.sites[job.first_site].group
+        out[SPEED] = option.speed / job.expectation.best_speed
+        out[PRICE] = squashed(round.prices[option.group] / self.top_bids[row])
+        if demand.size_behind > 1:
+            out[SPEED_BEHIND] = self.speed_behind[option.group] / demand.size_behind / 2
+        if demand.mean_price:
+            out[FEE_RATE] = squashed(self.fee_weight * round.finder.groups[option.group].price / demand.mean_price / 2)
+        out[STAYS], out[SAME_MODEL] = 0.1 * (option.action == STAY), 0.1 * same_model
+        if option.action == START and job.seconds_done > 0:
+            out[RESTART] = min(sqrt(job.expectation.restart / job.seconds_left), 1)
+        out[SPEED_DOUBT] = job.expectation.speed_deviation * (not same_model) / 4

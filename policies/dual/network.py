@@ -12,7 +12,7 @@ from duetto.policies.training.task import Weights
 CRITIC_SPANS, CRITIC_INPUTS, _CRITIC_WIDTH = 9, 18, 24
 Shapes = dict[str, tuple[int, ...]]
 
-HIDDEN_SCALE = 0.15
+HIDDEN_SCALE = 0.1
 """A score is linear in the inputs, plus this much of a hidden layer's output, so that the linear part settles first."""
 
 

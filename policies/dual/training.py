@@ -37,14 +37,21 @@ _FIRST_TEMPERATURE, _LAST_TEMPERATURE = 0.08, 0.008
 
 # When the agents are trained separately, each has a simple rule for its partner: the smallest job first, and the
 # earliest end. Both are linear in the inputs, so they can be written as weights.
-_SMALLEST_FIRST = {"its time left": -4, "a guess of its time left": -4, "its size": -3}
+_SMALLEST_FIRST = {
+    "its time left": -4,
+    "its size": -3,
+    "the time that it has still to run": -4,
+    "the devices that it holds": -3,
+    "the work that it has done": -3,
+    "its size, as its length is unknown": -3,
+}
 _EARLIEST_END = {
     "the wait": -1,
     "the run time": -1,
     "delaying a booking": -10,
     "waiting with no booking": -10,
-    "its speed there, against its best": 1,
-    "staying where it runs": 0.5,
+    "its speed there": 1,
+    "staying where it runs": 1,
 }
 
 
@@ -52,7 +59,7 @@ class Decay(Document, frozen=True):
     """By this factor, each later round counts less towards a decision's advantage (the λ of GAE)."""
 
     resumable: Share = 0.6  # where all jobs can be stopped and their lengths are known, the critic judges well
-    other: Share = 0.85
+    other: Share = 0.9
 
 
 class AgentsTask(Task):
@@ -130,7 +137,7 @@ class AgentsTask(Task):
         metrics = {f"{family}_stops_per_job".lstrip("_"): stops} if stops else {}
         is_transparent = all(each.job.resumable and (each.job.estimate or each.reports) for each in trace)
         decay = self._decay.resumable if is_transparent else self._decay.other
-        judged = judge(plays, trace, weights, self.objective, decay)
+        judged = judge(plays, trace, weights, self.objective, decay, rng)
         return replace(to_rollout(plays, judged, temperature, self._stop_penalty, rng), metrics=metrics)
 
     def cost(self, weights: Weights, seed: int) -> tuple[float, int]:

@@ -66,7 +66,7 @@ def test_the_gradient_from_random_weights_favours_short_jobs(resumable):
     task = AgentsTask(MIXED, workload)
     network, batch, judgement = judged(task, random_weights(task.size.shapes(), 1), range(8))
     batch.mean(judgement.log_prob * batch.advantage).backward()
-    assert network.ordering_skip.grad[JOB_INPUTS.index("its time left")] < 0
+    assert network.ordering_skip.grad[JOB_INPUTS.index("the time that it has still to run" if resumable else "its time left")] < 0
 
 
 def test_agents_that_are_trained_separately_each_learn_only_from_their_own_episodes():
