@@ -12,7 +12,7 @@ from duetto.policies.rounds.options cimport BOOK, PASS, START, STAY, Group, Opti
 from duetto.policies.rounds.round cimport Round
 
 
-cdef enum JobInput:
+cdef enum:  # the positions of a job's inputs
     # Of a job that cannot be stopped:
     LENGTH
     SIZE
@@ -37,7 +37,7 @@ cdef enum JobInput:
     NO_ACCELERATOR
 
 
-cdef enum OptionInput:
+cdef enum:  # the positions of an option's inputs
     # Costs, for a job that cannot be stopped and for any booking:
     WAIT
     RUN_TIME
