@@ -22,6 +22,8 @@ from duetto.platform.workflows.hwloc import read_hwloc
 from duetto.platform.workflows.planning import TaskStart, WorkflowPolicy
 from duetto.platform.workflows.profiles import read_cholesky, read_ds3
 from duetto.platform.workflows.simulation import WorkflowScenario, WorkflowSimulation
+from duetto.policies.workflows.belief import CounterBelief, TrueBelief
+from duetto.policies.workflows.critical_path import CriticalPath
 from duetto.policies.workflows.earliest_finish import Paragon
 from duetto.policies.workflows.loading import POLICIES, load_policy
 from duetto.policies.workflows.observation import Candidates
@@ -110,10 +112,16 @@ class Compared(Symphony):
         return action
 
 
+class CriticalPathOracle(CriticalPath):
+    sees_truth = True
+
+
 def with_contention(options: argparse.Namespace) -> None:
     policies: dict[str, Callable[[], WorkflowPolicy]] = {
         **POLICIES,
         "symphony": partial(Compared.load, WEIGHTS / "symphony.safetensors"),
+        "critical-path, with no network": partial(CriticalPath, CounterBelief),
+        "critical-path, told the truth": partial(CriticalPathOracle, TrueBelief),
         "paragon, in arrival order": partial(Paragon, by_arrival=True),
         **{file: partial(load_policy, file) for file in options.also},
     }
