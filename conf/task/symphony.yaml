@@ -15,9 +15,11 @@ task:
 trainer:
   steps: 50000
   validate_every: 12500
+  validate_first: true
   learning_rate: 0.01
   rollouts: 2
   normalize_advantages: none # each scenario's are scaled on their own
   value_weight: 0.1
   entropy_weight: 0
   averaging: 0.3
+  imitation: {share: 0, rollouts: 2, epochs: 3, minibatch: 16, learning_rate: 0.004} # of `critical-path`; off

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from duetto.platform.workflows.device_table import Floats
 from duetto.platform.workflows.simulation import WorkflowScenario, WorkflowSimulation
+from duetto.policies.training.returns import CostCurve, same_arrival_advantages
 from duetto.policies.training.task import Rollout, Weights
 from duetto.policies.workflows.observation import Candidates
 from duetto.policies.workflows.symphony import BeliefName, Symphony
@@ -52,11 +52,10 @@ def play_group(
     simulations = [WorkflowSimulation(scenario, agent).run() for agent in agents]
     arrivals = np.array([graph.arrival for graph in simulations[0].graphs])
     ends = arrivals + np.array([simulation.completion_times for simulation in simulations])
-    gains = []
-    for play, agent in enumerate(agents):
-        times = np.array([decision["time"] for decision in agent.decisions])
-        costs: Floats = np.maximum(0, ends[:, None, :] - np.maximum(times[:, None], arrivals)).sum(axis=2)
-        gains.append(costs.mean(axis=0) - costs[play])
+    curves = [CostCurve.of_spans(arrivals, each, np.ones(len(arrivals))) for each in ends]
+    times = [np.array([decision["time"] for decision in agent.decisions]) for agent in agents]
+    # The factor turns a difference from the other plays' mean into a difference from the mean of all.
+    gains = [gain * (plays - 1) / plays for gain in same_arrival_advantages(curves, times)]
     scale = np.sqrt(np.mean(np.concatenate(gains) ** 2)) + 1e-3 * (ends - arrivals).mean() + 1e-12
 
     # Each play is padded to whole sequences with copies of its last decision, which have no weight.

@@ -82,7 +82,7 @@ class SymphonyTask(Task):
 
     def demonstrate(self, weights: Weights, seed: int) -> Rollout:
         """This is used only if `trainer.imitation.share` is set. The shipped weights imitated nothing."""
-        return play_group(weights, self._belief, self.scenario(seed, short=True), 1, imitate=True)
+        return play_group(weights, self._belief, self.scenario(seed, short=True), 2, imitate=True)
 
     def validation_cases(self) -> int:
         return self._cases
