@@ -15,8 +15,8 @@ from duetto.platform.workflows.graph import TaskNode
 from duetto.platform.workflows.planning import PlanningState, TaskStart, WorkflowPolicy
 from duetto.policies.workflows.bookings import amounts_by_site
 
-MOST_PLANNED = 2000
-"""Tasks in one plan. The rest are planned when it runs out, so that planning never holds up a service for long."""
+MOST_PAIRS, LEAST_TASKS = 40_000, 100
+"""These bound a plan's tasks times devices, and so how long it holds up a service. Other tasks are planned later."""
 
 REPLAN_SECONDS = 5.0
 """How long a plan stands while other jobs run, whose starts and ends it could not foresee."""
@@ -69,7 +69,7 @@ class _HeftPlan:
         self._outputs: dict[TaskNode, tuple[float, int]] = {}  # when and where, for tasks that have not ended
         self._free_at = self._after_running_jobs()
         tasks = (task for graph in state.by_priority() for task in graph.by_rank if self._can_plan(task))
-        for task in islice(tasks, MOST_PLANNED):
+        for task in islice(tasks, max(LEAST_TASKS, MOST_PAIRS // state.devices.size)):
             self._plan(task)
 
     def _after_running_jobs(self) -> Floats:

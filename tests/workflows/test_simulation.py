@@ -130,7 +130,8 @@ def test_a_gpu_task_holds_a_cpu(policy):
 
 
 def test_heft_plans_a_large_workflow_in_parts(monkeypatch):
-    monkeypatch.setattr("duetto.policies.workflows.heft.MOST_PLANNED", 3)
+    monkeypatch.setattr("duetto.policies.workflows.heft.MOST_PAIRS", 6)
+    monkeypatch.setattr("duetto.policies.workflows.heft.LEAST_TASKS", 1)
     tasks = [Task(str(n), after=str(n - 2) if n > 1 else (), cpu=Variant(estimate=1)) for n in range(12)]
     assert 6 <= simulate(Workflow(tasks), topology({"name": "n", "cpus": 2}), "heft")["makespan"] <= 8
 
