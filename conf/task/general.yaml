@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 task:
-  families: {resumable: 0.3, overloaded: 0.3, gpu: 0.05, team: 0.15, batch: 0.14, light: 0.06}
+  families: {resumable: 0.34, overloaded: 0.26, team: 0.12, batch: 0.12, gangs: 0.1, light: 0.06}
   validation_cases: 40
 trainer:
   steps: 1500000

@@ -82,6 +82,7 @@ def overloaded(seed: int, jobs: int) -> Scenario:
     habits.update(kinds={"gpu": 1}, told="noisy" if uncertain else "exact", load=_log_uniform(rng, 0.9, 3.5))
     habits.update(speed_spread=rng.uniform(0.3, 0.7), own_programs=0.0, users=int(rng.choice([1, 1, 20])))
     habits["load"] *= 0.75 if uncertain else 1  # the racks' mean speed
+    habits["narrowness"] = rng.uniform(0.3, 2)
     return topology, Sessions(**habits).generate(topology, seed)
 
 
@@ -106,6 +107,21 @@ def resumable_jobs(seed: int, jobs: int) -> Scenario:
     return topology, Sessions(**habits).generate(topology, seed)
 
 
+def gang_cluster(seed: int, jobs: int) -> Scenario:
+    """Like nodes, many jobs that span several of them, and mostly nothing known of run times."""
+    rng = np.random.default_rng(seed)
+    topology = Topology((Node("node", int(rng.integers(4, 12)), cpus=64, devices=(DeviceGroup("gpu", "gpu", 8),)),))
+    habits = _habits(rng, jobs) | {
+        "kinds": {"gpu": 1},
+        "load": rng.uniform(0.8, 2),
+        "told": str(rng.choice(["nothing", "nothing", "limits", "noisy"])),
+        "gangs": rng.uniform(0.15, 0.5),
+        "crashes": rng.uniform(0, 0.4),
+        "own_programs": 1,
+    }
+    return topology, Sessions(**habits).generate(topology, seed)
+
+
 def light_load(seed: int, jobs: int) -> Scenario:
     """A pool or a team's cluster on an ordinary day, when few jobs wait."""
     topology, trace = (batch_pool if seed % 2 else team_cluster)(seed, jobs)
@@ -121,6 +137,7 @@ FAMILIES = {
     "batch": batch_pool,
     "overloaded": overloaded,
     "resumable": resumable_jobs,
+    "gangs": gang_cluster,
     "light": light_load,
 }
 

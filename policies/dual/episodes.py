@@ -100,7 +100,7 @@ def judge(
     by_moment = zip(plays, forecasts, same_arrival_gae(forecasts, decay), strict=True)
     advantages = np.concatenate([each[curve.times.searchsorted(play.times)] for play, curve, each in by_moment])
     spread = np.sqrt(np.mean(advantages**2) + (_LEAST_SPREAD * costs.total) ** 2)
-    # An error in the time of a long job misleads more than one in that of a short job, so long jobs are drawn more often.
+    # An error in a long job's time misleads more than one in a short job's, so long jobs are drawn more often.
     chances = np.concatenate(scales)
     examples = rng.choice(len(chances), _CRITIC_EXAMPLES, p=chances / chances.sum())
     return advantages / spread, np.concatenate(rows)[examples], np.concatenate(targets)[examples]

@@ -4,9 +4,9 @@ from duetto.policies.rounds.round cimport Round
 
 
 cdef enum:
-    JOB_WIDTH = 17
+    JOB_WIDTH = 20
     GROUP_WIDTH = 5
-    OPTION_WIDTH = 31
+    OPTION_WIDTH = 33
     KIND_COUNT = 4
 
 

@@ -1,6 +1,7 @@
 """What the agents see. Every input is a ratio, and none names a model, so one policy serves any cluster.
 
-Inputs that measure a cost are given one by one. How much each counts, and whether at all, is for the agents to learn.
+Costs are given as a rough total, and also one by one on a smaller scale. Rewards are too noisy to build the total from
+its parts in good time, and this way the agents learn first how far to trust it, and then what it gets wrong.
 """
 
 from libc.math cimport INFINITY, exp, fabs, log, log1p, pow, sqrt
@@ -14,6 +15,7 @@ from duetto.policies.rounds.round cimport Round
 
 cdef enum:  # the positions of a job's inputs
     # Of a job that cannot be stopped:
+    AREA
     LENGTH
     SIZE
     CHEAPEST
@@ -23,6 +25,7 @@ cdef enum:  # the positions of a job's inputs
     # Of one that can:
     STOPPABLE
     RUNNING
+    SURPLUS
     MARGIN
     # If its length is known:
     KNOWN_LENGTH
@@ -32,6 +35,7 @@ cdef enum:  # the positions of a job's inputs
     GUESS
     UNKNOWN_SIZE
     UNKNOWN
+    UNKNOWN_RUNNING
     # Of any job:
     LOAD
     NO_ACCELERATOR
@@ -46,12 +50,14 @@ cdef enum:  # the positions of an option's inputs
     IDLE
     OUTLAST
     FEE
+    TOTAL
     OVERRUN
     OVERRUN_RISK
     OVERRUN_LENGTH
     IS_BOOKING
     NODE_DOUBT
     # For the start of a job that can be stopped:
+    NET_SPEED
     SPEED
     PRICE
     SPEED_BEHIND
@@ -82,6 +88,7 @@ def by_position(names):
 
 # `duetto why` calls the inputs by these names.
 JOB_INPUTS = by_position({
+    AREA: "the device time that it needs",
     LENGTH: "its time left",
     SIZE: "its size",
     CHEAPEST: "the least capacity that it can do with",
@@ -90,6 +97,7 @@ JOB_INPUTS = by_position({
     SHARE: "its share of the cluster",
     STOPPABLE: "that it can be stopped",
     RUNNING: "that it is running",
+    SURPLUS: "what it gains from a device, over the going price",
     MARGIN: "its margin over the going prices",
     KNOWN_LENGTH: "the time that it has still to run",
     KNOWN_SIZE: "the devices that it holds",
@@ -97,6 +105,7 @@ JOB_INPUTS = by_position({
     GUESS: "a guess of its time left",
     UNKNOWN_SIZE: "its size, as its length is unknown",
     UNKNOWN: "that its length is unknown",
+    UNKNOWN_RUNNING: "that it is running, as its length is unknown",
     LOAD: "the load",
     NO_ACCELERATOR: "that it needs no accelerator",
 })
@@ -109,11 +118,13 @@ OPTION_INPUTS = by_position({
     IDLE: "devices left idle until it starts",
     OUTLAST: "keeping a node from becoming empty",
     FEE: "the fee",
+    TOTAL: "the total cost to itself and to others",
     OVERRUN: "delaying a booking",
     OVERRUN_RISK: "the risk of delaying a booking",
     OVERRUN_LENGTH: "the length of that delay",
     IS_BOOKING: "that it is a booking for later",
     NODE_DOUBT: "the doubt about the node's speed",
+    NET_SPEED: "its speed there, less the going price",
     SPEED: "its speed there",
     PRICE: "the going price of the model",
     SPEED_BEHIND: "the speed there of the jobs behind it",
@@ -142,6 +153,8 @@ cdef double LEAST_WORTH = 0.05  # a model that nobody has wanted yet is not free
 cdef double MOST_LOAD = 4  # a burst is not taken for a lasting rate above this many times the capacity
 cdef double MOST_WEIGHT = 30
 cdef double LEAST_MARGIN = 0.03
+cdef double STAYING = 1.1  # a job bids this much more for the model that it runs on
+cdef float PART = 0.2  # the scale of the parts of a total
 
 
 cdef inline float bounded(double value) noexcept:
@@ -249,6 +262,8 @@ cdef class AgentInputs:
             self.top_bids[row] = bid
             for number in range(groups):
                 round.bids[row * groups + number] = bid * job.expectation.speeds[number] / job.expectation.best_speed
+            if job.role == MOVABLE:
+                round.bids[row * groups + round.timeline.sites[job.first_site].group] *= STAYING
         if any_resumable:
             round.find_prices()
         for kind in range(KIND_COUNT):
@@ -275,22 +290,27 @@ cdef class AgentInputs:
             if relative > 0:
                 cheapest = min(cheapest, self.worth[number] / relative)
                 if job.resumable:
-                    margin = max(margin, relative - round.prices[number] / self.top_bids[row])
+                    relative = round.bids[row * round.finder.group_count + number] - round.prices[number]
+                    margin = max(margin, relative / self.top_bids[row])
         cdef float length = bounded((log(job.seconds_left) - demand.log_seconds) / 4)
         cdef float size = bounded((log(job.size) - demand.log_size) / 3)
         memset(out, 0, JOB_WIDTH * sizeof(float))
         out[LOAD], out[NO_ACCELERATOR] = bounded(demand.load / 2), 0.3 * (job.kind == CPU)
         if not job.resumable:
-            out[LENGTH], out[SIZE], out[CHEAPEST] = length, size, bounded(log(cheapest) / 2)
-            out[BREVITY], out[SHARE] = log(self.weight(job)) / 4, 0.3 * job.size / max(demand.size, 1)
+            out[AREA] = length + 0.75 * size + bounded(log(sqrt(cheapest) / self.weight(job)) / 4)
+            out[LENGTH], out[SIZE], out[CHEAPEST] = PART * length, PART * size, PART * bounded(log(cheapest) / 2)
+            out[BREVITY], out[SHARE] = PART * log(self.weight(job)) / 4, PART * job.size / max(demand.size, 1)
             out[WAITED] = bounded(log1p(3 * max(round.now - job.submitted, 0) / (self.patience * demand.seconds)) / 3)
+            out[WAITED] *= PART
             return
-        out[STOPPABLE], out[RUNNING], out[MARGIN] = 0.3, 0.2 * (job.role == MOVABLE), log(margin) / 3
+        out[STOPPABLE], out[RUNNING] = 0.3, 0.05 * (job.role == MOVABLE)
+        out[SURPLUS], out[MARGIN] = bounded(log(self.top_bids[row] * margin) / 2.5), PART * log(margin) / 2
         if job.expectation.known:
-            out[KNOWN_LENGTH], out[KNOWN_SIZE] = length, size
+            out[KNOWN_LENGTH], out[KNOWN_SIZE] = PART * length, PART * size
         else:
-            out[DONE] = bounded(log(job.seconds_done / exp(demand.log_seconds) + 0.05) / 3 + 0.5)
-            out[GUESS], out[UNKNOWN_SIZE], out[UNKNOWN] = length / 3, size, 1
+            out[DONE] = 2 * PART * bounded(log(job.seconds_done / exp(demand.log_seconds) + 0.05) / 3 + 0.5)
+            out[GUESS], out[UNKNOWN_SIZE], out[UNKNOWN] = PART * length, 2 * PART * size, 0.5
+            out[UNKNOWN_RUNNING] = 0.2 * (job.role == MOVABLE)
 
     cdef bint of_group(self, Round round, int number, float* out) noexcept:
         """Returns False for a group that no job of the round could use."""
@@ -324,7 +344,7 @@ cdef class AgentInputs:
         cdef float length = bounded((log(job.seconds_left) - demand.log_seconds) / 4)
         cdef float size = bounded((log(job.size) - demand.log_size) / 3)
         cdef double scale = INFINITY, soonest = INFINITY, total
-        cdef float reference[FEE + 1]
+        cdef float reference[TOTAL + 1]
         cdef float* inputs
         cdef Option* option
         cdef int at, term
@@ -353,8 +373,9 @@ cdef class AgentInputs:
         for at in range(finder.count if scale < INFINITY else 0):
             inputs = out + at * OPTION_WIDTH
             if finder.options[at].action != PASS:
-                for term in range(FEE + 1):
-                    inputs[term] = squashed((inputs[term] - reference[term]) / scale)
+                for term in range(TOTAL):
+                    inputs[term] = PART * squashed((inputs[term] - reference[term]) / scale)
+                inputs[TOTAL] = 1.5 * squashed((inputs[TOTAL] - reference[TOTAL]) / scale)
                 inputs[OVERRUN] = squashed(inputs[OVERRUN] / scale)
                 inputs[OVERRUN_RISK] = squashed(inputs[OVERRUN_RISK] / scale) / 6
                 inputs[IS_BOOKING] *= reference[RUN_TIME] / scale
@@ -376,17 +397,20 @@ cdef class AgentInputs:
             out[FEE] *= self.fee_weight * job.size / exp(demand.log_size) / weight
         out[OVERRUN], out[OVERRUN_LENGTH] = overrun, squashed(log1p(10 * overrun / demand.seconds)) / 2
         out[OVERRUN_RISK] = max(option.seconds * job.expectation.ceiling - option.conflict, 0) - overrun
-        out[IS_BOOKING], out[NODE_DOUBT] = 0.05 * (option.action == BOOK), option.deviation / 2
-        return option.wait + option.seconds + held * (behind + coming) + overrun
+        out[IS_BOOKING], out[NODE_DOUBT] = 0.02 * (option.action == BOOK), PART * option.deviation
+        out[TOTAL] = 1.3 * option.wait + option.seconds + held * (0.8 * behind + 0.5 * coming) + 3 * overrun
+        out[TOTAL] += (out[IDLE] + out[OUTLAST]) / 2 + out[FEE]
+        return out[TOTAL]
 
     cdef void of_resumable_start(self, Round round, int row, Option* option, float* out) noexcept:
         cdef RoundJob job = round.jobs[row]
         cdef Demand* demand = &self.demands[job.kind]
         cdef bint same_model = job.role == MOVABLE and option.group == round.timeline.sites[job.first_site].group
-        out[SPEED] = option.speed / job.expectation.best_speed
-        out[PRICE] = squashed(round.prices[option.group] / self.top_bids[row])
+        cdef double speed = option.speed / job.expectation.best_speed
+        cdef double price = squashed(round.prices[option.group] / self.top_bids[row])
+        out[NET_SPEED], out[SPEED], out[PRICE] = 1.5 * (speed - price), 2 * PART * speed, 2 * PART * price
         if demand.size_behind > 1:
-            out[SPEED_BEHIND] = self.speed_behind[option.group] / demand.size_behind / 2
+            out[SPEED_BEHIND] = self.speed_behind[option.group] / demand.size_behind * PART
         if demand.mean_price:
             out[FEE_RATE] = squashed(self.fee_weight * round.finder.groups[option.group].price / demand.mean_price / 2)
         out[STAYS], out[SAME_MODEL] = 0.1 * (option.action == STAY), 0.1 * same_model

@@ -38,20 +38,20 @@ _FIRST_TEMPERATURE, _LAST_TEMPERATURE = 0.08, 0.008
 # When the agents are trained separately, each has a simple rule for its partner: the smallest job first, and the
 # earliest end. Both are linear in the inputs, so they can be written as weights.
 _SMALLEST_FIRST = {
-    "its time left": -4,
-    "its size": -3,
-    "the time that it has still to run": -4,
-    "the devices that it holds": -3,
-    "the work that it has done": -3,
-    "its size, as its length is unknown": -3,
+    "its time left": -20,
+    "its size": -15,
+    "the time that it has still to run": -20,
+    "the devices that it holds": -15,
+    "the work that it has done": -7.5,
+    "its size, as its length is unknown": -7.5,
 }
 _EARLIEST_END = {
     "the wait": -1,
     "the run time": -1,
-    "delaying a booking": -10,
+    "delaying a booking": -2,
     "waiting with no booking": -10,
     "its speed there": 1,
-    "staying where it runs": 1,
+    "staying where it runs": 0.4,
 }
 
 

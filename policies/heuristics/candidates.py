@@ -40,7 +40,7 @@ def candidates(view: View, order: Order, with_room: list[Request], depth: int = 
 
 def still_with_room(view: View, shapes: Collection[Request]) -> set[Request]:
     """Those of these waiting shapes that have room. Many are looked up in the core's index, and a few are tried."""
-    if len(shapes) <= _FEW_SHAPES:
+    if len(shapes) <= _FEW_SHAPES or len(view.waiting) > DEPTH:
         return set(view.with_room(shapes))
     return set(filter(shapes.__contains__, view.shapes_with_room()))
 

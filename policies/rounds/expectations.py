@@ -126,7 +126,8 @@ class Expectations:
         if outcome is Outcome.STOPPED:
             return
         self.waiting.pop(job.id, None)
-        if not run.resumed:
+        # Of resumable jobs with no estimate, only the short end in one run, which would make their nodes look fast.
+        if not run.resumed and (job.estimate is not None or not job.resumable):
             self._beliefs.learn(run, outcome, view.now)
         elif outcome is Outcome.SUCCEEDED and candidate:
             work = candidate.expectation.work_done + (view.now - candidate.revised_at) * candidate.speed
