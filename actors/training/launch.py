@@ -13,10 +13,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from duetto.actors import ray_start
 from duetto.actors.training.pool import ActorPool, Surroundings, cluster_slots, unwrapped
 from duetto.platform.errors import DuettoError
-from duetto.policies.training.plans import Plan
-from duetto.policies.training.progress import Progress
+from duetto.policies.training.plans import TrainingPlan
+from duetto.policies.training.progress import TrainingProgress
 from duetto.policies.training.rollouts import InProcess
-from duetto.policies.training.run import Run, Watcher
+from duetto.policies.training.run import TrainingRun, Watcher
 
 EMBEDDED_CPUS_PER_RUN = 8  # as many as PPO's default rollouts, so that a larger machine trains the same policy
 
@@ -28,7 +28,7 @@ def cluster(address: str | None, runs: int) -> AbstractContextManager[None]:
     return ray_start.embedded(min(len(psutil.Process().cpu_affinity()), EMBEDDED_CPUS_PER_RUN * runs))
 
 
-def train(run: Run, address: str | None, watch: Watcher) -> Progress:
+def train(run: TrainingRun, address: str | None, watch: Watcher) -> TrainingProgress:
     """With `trainer.actors=0`, Ray is not started."""
     if run.settings.trainer.actors == 0 and not address:
         return run.train(InProcess(run.worker), watch)
@@ -36,7 +36,9 @@ def train(run: Run, address: str | None, watch: Watcher) -> Progress:
         return _train_on(cluster_slots(), run, watch)
 
 
-def sweep(plans: Sequence[Plan], at_once: int | None) -> Iterator[tuple[Plan, Progress | DuettoError]]:
+def sweep(
+    plans: Sequence[TrainingPlan], at_once: int | None
+) -> Iterator[tuple[TrainingPlan, TrainingProgress | DuettoError]]:
     """Each plan with its outcome, as they finish. The runs share out the CPUs of the cluster, which must be up.
 
     Learners stay on this node, whose disk holds their folders. One that is lost resumes from its checkpoint.
@@ -46,7 +48,7 @@ def sweep(plans: Sequence[Plan], at_once: int | None) -> Iterator[tuple[Plan, Pr
     placement = NodeAffinitySchedulingStrategy(here, soft=False)
     task = ray.remote(max_calls=1)(_trial).options(num_cpus=0, max_retries=2, scheduling_strategy=placement)
     waiting = iter(plans)
-    running: dict[ray.ObjectRef[Any], tuple[int, Plan]] = {}
+    running: dict[ray.ObjectRef[Any], tuple[int, TrainingPlan]] = {}
 
     def start_next(lane: int) -> None:
         if plan := next(waiting, None):
@@ -66,15 +68,15 @@ def sweep(plans: Sequence[Plan], at_once: int | None) -> Iterator[tuple[Plan, Pr
             yield plan, DuettoError(str(cause).strip().splitlines()[-1])
 
 
-def _trial(plan: Plan, slots: list[str], surroundings: Surroundings) -> Progress:
+def _trial(plan: TrainingPlan, slots: list[str], surroundings: Surroundings) -> TrainingProgress:
     surroundings.enter()
-    run = Run(plan)
+    run = TrainingRun(plan)
     if run.settings.trainer.actors is None and slots == [ray.get_runtime_context().get_node_id()]:
         slots = []  # one actor would only take turns with the learner on the same CPU
     return _train_on(slots, run, watch=lambda done, result: None)
 
 
-def _train_on(slots: list[str], run: Run, watch: Watcher) -> Progress:
+def _train_on(slots: list[str], run: TrainingRun, watch: Watcher) -> TrainingProgress:
     actors = run.settings.trainer.actors
     nodes = slots if actors is None else list(itertools.islice(itertools.cycle(slots), actors))
     if not nodes:

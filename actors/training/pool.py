@@ -13,7 +13,7 @@ from ray.exceptions import ActorUnschedulableError, ObjectLostError, OutOfMemory
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from duetto.platform.errors import DuettoError
-from duetto.policies.training.rollouts import Worker, Workers
+from duetto.policies.training.rollouts import RolloutWorker, Workers
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -42,11 +42,11 @@ class RolloutActor:
         surroundings.enter()
         torch.set_num_threads(1)
         self._task_config = task_config
-        self._worker: Worker | None = None
+        self._worker: RolloutWorker | None = None
 
-    def run(self, call: Callable[[Worker], T]) -> T:
+    def run(self, call: Callable[[RolloutWorker], T]) -> T:
         # Built here, because an error in a constructor would look like the loss of the actor.
-        self._worker = self._worker or Worker(self._task_config)
+        self._worker = self._worker or RolloutWorker(self._task_config)
         return call(self._worker)
 
 
@@ -59,7 +59,7 @@ def cluster_slots() -> list[str]:
 
 class _Call(NamedTuple):
     number: int
-    function: Callable[[Worker], Any]
+    function: Callable[[RolloutWorker], Any]
     losses: int = 0
 
 
@@ -71,7 +71,7 @@ class ActorPool(Workers):
         self.size = len(nodes)
         self._actors = [self._start(node) for node in nodes]
 
-    def run(self, calls: Iterable[Callable[[Worker], T]]) -> Iterator[tuple[int, T]]:
+    def run(self, calls: Iterable[Callable[[RolloutWorker], T]]) -> Iterator[tuple[int, T]]:
         waiting = (_Call(number, function) for number, function in enumerate(calls))
         running: dict[ray.ObjectRef[Any], tuple[int, _Call]] = {}
 

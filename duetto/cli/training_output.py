@@ -12,8 +12,8 @@ from duetto.cli.output import print_table, printable, progress_bar, warn
 from duetto.cli.replay_common import print_figures
 from duetto.platform.errors import DuettoError
 from duetto.platform.units import format_duration
-from duetto.policies.training.plans import Plan
-from duetto.policies.training.progress import Result
+from duetto.policies.training.plans import TrainingPlan
+from duetto.policies.training.progress import Validation
 from duetto.replay.ratios import format_ratio
 from duetto.sweeps import sweep_folder
 from duetto.training import running
@@ -21,12 +21,12 @@ from duetto.training.finetuning import Verdict
 from duetto.training.running import NOT_IMPROVED, RunSummary, validation
 
 
-def train_with_progress(plan: Plan, ray_address: str | None) -> RunSummary:
+def train_with_progress(plan: TrainingPlan, ray_address: str | None) -> RunSummary:
     run = running.prepare_run(plan)
     _note(f"Training in {plan.folder}")
     with _interruptible(plan.folder), progress_bar("Training", 1) as show:
 
-        def watch(done: float, result: Result | None) -> None:
+        def watch(done: float, result: Validation | None) -> None:
             show(done)
             if result:
                 names = dict.fromkeys(["score", *result.validation])
@@ -39,7 +39,9 @@ def train_with_progress(plan: Plan, ray_address: str | None) -> RunSummary:
     return summary
 
 
-def sweep_with_progress(plans: Sequence[Plan], ray_address: str | None, at_once: int | None) -> list[RunSummary]:
+def sweep_with_progress(
+    plans: Sequence[TrainingPlan], ray_address: str | None, at_once: int | None
+) -> list[RunSummary]:
     running.prepare_sweep(plans)
     folder = sweep_folder([plan.folder for plan in plans])
     _note(f"Training {len(plans)} runs in {folder}")

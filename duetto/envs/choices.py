@@ -136,7 +136,7 @@ def _next_ends(view: View) -> NDArray[np.float64]:
         end = view.expected_end(run)
         for site in run.sites:
             ends[site] = min(ends.item(site), end)
-    return (ends - view.now).clip(min=0)
+    return np.asarray((ends - view.now).clip(min=0))
 
 
 def _job_features(job: Job, seconds: float, now: float) -> tuple[float, ...]:

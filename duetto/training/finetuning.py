@@ -13,7 +13,7 @@ from duetto.platform.formats.documents import validate
 from duetto.policies.dual.policy import KIND, SHIPPED_WEIGHTS
 from duetto.policies.files import read_policy_file
 from duetto.policies.objective import Objective
-from duetto.policies.training.plans import BEST, Plan
+from duetto.policies.training.plans import BEST, TrainingPlan
 from duetto.replay.ratios import Ratio, paired_ratio
 from duetto.replay.scenario import Progress, Scenario
 from duetto.replay.trials import COMPARED
@@ -70,7 +70,7 @@ class Verdict:
         }
 
 
-def judge(plan: Plan, latest: Scenario, replays: int, progress: Progress | None = None) -> Verdict:
+def judge(plan: TrainingPlan, latest: Scenario, replays: int, progress: Progress | None = None) -> Verdict:
     new = plan.folder / BEST
     objective = validate(plan.config["task"]["objective"], Objective, "task.objective")
     policies = {

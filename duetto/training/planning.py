@@ -15,7 +15,7 @@ from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data
 from duetto.platform.formats.topologies import topology_from_config
 from duetto.policies.files import read_policy_file
-from duetto.policies.training.plans import BEST, CHECKPOINT, CONFIG, Plan
+from duetto.policies.training.plans import BEST, CHECKPOINT, CONFIG, TrainingPlan
 from duetto.sweeps import ConfigSweeps
 
 _AS_PRICES = {
@@ -32,7 +32,7 @@ Adapt = Callable[[Config], Config]
 """Changes each run's config once it is composed."""
 
 
-def plan_run(words: Sequence[str], config_dir: Path | None, adapt: Adapt = dict) -> Plan:
+def plan_run(words: Sequence[str], config_dir: Path | None, adapt: Adapt = dict) -> TrainingPlan:
     return plan_in(run_folder(words, config_dir), words, config_dir, adapt)
 
 
@@ -40,14 +40,14 @@ def run_folder(words: Sequence[str], config_dir: Path | None) -> Path:
     return _unused(ConfigSweeps("train", config_dir, _with_task_for_start).run_folder(words))
 
 
-def plan_sweep(words: Sequence[str], config_dir: Path | None, adapt: Adapt = dict) -> list[Plan]:
+def plan_sweep(words: Sequence[str], config_dir: Path | None, adapt: Adapt = dict) -> list[TrainingPlan]:
     runs = ConfigSweeps("train", config_dir, _with_task_for_start).runs(words)
     return [
         structs.replace(plan_in(_unused(run.folder), run.words, config_dir, adapt), label=run.label) for run in runs
     ]
 
 
-def plan_resumption(folder: Path, words: Sequence[str], config_dir: Path | None = None) -> list[Plan]:
+def plan_resumption(folder: Path, words: Sequence[str], config_dir: Path | None = None) -> list[TrainingPlan]:
     """The run in the folder, or the runs of the sweep in it, with the trainer's settings changed by `words`."""
     configs = [folder / CONFIG] if (folder / CONFIG).exists() else sorted(folder.glob(f"*/{CONFIG}"))
     if not configs:
@@ -57,7 +57,7 @@ def plan_resumption(folder: Path, words: Sequence[str], config_dir: Path | None 
             raise InputError(f"{word!r}: a resumed run can change only settings of its trainer, as in trainer.steps=N")
     sys.path += [str(place.absolute()) for place in (config_dir, Path()) if place]  # for a task of the user's own
     plans = []
-    for plan in (Plan.load(config.parent.absolute()) for config in configs):
+    for plan in (TrainingPlan.load(config.parent.absolute()) for config in configs):
         with hydra_errors():
             changes = OmegaConf.from_dotlist(list(words))
             trainer = plain(OmegaConf.merge({"trainer": plan.config["trainer"]}, changes))  # type: ignore[arg-type]
@@ -66,13 +66,13 @@ def plan_resumption(folder: Path, words: Sequence[str], config_dir: Path | None 
     return plans
 
 
-def plan_in(folder: Path, words: Sequence[str], config_dir: Path | None, adapt: Adapt) -> Plan:
+def plan_in(folder: Path, words: Sequence[str], config_dir: Path | None, adapt: Adapt) -> TrainingPlan:
     config = adapt(compose("train", _with_task_for_start(words), config_dir=config_dir))
     # Spelt out, because an actor on another machine has neither this one's files nor its devices.
     topology = as_plain_data(topology_from_config(config["topology"]))
     if config["task"].get("topology") == config["topology"]:
         config["task"]["topology"] = topology
-    return Plan(folder.absolute(), config, _typed_command())
+    return TrainingPlan(folder.absolute(), config, _typed_command())
 
 
 def _unused(folder: Path) -> Path:

@@ -9,9 +9,9 @@ import msgspec
 
 from duetto.actors.training import launch
 from duetto.platform.errors import DuettoError
-from duetto.policies.training.plans import BEST, IMITATION, Plan
-from duetto.policies.training.progress import Progress
-from duetto.policies.training.run import Run, Watcher
+from duetto.policies.training.plans import BEST, IMITATION, TrainingPlan
+from duetto.policies.training.progress import TrainingProgress
+from duetto.policies.training.run import TrainingRun, Watcher
 from duetto.sweeps import write_table
 
 RunSummary = dict[str, Any]
@@ -20,18 +20,18 @@ RunSummary = dict[str, Any]
 NOT_IMPROVED = "did not improve on its starting weights"
 
 
-def prepare_run(plan: Plan) -> Run:
+def prepare_run(plan: TrainingPlan) -> TrainingRun:
     """Checks the plan, and only then writes its folder."""
-    run = Run(plan)
+    run = TrainingRun(plan)
     plan.save()
     return run
 
 
-def train(plan: Plan, run: Run, ray_address: str | None, watch: Watcher) -> RunSummary:
+def train(plan: TrainingPlan, run: TrainingRun, ray_address: str | None, watch: Watcher) -> RunSummary:
     return _summary(plan, launch.train(run, ray_address, watch))
 
 
-def prepare_sweep(plans: Sequence[Plan]) -> None:
+def prepare_sweep(plans: Sequence[TrainingPlan]) -> None:
     """Checks every plan, and only then writes their folders."""
     for plan in plans:
         plan.settings()
@@ -40,7 +40,7 @@ def prepare_sweep(plans: Sequence[Plan]) -> None:
 
 
 def sweep(
-    plans: Sequence[Plan], ray_address: str | None, at_once: int | None, ended: Callable[[RunSummary], object]
+    plans: Sequence[TrainingPlan], ray_address: str | None, at_once: int | None, ended: Callable[[RunSummary], object]
 ) -> list[RunSummary]:
     """The runs' summaries, best first. A run that fails stops no other."""
     summaries = []
@@ -71,7 +71,7 @@ def validation(run: RunSummary) -> dict[str, float]:
     return run["best"]["validation"] if "best" in run else {}
 
 
-def _summary(plan: Plan, outcome: Progress | DuettoError) -> RunSummary:
+def _summary(plan: TrainingPlan, outcome: TrainingProgress | DuettoError) -> RunSummary:
     summary = {"run": plan.label, "folder": str(plan.folder)}
     if isinstance(outcome, DuettoError):
         return summary | {"error": str(outcome)}

@@ -120,7 +120,7 @@ def _catching_up(attained: Floats, presence: Floats) -> Floats:
     """For each job, a share of the work that the others need to get as far as it is. Unknown jobs wait for that."""
     order = attained.argsort(1)
     rising, weight = np.take_along_axis(attained, order, 1), np.take_along_axis(presence, order, 1)
-    return _unsorted(rising * weight.cumsum(1) - (rising * weight).cumsum(1), order).clip(0) / 2
+    return np.asarray(_unsorted(rising * weight.cumsum(1) - (rising * weight).cumsum(1), order).clip(0) / 2)
 
 
 def _unsorted(values: Floats, order: NDArray[np.intp]) -> Floats:

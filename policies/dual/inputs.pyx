@@ -407,7 +407,7 @@ cdef class AgentInputs:
         cdef Demand* demand = &self.demands[job.kind]
         cdef bint same_model = job.role == MOVABLE and option.group == round.timeline.sites[job.first_site].group
         cdef double speed = option.speed / job.expectation.best_speed
-        cdef double price = squashed(round.prices[option.group] / self.top_bids[row])
+        cdef double price = bounded(round.prices[option.group] / self.top_bids[row])
         out[NET_SPEED], out[SPEED], out[PRICE] = 1.5 * (speed - price), 2 * PART * speed, 2 * PART * price
         if demand.size_behind > 1:
             out[SPEED_BEHIND] = self.speed_behind[option.group] / demand.size_behind * PART

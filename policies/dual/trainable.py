@@ -1,5 +1,7 @@
 """The agents' networks in torch, with the one critic that they share. agents.pyx computes the same scores."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softsign
@@ -51,7 +53,7 @@ class TorchAgents(nn.Module):
         return Judgement(as_steps(order_log_prob, placement_log_prob), entropy, as_steps(value, value))
 
     @staticmethod
-    def _job_scores(weights: dict[str, Tensor], inputs: dict[str, Tensor], round_of_job: Tensor) -> Tensor:
+    def _job_scores(weights: Mapping[str, Tensor], inputs: dict[str, Tensor], round_of_job: Tensor) -> Tensor:
         jobs = inputs["jobs"][inputs["is_job"]]
         states = torch.relu(torch.addmm(weights["job_in_bias"], jobs, weights["job_in"]))
         mixed = torch.addmm(weights["mixing_bias"], states, weights["mixing"])
@@ -78,7 +80,7 @@ class TorchAgents(nn.Module):
         return (shifted - table.view(rounds, longest).cumsum(1).view(-1).gather(0, cell).log()).float()
 
     @staticmethod
-    def _placements(weights: dict[str, Tensor], inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def _placements(weights: Mapping[str, Tensor], inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """For each job, the log-probability of its choice and the entropy of its choices; 0 if it had none to make."""
         options, is_job = inputs["options"][inputs["is_option"]], inputs["is_job"]
         counts, chosen = inputs["option_counts"][is_job].long(), inputs["chosen"][is_job].long()

@@ -1,7 +1,10 @@
 """The supercomputer baselines: the first job that does not fit gets a reservation, and later ones fill around it."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
+
+from msgspec import structs
 
 from duetto.platform.core.jobs import Job, Outcome, Request, Run
 from duetto.platform.core.policy import Policy, Proposal, Vacancy, View
@@ -9,6 +12,11 @@ from duetto.policies.heuristics.candidates import DEPTH, by_arrival, in_passes, 
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME
 
 _MOST_USERS = 100_000
+
+
+@lru_cache(maxsize=2 * DEPTH)
+def _without_memory(request: Request) -> Request:
+    return structs.replace(request, memory=0)
 
 
 class Easy(Policy):
@@ -82,7 +90,8 @@ class Easy(Policy):
 
     def _backfill(self, jobs: list[Job], may_fit: set[Request], vacancy: Vacancy, view: View) -> Iterator[Proposal]:
         now, start = view.now, vacancy.start
-        blocked: set[Request] = set()  # shapes that have room only where a job would have to end in time
+        # By the rest of a request, the least memory with which it has room only where a job would have to end in time.
+        blocked: dict[Request, int] = {}
 
         def ends_in_time(site: int) -> bool:
             speed = 1.0 if job.limit is not None else view.speeds(job).item(site)
@@ -97,7 +106,8 @@ class Easy(Policy):
             if request not in may_fit:
                 continue
             too_long = job.limit is not None and now + self._guess(job, 1.0) > start
-            if too_long and request in blocked:
+            rest = _without_memory(request)
+            if too_long and rest in blocked and request.memory >= blocked[rest]:
                 continue
             if sites := view.place(job, allowed):
                 for site in sites:
@@ -107,7 +117,7 @@ class Easy(Policy):
                 if not (may_fit := still_with_room(view, may_fit)):
                     return
             elif too_long and not job.speeds:
-                blocked.add(request)
+                blocked[rest] = request.memory
 
 
 class Saf(Easy):

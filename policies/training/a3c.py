@@ -9,8 +9,8 @@ import torch
 from duetto.policies.training.batches import Batch, average, join
 from duetto.policies.training.learner import Learner, load_weights
 from duetto.policies.training.losses import explained_variance, total_loss
-from duetto.policies.training.progress import Budget
-from duetto.policies.training.rollouts import Report, Worker, Workers, require_decisions
+from duetto.policies.training.progress import TrainingBudget
+from duetto.policies.training.rollouts import Report, RolloutWorker, Workers, require_decisions
 from duetto.policies.training.settings import A3C
 from duetto.policies.training.task import Weights
 
@@ -21,12 +21,12 @@ class Gradient(NamedTuple):
     report: Report
 
 
-def train_a3c(learner: Learner, workers: Workers, budget: Budget, a3c: A3C) -> Iterator[Report]:
+def train_a3c(learner: Learner, workers: Workers, budget: TrainingBudget, a3c: A3C) -> Iterator[Report]:
     """Applies each gradient as it arrives and sends its actor the newest weights, until the budget asks for a pause."""
     progress = budget.progress
     sent_at: list[int] = []
 
-    def calls() -> Iterator[Callable[[Worker], Gradient]]:
+    def calls() -> Iterator[Callable[[RolloutWorker], Gradient]]:
         while not budget.pause():
             sent_at.append(progress.updates)
             seeds = budget.rollout_seeds(a3c.rollouts)
@@ -53,7 +53,7 @@ def train_a3c(learner: Learner, workers: Workers, budget: Budget, a3c: A3C) -> I
 
 
 def compute_gradient(
-    worker: Worker, weights: Weights, seeds: list[int], at_most: int, a3c: A3C, progress: float = 0.0
+    worker: RolloutWorker, weights: Weights, seeds: list[int], at_most: int, a3c: A3C, progress: float = 0.0
 ) -> Gradient:
     """Runs in the actor: act with these weights, then differentiate the loss at the same weights."""
     rollout = require_decisions(join([worker.collect(weights, seed, progress) for seed in seeds], at_most))

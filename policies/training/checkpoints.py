@@ -8,12 +8,12 @@ import torch
 
 from duetto.platform.errors import InputError
 from duetto.policies.training.learner import Learner
-from duetto.policies.training.progress import Progress
+from duetto.policies.training.progress import TrainingProgress
 
 FORMAT_VERSION = 1
 
 
-def save_checkpoint(path: Path, learner: Learner, progress: Progress) -> None:
+def save_checkpoint(path: Path, learner: Learner, progress: TrainingProgress) -> None:
     state = {
         "format_version": FORMAT_VERSION,
         "network": learner.network.state_dict(),
@@ -27,7 +27,7 @@ def save_checkpoint(path: Path, learner: Learner, progress: Progress) -> None:
     draft.replace(path)
 
 
-def restore_checkpoint(path: Path, learner: Learner) -> Progress:
+def restore_checkpoint(path: Path, learner: Learner) -> TrainingProgress:
     try:
         state = torch.load(path, learner.device, weights_only=True)  # admits tensors and plain data, never code
         if (version := state["format_version"]) > FORMAT_VERSION:
@@ -35,6 +35,6 @@ def restore_checkpoint(path: Path, learner: Learner) -> Progress:
         learner.network.load_state_dict(state["network"])
         learner.optimizer.load_state_dict(state["optimizer"])
         learner.average, learner.averaged_steps = state["average"]
-        return msgspec.convert(state["progress"], Progress)
+        return msgspec.convert(state["progress"], TrainingProgress)
     except (OSError, EOFError, RuntimeError, LookupError, pickle.UnpicklingError, msgspec.ValidationError) as error:
         raise InputError(f"{path}: damaged, or a checkpoint of another network than the config's") from error

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from duetto.policies.training.learner import Learner
-from duetto.policies.training.progress import Budget
-from duetto.policies.training.rollouts import Report, Worker, Workers
+from duetto.policies.training.progress import TrainingBudget
+from duetto.policies.training.rollouts import Report, RolloutWorker, Workers
 from duetto.policies.training.settings import ES
 from duetto.policies.training.task import Weights
 
@@ -25,7 +25,7 @@ class MirroredTrial(NamedTuple):
     decisions: int
 
 
-def train_es(learner: Learner, workers: Workers, budget: Budget, es: ES) -> Iterator[Report]:
+def train_es(learner: Learner, workers: Workers, budget: TrainingBudget, es: ES) -> Iterator[Report]:
     """Updates the learner until the budget asks for a pause, with a report after each update."""
     while not budget.pause():
         weights, seeds = learner.weights(), budget.rollout_seeds(max(es.rollouts, workers.size))
@@ -38,7 +38,7 @@ def train_es(learner: Learner, workers: Workers, budget: Budget, es: ES) -> Iter
         yield Report(report, {"cost_gap": fmean(abs(trial.gap) for trial in trials)})
 
 
-def try_both_ways(worker: Worker, weights: Weights, seed: int, deviation: float) -> MirroredTrial:
+def try_both_ways(worker: RolloutWorker, weights: Weights, seed: int, deviation: float) -> MirroredTrial:
     """Runs in the actor."""
     rng, scales = np.random.default_rng([seed, 3]), worker.task.search_scales(weights, seed)
     noise = {

@@ -7,16 +7,16 @@ import torch
 from duetto.policies.training.batches import Batch, average
 from duetto.policies.training.learner import Learner
 from duetto.policies.training.losses import explained_variance, total_loss
-from duetto.policies.training.progress import Budget
-from duetto.policies.training.rollouts import Report, Worker, Workers, gather
+from duetto.policies.training.progress import TrainingBudget
+from duetto.policies.training.rollouts import Report, RolloutWorker, Workers, gather
 from duetto.policies.training.settings import Trainer
 
 
-def imitate(learner: Learner, workers: Workers, budget: Budget, trainer: Trainer) -> Iterator[Report]:
+def imitate(learner: Learner, workers: Workers, budget: TrainingBudget, trainer: Trainer) -> Iterator[Report]:
     """Raises the likelihood of the teacher's decisions until the budget asks for a pause."""
     imitation = trainer.imitation
     while not budget.pause():
-        rollout = gather(workers, Worker.demonstrate, learner.weights(), imitation.rollouts, budget)
+        rollout = gather(workers, RolloutWorker.demonstrate, learner.weights(), imitation.rollouts, budget)
         batch = Batch.of(rollout, learner.device)
         torch.manual_seed(budget.update_seed())
         learning_rate = imitation.learning_rate * trainer.schedule.at(budget.phase_done)

@@ -17,7 +17,7 @@ IMITATION = "imitation.safetensors"  # the best checkpoint before reinforcement 
 LAST = "last.safetensors"
 
 
-class Plan(Struct, frozen=True):
+class TrainingPlan(Struct, frozen=True):
     folder: Path
     config: dict[str, Any]  # resolved
     command: str
@@ -35,7 +35,7 @@ class Plan(Struct, frozen=True):
             raise InputError(f"{self.folder}: {error.strerror}") from error
 
     @classmethod
-    def load(cls, folder: Path) -> "Plan":
+    def load(cls, folder: Path) -> "TrainingPlan":
         try:
             config = yaml.safe_load(read_bytes(folder / CONFIG))
             return cls(folder, config, config.pop("command"), config.pop("label"))

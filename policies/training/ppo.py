@@ -8,18 +8,18 @@ import torch
 from duetto.policies.training.batches import Batch, average
 from duetto.policies.training.learner import Learner
 from duetto.policies.training.losses import explained_variance, total_loss
-from duetto.policies.training.progress import Budget
-from duetto.policies.training.rollouts import Report, Worker, Workers, gather
+from duetto.policies.training.progress import TrainingBudget
+from duetto.policies.training.rollouts import Report, RolloutWorker, Workers, gather
 from duetto.policies.training.settings import PPO
 
 KL_TOLERANCE = 1.5  # one minibatch's estimate is noisy, so it may pass the target by this factor
 
 
-def train_ppo(learner: Learner, workers: Workers, budget: Budget, ppo: PPO) -> Iterator[Report]:
+def train_ppo(learner: Learner, workers: Workers, budget: TrainingBudget, ppo: PPO) -> Iterator[Report]:
     """Updates the learner until the budget asks for a pause, with a report after each update."""
     while not budget.pause():
         rollout = gather(
-            workers, partial(Worker.collect, progress=budget.phase_done), learner.weights(), ppo.rollouts, budget
+            workers, partial(RolloutWorker.collect, progress=budget.phase_done), learner.weights(), ppo.rollouts, budget
         )
         batch = Batch.of(rollout, learner.device).with_advantages(ppo.normalize_advantages)
         torch.manual_seed(budget.update_seed())

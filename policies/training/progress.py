@@ -14,7 +14,7 @@ FIRST_TRAINING_SEED = 1_000_000
 Phase = Literal["start", "imitation", "reinforcement"]
 
 
-class Result(Struct, frozen=True):
+class Validation(Struct, frozen=True):
     """A checkpoint, and its geometric means over the validation cases."""
 
     phase: Phase
@@ -26,7 +26,7 @@ class Result(Struct, frozen=True):
         return self.validation["score"]
 
 
-class Progress(Struct):
+class TrainingProgress(Struct):
     """All that a checkpoint holds besides tensors."""
 
     phase: Phase = "start"
@@ -35,15 +35,15 @@ class Progress(Struct):
     rollouts: int = 0
     updates: int = 0
     validated_at: int = 0  # steps
-    first: Result | None = None
-    best: Result | None = None
+    first: Validation | None = None
+    best: Validation | None = None
     curves_bytes: int = 0
 
 
-class Budget:
+class TrainingBudget:
     """Divides the run's decisions and time between its phases, and draws its seeds."""
 
-    def __init__(self, trainer: Trainer, seed: int, progress: Progress) -> None:
+    def __init__(self, trainer: Trainer, seed: int, progress: TrainingProgress) -> None:
         self.progress = progress
         self._trainer = trainer
         self._seed = seed

@@ -12,7 +12,7 @@ from torch import nn
 from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.formats.components import build
 from duetto.policies.training.batches import join
-from duetto.policies.training.progress import Budget
+from duetto.policies.training.progress import TrainingBudget
 from duetto.policies.training.task import Rollout, Task, Weights
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class Report(NamedTuple):
     rollout: dict[str, float]
 
 
-class Worker:
+class RolloutWorker:
     """What a rollout actor holds. It keeps nothing between calls that matters, so any other can stand in for it."""
 
     def __init__(self, task_config: dict[str, Any]) -> None:
@@ -56,28 +56,30 @@ class Workers(ABC):
     replaced = 0  # how many were lost
 
     @abstractmethod
-    def run(self, calls: Iterable[Callable[[Worker], T]]) -> Iterator[tuple[int, T]]:
+    def run(self, calls: Iterable[Callable[[RolloutWorker], T]]) -> Iterator[tuple[int, T]]:
         """Each call's number and result, as they finish. A call is drawn only once a worker is free for it."""
 
 
 class InProcess(Workers):
     """One worker in this process, for `trainer.actors=0`."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: RolloutWorker) -> None:
         self._worker = worker
 
-    def run(self, calls: Iterable[Callable[[Worker], T]]) -> Iterator[tuple[int, T]]:
+    def run(self, calls: Iterable[Callable[[RolloutWorker], T]]) -> Iterator[tuple[int, T]]:
         return enumerate(call(self._worker) for call in calls)
 
 
-def gather(workers: Workers, act: Callable[..., Rollout], weights: Weights, count: int, budget: Budget) -> Rollout:
+def gather(
+    workers: Workers, act: Callable[..., Rollout], weights: Weights, count: int, budget: TrainingBudget
+) -> Rollout:
     """`count` rollouts, or one per worker if that is more, joined and charged to the budget.
 
     The order in which they finish makes no difference.
     """
     rollouts: dict[int, Rollout] = {}
 
-    def calls() -> Iterator[Callable[[Worker], Rollout]]:
+    def calls() -> Iterator[Callable[[RolloutWorker], Rollout]]:
         for seed in budget.rollout_seeds(max(count, workers.size)):
             if sum(rollout.decisions for rollout in rollouts.values()) < budget.steps_left:
                 yield partial(act, weights=weights, seed=seed)
@@ -97,7 +99,7 @@ def require_decisions(rollout: Rollout) -> Rollout:
 
 def validate_on_all(workers: Workers, weights: Weights, cases: int) -> dict[str, float]:
     """The geometric mean of each ratio over the task's validation cases."""
-    calls = (partial(Worker.validate, weights=weights, case=case) for case in range(cases))
+    calls = (partial(RolloutWorker.validate, weights=weights, case=case) for case in range(cases))
     results = [result for _, result in sorted(workers.run(calls))]
     for case, result in enumerate(results):
         if "score" not in result or not all(0 < ratio < float("inf") for ratio in result.values()):

@@ -16,27 +16,27 @@ from duetto.policies.training.curves import Curves
 from duetto.policies.training.es import train_es
 from duetto.policies.training.imitation import imitate
 from duetto.policies.training.learner import Learner, choose_device, load_weights
-from duetto.policies.training.plans import BEST, CHECKPOINT, IMITATION, LAST, Plan
+from duetto.policies.training.plans import BEST, CHECKPOINT, IMITATION, LAST, TrainingPlan
 from duetto.policies.training.ppo import train_ppo
-from duetto.policies.training.progress import Budget, Progress, Result
-from duetto.policies.training.rollouts import Report, Worker, Workers, validate_on_all
+from duetto.policies.training.progress import TrainingBudget, TrainingProgress, Validation
+from duetto.policies.training.rollouts import Report, RolloutWorker, Workers, validate_on_all
 from duetto.policies.training.settings import ES, PPO
 from duetto.policies.training.task import Task
 
 SECONDS_BETWEEN_CHECKPOINTS = 10
 
-Watcher = Callable[[float, Result | None], None]
+Watcher = Callable[[float, Validation | None], None]
 """Told the share of the run that is done, and the result if there has just been a validation."""
 
 
-class Run:
-    def __init__(self, plan: Plan) -> None:
+class TrainingRun:
+    def __init__(self, plan: TrainingPlan) -> None:
         """Checks all that can be checked before any actor starts. Continues from the folder's checkpoint, if any."""
         self._plan = plan
         self.settings = settings = plan.settings()
         self._trainer = trainer = settings.trainer
         torch.set_num_threads(trainer.threads)
-        self.worker = Worker(settings.task)
+        self.worker = RolloutWorker(settings.task)
         self._task = task = self.worker.task
         if trainer.imitation.share and type(task).demonstrate is Task.demonstrate:
             raise InputError(f"{task.kind} has no teacher to imitate; set trainer.imitation.share=0")
@@ -54,14 +54,14 @@ class Run:
             if (plan.folder / BEST).exists():
                 self._parent = read_policy_file(plan.folder / BEST).description.parent
         else:
-            self._progress = Progress()
+            self._progress = TrainingProgress()
             if settings.start_from is not None:
                 self._parent = self._load(Path(settings.start_from))
 
-    def train(self, workers: Workers, watch: Watcher) -> Progress:
+    def train(self, workers: Workers, watch: Watcher) -> TrainingProgress:
         progress = self._progress
         self._workers, self._watch, self._saved_at = workers, watch, time.monotonic()
-        self._budget = Budget(self._trainer, self.settings.seed, progress)
+        self._budget = TrainingBudget(self._trainer, self.settings.seed, progress)
         with closing(Curves(self._plan.folder, progress.steps, progress.curves_bytes)) as self._curves:
             if progress.phase == "start":
                 if self._trainer.validate_first or self._parent:
@@ -105,7 +105,7 @@ class Run:
     def _validate(self) -> None:
         progress, weights = self._progress, self._learner.policy_weights()
         validation = validate_on_all(self._workers, weights, self._task.validation_cases())
-        result = Result(progress.phase, progress.steps, validation)
+        result = Validation(progress.phase, progress.steps, validation)
         self._plot("validation", validation)
         progress.validated_at = progress.steps
         progress.first = progress.first or result
@@ -122,7 +122,7 @@ class Run:
         self._checkpoint()
         self._watch(self._budget.done, result)
 
-    def _describe(self, result: Result) -> Description:
+    def _describe(self, result: Validation) -> Description:
         about: dict[str, Any] = self._task.describe()
         return Description(
             kind=self._task.kind,

@@ -47,7 +47,7 @@ def test_torch_gives_each_decision_the_probability_with_which_it_was_sampled(att
 
 def test_orders_are_sampled_as_often_as_their_recorded_probability_says():
     weights = {name: 0 * array for name, array in random_weights(NetworkSize().shapes(), 0).items()}
-    weights["ordering_skip"][JOB_INPUTS.index("its time left")] = -4
+    weights["ordering_skip"][JOB_INPUTS.index("its time left")] = -20
     trace = [TraceJob(Job(n, Request(), 0, estimate=time), time, str(n)) for n, time in enumerate((10, 30), 1)]
     firsts, probabilities = Counter(), {}
     for seed in range(400):
@@ -66,7 +66,8 @@ def test_the_gradient_from_random_weights_favours_short_jobs(resumable):
     task = AgentsTask(MIXED, workload)
     network, batch, judgement = judged(task, random_weights(task.size.shapes(), 1), range(8))
     batch.mean(judgement.log_prob * batch.advantage).backward()
-    assert network.ordering_skip.grad[JOB_INPUTS.index("the time that it has still to run" if resumable else "its time left")] < 0
+    length = JOB_INPUTS.index("the time that it has still to run" if resumable else "its time left")
+    assert network.ordering_skip.grad[length] < 0
 
 
 def test_agents_that_are_trained_separately_each_learn_only_from_their_own_episodes():

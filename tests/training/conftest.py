@@ -27,9 +27,9 @@ def plan(tmp_path):
 def train():
     """Runs a plan, and gives its progress."""
     from duetto.actors.training import launch
-    from duetto.policies.training.run import Run
+    from duetto.policies.training.run import TrainingRun
 
-    return lambda plan, watch=lambda done, result: None: launch.train(Run(plan), None, watch)
+    return lambda plan, watch=lambda done, result: None: launch.train(TrainingRun(plan), None, watch)
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from duetto.platform.errors import InputError
-from duetto.policies.training.plans import Plan
-from duetto.policies.training.progress import Progress, Result
+from duetto.policies.training.plans import TrainingPlan
+from duetto.policies.training.progress import TrainingProgress, Validation
 from duetto.training.planning import plan_resumption, plan_run, plan_sweep
 from tests.training.conftest import CONFIGS, TOY
 
@@ -72,11 +72,11 @@ def test_a_sweeps_table_says_which_runs_kept_their_starting_weights(tmp_path, ca
     from duetto.training import running
 
     outcomes = {
-        "seed=0": Progress(best=Result("reinforcement", 9, {"score": 0.9})),
-        "seed=1": Progress(best=Result("start", 0, {"score": 1.0})),
+        "seed=0": TrainingProgress(best=Validation("reinforcement", 9, {"score": 0.9})),
+        "seed=1": TrainingProgress(best=Validation("start", 0, {"score": 1.0})),
         "seed=2": InputError("no such device"),
     }
-    runs = [running._summary(Plan(tmp_path, {}, "", label), outcome) for label, outcome in outcomes.items()]
+    runs = [running._summary(TrainingPlan(tmp_path, {}, "", label), outcome) for label, outcome in outcomes.items()]
     assert [run.get("improved") for run in runs] == [True, False, None]
     print_ranking(runs)
     assert ["did not improve" in line for line in capsys.readouterr().out.splitlines()[1:]] == [False, True, False]

@@ -13,7 +13,7 @@ from duetto.policies.training.a3c import compute_gradient
 from duetto.policies.training.batches import Batch, join
 from duetto.policies.training.learner import Learner
 from duetto.policies.training.progress import FIRST_TRAINING_SEED
-from duetto.policies.training.rollouts import Worker
+from duetto.policies.training.rollouts import RolloutWorker
 from duetto.policies.training.settings import Schedule
 from duetto.policies.training.task import Rollout
 from duetto.training.planning import plan_resumption
@@ -140,7 +140,7 @@ def test_the_policy_is_an_average_that_wanders_less_than_the_last_step():
 
 def test_an_actors_gradient_does_not_depend_on_its_minibatches(plan):
     settings = plan("trainer=a3c").settings()
-    worker = Worker(settings.task)
+    worker = RolloutWorker(settings.task)
     start = Learner(worker.task.network(), torch.device("cpu"), 1).weights()
     whole, parts = (
         compute_gradient(worker, start, [1, 2], 1000, structs.replace(settings.trainer, minibatch=size)).arrays

@@ -18,7 +18,7 @@ from duetto.platform.errors import DuettoError
 
 PANEL = "Service"
 
-POLICY = "market"
+POLICY = "dual"
 _NODES = [
     {
         "name": f"{model}-node",
@@ -110,7 +110,7 @@ def _events(job: JobStatus) -> list[tuple[float, str]]:
 def _print_speeds(client: Client) -> None:
     from duetto.cli.demo_training import SPEEDS
 
-    rows, fastest = [], {}
+    rows, fastest = [], dict[str, float]()
     for row in client.speeds():
         true = SPEEDS[row["program"]][row["model"]]
         relative = true / fastest.setdefault(row["program"], true)  # Each program's fastest model comes first.
