@@ -1,24 +1,21 @@
 """The shipped agents, and what must hold whatever weights the agents have."""
 
-import json
 from statistics import geometric_mean
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 
 from duetto.platform.core.core import Core
 from duetto.platform.core.events import NodeJoined, Submitted
 from duetto.platform.core.jobs import Job, Request
 from duetto.platform.core.rules import LIVE_RULES, NO_RULES
 from duetto.platform.errors import InputError
-from duetto.platform.simulation.simulator import Simulation, simulate
-from duetto.platform.simulation.trace import TraceJob
+from duetto.platform.simulation.simulator import simulate
 from duetto.platform.topology import Topology
 from duetto.platform.workloads.sessions import Sessions
-from duetto.platform.workloads.varied import FAMILIES, gpu_cluster
+from duetto.platform.workloads.varied import FAMILIES
 from duetto.policies.dual.network import NetworkSize, random_weights
-from duetto.policies.dual.policy import SHIPPED_WEIGHTS, WINDOW, AgentsPolicy, DualPolicy
+from duetto.policies.dual.policy import SHIPPED_WEIGHTS, AgentsPolicy, DualPolicy
 from duetto.policies.files import PolicyFile, read_policy_file, write_policy_file
 from duetto.policies.guard import Guarded
 from duetto.policies.heuristics.planner import Planner
@@ -68,93 +65,10 @@ def test_a_large_cluster_with_a_long_backlog_runs_every_kind_of_job():
     assert ours["mean_jct"] < 1.05 * simulate(trace, topology, Planner()).metrics()["mean_jct"]
 
 
-def test_the_future_changes_no_earlier_decision():
-    topology, trace = gpu_cluster(3, 120)
-    moment = trace[70].job.submitted
-    records = simulate(trace, topology, DualPolicy()).records
-    unfinished = {record.id for record in records if record.end >= moment}
-    changed = [
-        replace(each, runtime=3 * each.runtime) if each.id in unfinished else each
-        for each in trace
-        if each.job.submitted < moment or each.job.id % 2
-    ]
-    before, after = starts(trace, topology, DualPolicy()), starts(changed, topology, DualPolicy())
-    early = {job: start for job, start in before.items() if start[1] < moment}
-    assert len(early) > 20
-    assert early == {job: start for job, start in after.items() if start[1] < moment}
-    assert any(before[job] != start for job, start in after.items())
-
-
-def test_a_hidden_speed_changes_nothing_until_a_job_there_should_have_ended():
-    nodes = (gpu_node("a", gpus=4), gpu_node("b", gpus=4))
-    trace = known(*((200.0 * n, 3000 + 50 * n, GPU) for n in range(80)))
-    before = starts(trace, Topology(nodes), DualPolicy())
-    after = starts(trace, Topology((nodes[0], replace(nodes[1], hidden_speed=0.3))), DualPolicy())
-    knowable = min(start + trace[int(job) - 1].runtime for job, (node, start) in before.items() if node == "b")
-    early = {job: start for job, start in before.items() if start[1] < knowable}
-    assert len(early) >= 8
-    assert early == {job: start for job, start in after.items() if start[1] < knowable}
-    assert before != after
-
-
-def test_a_job_is_held_for_a_better_device_but_not_when_that_is_far_off():
-    topology = Topology((gpu_node("fast"), gpu_node("slow", 0.2)))
-    assert starts(known((0, 1000, GPU), (900, 1000, GPU)), topology, DualPolicy())["2"] == ("fast", 1000)
-    assert starts(known((0, 100_000, GPU), (900, 1000, GPU)), topology, DualPolicy())["2"] == ("slow", 900)
-
-
-def test_a_held_job_gives_up_on_a_device_that_stays_busy():
-    trace = known((0, 1000, GPU), (900, 1000, GPU))
-    trace[0].runtime = 1e7
-    node, start = starts(trace, Topology((gpu_node("fast"), gpu_node("slow", 0.2))), DualPolicy())["2"]
-    assert node == "slow"
-    assert start < 30_000
-
-
 def test_the_operators_weight_on_fee_chooses_the_cheaper_device():
     topology, trace = Topology((gpu_node("fast", price=10), gpu_node("cheap", 0.6, price=1))), known((0, 1000, GPU))
     assert starts(trace, topology, DualPolicy(objective={"fee": 0}))["1"][0] == "fast"
     assert starts(trace, topology, DualPolicy(objective={"fee": 2}))["1"][0] == "cheap"
-
-
-@pytest.mark.parametrize("told", [{}, {"limit": 7200}, {"estimate": 7200}])
-def test_jobs_typed_one_after_another_start_at_once_while_there_is_room(told):
-    core = Core(DualPolicy())
-    core.step([NodeJoined(0, gpu_node("box", gpus=4))])
-    for number in range(1, 5):
-        core.step([Submitted(number, Job(number, GPU, number, **told))])
-        assert number in core.running
-
-
-def test_a_long_backlog_of_one_kind_hides_no_job_of_another():
-    core = Core(DualPolicy())
-    core.step([NodeJoined(0, gpu_node("box"))])
-    core.step([Submitted(0, Job(n, GPU, 0, estimate=10)) for n in range(1, 300)])
-    core.step([Submitted(1, Job(300, Request(), 1, estimate=1e6))])
-    assert 300 in core.running
-
-
-@pytest.mark.parametrize("name", ["", "train"])
-def test_a_burst_that_follows_one_long_run_is_not_left_behind_its_later_like(name):
-    """The burst arrives when the only precedent is long, and the later jobs when the precedents are short."""
-    burst, later = [(10_001, 10)] * 2 * WINDOW, [(10_300, 10)] * 2 * WINDOW
-    trace = [
-        TraceJob(Job(number, GPU, submit, name=name), runtime, str(number))
-        for number, (submit, runtime) in enumerate([(0, 10_000), *burst, *later], 1)
-    ]
-    placed = starts(trace, Topology((gpu_node("a"),)), DualPolicy())
-    began = [placed[each.id][1] for each in trace]
-    assert np.mean(began[1 : 1 + len(burst)]) < np.mean(began[1 + len(burst) :])
-
-
-def test_what_it_has_learnt_survives_a_restart():
-    topology, trace = gpu_cluster(2, 60)
-    taught, restarted = DualPolicy(), DualPolicy()
-    simulate(trace, topology, taught)
-    memory = json.loads(json.dumps(taught.memory(), allow_nan=False))
-    restarted.recall(memory)
-    assert restarted.memory() == taught.memory() != DualPolicy().memory()
-    assert Simulation(trace, topology, restarted).advance()
 
 
 def test_weights_of_another_network_are_refused(tmp_path):

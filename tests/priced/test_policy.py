@@ -1,4 +1,3 @@
-import json
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -9,15 +8,12 @@ import pytest
 from msgspec.structs import asdict, replace
 
 from duetto.config import compose
-from duetto.platform.core.core import Core
-from duetto.platform.core.events import NodeJoined, Submitted, Tick
-from duetto.platform.core.jobs import Job, Request
+from duetto.platform.core.jobs import Request
 from duetto.platform.core.rules import LIVE_RULES, NO_RULES
 from duetto.platform.errors import InputError
 from duetto.platform.formats.topologies import load_topology
 from duetto.platform.formats.traces.reader import read_trace
-from duetto.platform.simulation.simulator import Simulation, simulate
-from duetto.platform.simulation.trace import TraceJob
+from duetto.platform.simulation.simulator import simulate
 from duetto.platform.topology import DeviceGroup, Node, Topology
 from duetto.platform.workloads.sessions import Sessions
 from duetto.platform.workloads.varied import FAMILIES, gpu_cluster
@@ -30,22 +26,10 @@ from duetto.policies.priced.observation import prices_of
 from duetto.policies.priced.policy import DEPTH, Priced
 from duetto.policies.priced.spaces import MAX_OUTPUT, ORDERING_TERMS, PLACEMENT_TERMS, SITE_TERMS, Actions
 from duetto.policies.priced.trained import AgentPricesPolicy, TrainedPricesPolicy
+from tests.support.traces import GPU, gpu_node, known
 
-GPU = Request(milligpus=1000)
 RELEASED_WEIGHTS = Path(__file__).parent / "fixtures" / "released.safetensors"
 released = partial(TrainedPricesPolicy, RELEASED_WEIGHTS)
-
-
-def gpu_node(name, speed=1.0, gpus=1, price=0.0, **node):
-    return Node(name, cpus=16, devices=(DeviceGroup("gpu", name, gpus, speed, price=price),), **node)
-
-
-def known(*jobs):
-    """From (submit, runtime, request), with exact estimates."""
-    return [
-        TraceJob(Job(number, request, submit, estimate=runtime), runtime, str(number))
-        for number, (submit, runtime, request) in enumerate(jobs, 1)
-    ]
 
 
 def starts(trace, topology, policy=None):
@@ -97,49 +81,6 @@ def test_on_a_large_cluster_long_jobs_wait_for_the_fast_model_and_a_deep_backlog
     assert slow_starts(1000) == 70
 
 
-def test_the_future_changes_no_earlier_decision():
-    topology, trace = gpu_cluster(3, 120)
-    moment = trace[70].job.submitted
-    records = simulate(trace, topology, Priced()).records
-    unfinished = {record.id for record in records if record.end >= moment}
-    changed = [
-        replace(each, runtime=3 * each.runtime) if each.id in unfinished else each
-        for each in trace
-        if each.job.submitted < moment or each.job.id % 2
-    ]
-    before, after = starts(trace, topology), starts(changed, topology)
-    early = {job: start for job, start in before.items() if start[1] < moment}
-    assert len(early) > 20
-    assert early == {job: start for job, start in after.items() if start[1] < moment}
-    assert any(before[job] != start for job, start in after.items())
-
-
-def test_a_hidden_speed_changes_nothing_until_a_job_there_should_have_ended():
-    nodes = (gpu_node("a", gpus=4), gpu_node("b", gpus=4))
-    trace = known(*((200.0 * n, 3000 + 50 * n, GPU) for n in range(80)))
-    before = starts(trace, Topology(nodes))
-    after = starts(trace, Topology((nodes[0], replace(nodes[1], hidden_speed=0.3))))
-    knowable = min(start + trace[int(job) - 1].runtime for job, (node, start) in before.items() if node == "b")
-    early = {job: start for job, start in before.items() if start[1] < knowable}
-    assert len(early) >= 8
-    assert early == {job: start for job, start in after.items() if start[1] < knowable}
-    assert before != after
-
-
-def test_a_job_is_held_for_a_better_device_but_not_when_that_is_far_off():
-    topology = Topology((gpu_node("fast"), gpu_node("slow", 0.2)))
-    assert starts(known((0, 1000, GPU), (900, 1000, GPU)), topology)["2"] == ("fast", 1000)
-    assert starts(known((0, 100_000, GPU), (900, 1000, GPU)), topology)["2"] == ("slow", 900)
-
-
-def test_a_held_job_gives_up_on_a_device_that_stays_busy():
-    trace = known((0, 1000, GPU), (900, 1000, GPU))
-    trace[0].runtime = 1e7
-    node, start = starts(trace, Topology((gpu_node("fast"), gpu_node("slow", 0.2))))["2"]
-    assert node == "slow"
-    assert start < 30_000
-
-
 def test_a_short_job_fills_the_gap_before_a_wide_one():
     wide = Request(milligpus=4000)
     trace = known((0, 10_000, GPU), (200, 100, wide), (400, 5000, GPU))
@@ -160,47 +101,6 @@ def test_the_operators_weight_on_fee_chooses_the_cheaper_device():
     topology, trace = Topology((gpu_node("fast", price=10), gpu_node("cheap", 0.6, price=1))), known((0, 1000, GPU))
     assert starts(trace, topology, Priced(objective={"fee": 0}))["1"][0] == "fast"
     assert starts(trace, topology, Priced(objective={"fee": 2}))["1"][0] == "cheap"
-
-
-@pytest.mark.parametrize("told", [{}, {"limit": 7200}, {"estimate": 7200}])
-def test_jobs_typed_one_after_another_start_at_once_while_there_is_room(told):
-    core = Core(Priced())
-    core.step([NodeJoined(0, gpu_node("box", gpus=4))])
-    for number in range(1, 5):
-        core.step([Submitted(number, Job(number, GPU, number, **told))])
-        assert number in core.running
-
-
-def test_a_long_backlog_of_one_kind_hides_no_job_of_another():
-    core = Core(Priced())
-    core.step([NodeJoined(0, gpu_node("box"))])
-    core.step([Submitted(0, Job(n, GPU, 0, estimate=10)) for n in range(1, 300)])
-    core.step([Submitted(1, Job(300, Request(), 1, estimate=1e6))])
-    core.step([Tick(2)])
-    assert 300 in core.running
-
-
-@pytest.mark.parametrize("name", ["", "train"])
-def test_a_burst_that_follows_one_long_run_is_not_left_behind_its_later_like(name):
-    """The burst arrives when the only precedent is long, and the later jobs when the precedents are short."""
-    burst, later = [(10_001, 10)] * 2 * DEPTH, [(10_300, 10)] * 2 * DEPTH
-    trace = [
-        TraceJob(Job(number, GPU, submit, name=name), runtime, str(number))
-        for number, (submit, runtime) in enumerate([(0, 10_000), *burst, *later], 1)
-    ]
-    placed = starts(trace, Topology((gpu_node("a"),)))
-    began = [placed[each.id][1] for each in trace]
-    assert np.mean(began[1 : 1 + len(burst)]) < np.mean(began[1 + len(burst) :])
-
-
-def test_what_it_has_learnt_survives_a_restart():
-    topology, trace = gpu_cluster(2, 60)
-    taught, restarted = Priced(), Priced()
-    simulate(trace, topology, taught)
-    memory = json.loads(json.dumps(taught.memory(), allow_nan=False))
-    restarted.recall(memory)
-    assert restarted.memory() == taught.memory() != Priced().memory()
-    assert Simulation(trace, topology, restarted).advance()
 
 
 def test_weights_of_another_network_are_refused(tmp_path):
