@@ -29,7 +29,7 @@ lint: install
 chaos: install
 	$(BIN)/python -m benchmarks.chaos
 
-FIGURES := baselines agents decision_time packing simulator_speed backlog queue_speed resuming live_rules faults durability chaos reading \
+FIGURES := baselines agents decision_time packing simulator_speed backlog queue_speed resuming faults durability chaos reading \
 	report_picture workflow_schedules workflow_belief pipeline_speed pipeline_plans pipeline_cpu colocation_mapping colocation_cpu
 
 figures: install

@@ -7,6 +7,8 @@ from setuptools import Extension, setup
 
 # The paths go through the links in duetto/, so that Cython finds each module's declarations under its full name.
 SOURCES = sorted(Path("duetto/policies").glob("*/*.pyx"))
+if not SOURCES:
+    raise SystemExit("duetto/policies is missing or is not a link; build Duetto from a checkout")
 DIRECTIVES = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}
 
 extensions = [

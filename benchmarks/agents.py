@@ -12,6 +12,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -60,7 +61,7 @@ def measure(scenario: str, policy: str, folder: Path) -> dict[str, float]:
     return simulate(trace, topology, built, rules).metrics()
 
 
-def baseline(scenario: str, figure: str) -> tuple[str, str]:
+def baseline(policy: str, scenario: str, figure: str) -> tuple[str, str]:
     """The scenario and the policy that a figure is held against."""
     kind, _, rest = scenario.partition("-")
     if kind == "half" or (kind == "log" and figure == "max_wait"):
@@ -70,11 +71,15 @@ def baseline(scenario: str, figure: str) -> tuple[str, str]:
     return f"known-{rest}" if kind in RESUMABLE_KINDS else scenario, "planner" + WITHOUT_RULES
 
 
-def row(results: dict, policy: str, label: str, scenarios: list[str]) -> list[object]:
+def without_rules(policy: str, scenario: str, figure: str) -> tuple[str, str]:
+    return scenario, policy + WITHOUT_RULES
+
+
+def row(results: dict, policy: str, label: str, scenarios: list[str], against: Callable) -> list[object]:
     cells: list[object] = [policy, label]
     ours = [results[each][policy] for each in scenarios]
     for figure in RATIOS:
-        theirs = [results[twin][rival][figure] for twin, rival in (baseline(each, figure) for each in scenarios)]
+        theirs = [results[twin][rival][figure] for twin, rival in (against(policy, each, figure) for each in scenarios)]
         ratios = [mine[figure] / other for mine, other in zip(ours, theirs, strict=True) if mine[figure] and other]
         cells.append(f"{geometric_mean(ratios):.3f}" if ratios else "-")
     return [*cells, f"{fmean(each['stops_per_job'] for each in ours):.1f}", sum(each["fallbacks"] for each in ours)]
@@ -89,7 +94,9 @@ def main() -> None:
     parser.add_argument(
         "--results", type=Path, help="a JSON file of figures by scenario and policy, to reuse and add to"
     )
+    parser.add_argument("--cost-of-rules", action="store_true", help="hold each policy against itself without rules")
     options = parser.parse_args()
+    against = without_rules if options.cost_of_rules else baseline
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
     families = {
         family: [f"{family}-{number}" for number in range(0, size, options.every)]
@@ -100,7 +107,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
         subprocess.run([sys.executable, SHARED / "tools/scenarios.py", folder], check=True)
         wanted = [(each, policy) for policy in options.policies for each in scenarios]
-        wanted += [baseline(each, figure) for each in scenarios for figure in RATIOS]
+        wanted += [against(policy, each, figure) for each, policy in wanted for figure in RATIOS]
         runs = {
             (scenario, policy): pool.submit(measure, scenario, policy, Path(folder))
             for scenario, policy in dict.fromkeys(wanted)
@@ -114,7 +121,7 @@ def main() -> None:
         parts = [family for family in families if family.startswith(kind) and family not in unseen.FAMILIES]
         if len(parts) > 1:
             families[f"{kind}-*"] = [each for family in parts for each in families[family]]
-    rows = [row(results, policy, *family) for policy in options.policies for family in families.items()]
+    rows = [row(results, policy, *family, against) for policy in options.policies for family in families.items()]
     figures = (*RATIOS, "stops_per_job", "fallbacks")
     print_table(("policy", "family", *figures), rows, right=figures)
 

@@ -14,7 +14,7 @@ task:
   plays: 2 # of each scenario, whose mean is the baseline
   exploration: 1 # factor on the temperature at which decisions are sampled, which falls tenfold over the run
   stop_penalty: 0.01 # for a decision that stops a job, as a share of the spread of advantages
-  decay: {resumable: 0.6, other: 0.9} # of later rounds in a decision's advantage, by whether all jobs can be stopped
+  decay: {resumable: 0.6, other: 0.8} # of later rounds in a decision's advantage, by whether all jobs can be stopped
   jointly: true # false trains each agent beside a simple rule, in place of the other agent
   validation_cases: 8
   families: {gpu: 0, team: 0, batch: 0, overloaded: 0, resumable: 0, gangs: 0, light: 0} # shares of random clusters, which replace the topology and workload

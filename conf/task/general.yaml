@@ -6,8 +6,8 @@ defaults:
 
 task:
   families: {resumable: 0.34, overloaded: 0.26, team: 0.12, batch: 0.12, gangs: 0.1, light: 0.06}
-  validation_cases: 40
+  validation_cases: 24
 trainer:
-  steps: 1500000
-  validate_every: 250000
+  steps: 450000
+  validate_every: 450000
   validate_first: false

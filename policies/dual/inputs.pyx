@@ -4,7 +4,7 @@ Costs are given as a rough total, and also one by one on a smaller scale. Reward
 its parts in good time, and this way the agents learn first how far to trust it, and then what it gets wrong.
 """
 
-from libc.math cimport INFINITY, exp, fabs, log, log1p, pow, sqrt
+from libc.math cimport INFINITY, asinh, exp, fabs, log, log1p, pow, sqrt
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy, memset
 
@@ -152,7 +152,7 @@ cdef int CPU = 3
 cdef double LEAST_WORTH = 0.05  # a model that nobody has wanted yet is not free
 cdef double MOST_LOAD = 4  # a burst is not taken for a lasting rate above this many times the capacity
 cdef double MOST_WEIGHT = 30
-cdef double LEAST_MARGIN = 0.03
+cdef double SMALL_SURPLUS = 0.02  # as a share of the highest price
 cdef double STAYING = 1.1  # a job bids this much more for the model that it runs on
 cdef float PART = 0.2  # the scale of the parts of a total
 
@@ -284,14 +284,13 @@ cdef class AgentInputs:
         cdef RoundJob job = round.jobs[row]
         cdef Demand* demand = &self.demands[job.kind]
         cdef int number
-        cdef double relative, cheapest = INFINITY, margin = LEAST_MARGIN
+        cdef double relative, cheapest = INFINITY, surplus = -INFINITY
         for number in range(round.finder.group_count):
             relative = job.expectation.speeds[number] / job.expectation.best_speed
             if relative > 0:
                 cheapest = min(cheapest, self.worth[number] / relative)
                 if job.resumable:
-                    relative = round.bids[row * round.finder.group_count + number] - round.prices[number]
-                    margin = max(margin, relative / self.top_bids[row])
+                    surplus = max(surplus, round.bids[row * round.finder.group_count + number] - round.prices[number])
         cdef float length = bounded((log(job.seconds_left) - demand.log_seconds) / 4)
         cdef float size = bounded((log(job.size) - demand.log_size) / 3)
         memset(out, 0, JOB_WIDTH * sizeof(float))
@@ -304,7 +303,9 @@ cdef class AgentInputs:
             out[WAITED] *= PART
             return
         out[STOPPABLE], out[RUNNING] = 0.3, 0.05 * (job.role == MOVABLE)
-        out[SURPLUS], out[MARGIN] = bounded(log(self.top_bids[row] * margin) / 2.5), PART * log(margin) / 2
+        # Small differences matter most among the jobs that only just win or lose a device.
+        out[SURPLUS] = bounded(asinh(surplus / max(SMALL_SURPLUS * demand.top_bid_price, 1e-3)) / 3)
+        out[MARGIN] = PART * squashed(surplus / self.top_bids[row])
         if job.expectation.known:
             out[KNOWN_LENGTH], out[KNOWN_SIZE] = PART * length, PART * size
         else:

@@ -59,7 +59,7 @@ class Decay(Document, frozen=True):
     """By this factor, each later round counts less towards a decision's advantage (the λ of GAE)."""
 
     resumable: Share = 0.6  # where all jobs can be stopped and their lengths are known, the critic judges well
-    other: Share = 0.9
+    other: Share = 0.8
 
 
 class AgentsTask(Task):

@@ -34,8 +34,10 @@ def test_an_installed_copy_is_whole_and_runs(way, slow, tmp_path):
         requirement = f"git+{source.as_uri()}"
     else:  # from a copy, because building leaves files behind
         for name in PACKAGES:
-            shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-        for name in ("pyproject.toml", "README.md"):
+            shutil.copytree(
+                ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__", "*.so")
+            )
+        for name in ("pyproject.toml", "setup.py", "README.md"):
             shutil.copy(ROOT / name, source)
         run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, source)
         (requirement,) = tmp_path.glob("*.whl")
