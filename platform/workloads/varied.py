@@ -87,11 +87,11 @@ def overloaded(seed: int, jobs: int) -> Scenario:
 
 
 def resumable_jobs(seed: int, jobs: int) -> Scenario:
-    """The same with a third as many jobs, which can be stopped. They tell their length, report, or do neither."""
+    """The same with jobs that can be stopped. They tell their length, report, or do neither."""
     rng = np.random.default_rng(seed)
     topology = Topology(_gpu_nodes(rng, slow_racks=False, sizes=((1, 1), (1, 1), (1, 2))))
     gpus = sum(node.devices[0].count for node in topology.nodes)
-    habits = _habits(rng, max(jobs, jobs * gpus // _GPUS_IF_OVERLOADED) // 3)
+    habits = _habits(rng, max(jobs, jobs * gpus // _GPUS_IF_OVERLOADED))
     habits.update(kinds={"gpu": 1}, load=_log_uniform(rng, 1, 6), runtime=_log_uniform(rng, 1e4, 6e4))
     habits.update(speed_spread=rng.uniform(0.3, 0.7), users=int(rng.choice([1, 1, 20])))
     habits.update(resumable=1 if rng.random() < 0.85 else 0.6, restart=_log_uniform(rng, 20, 300))

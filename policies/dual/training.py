@@ -112,7 +112,9 @@ class AgentsTask(Task):
         # The golden ratio spreads consecutive seeds evenly over the families.
         shares = np.cumsum(list(self._families.values()))
         family = list(self._families)[np.searchsorted(shares, seed * 0.6180339887 % 1 * shares[-1], side="right")]
-        return family, FAMILIES[family](seed, self._family_jobs * (2 if validation else 1))
+        jobs = self._family_jobs * (2 if validation else 1)
+        # A job that can be stopped runs several times, so fewer of them give an episode of the same length.
+        return family, FAMILIES[family](seed, max(jobs // 3, 1) if family == "resumable" else jobs)
 
     def collect(self, weights: Weights, seed: int) -> Rollout:
         family, (topology, trace) = self.scenario(seed)

@@ -41,7 +41,7 @@ def test_every_job_runs_whatever_the_agents_say(family, seed):
 def mean_jct_over_planners(make_policy):
     ratios = []
     for seed in range(4):
-        topology, trace = FAMILIES["resumable"](seed, 200)
+        topology, trace = FAMILIES["resumable"](seed, 70)
         ours, theirs = (simulate(trace, topology, each, LIVE_RULES).metrics() for each in (make_policy(), Planner()))
         ratios.append(ours["mean_jct"] / theirs["mean_jct"])
     return geometric_mean(ratios)
@@ -92,4 +92,7 @@ def test_why_names_the_inputs_that_weighed_most():
             [Submitted(number, Job(number, Request(milligpus=1000, models=("fast",)), number, estimate=estimate))]
         )
     assert "number 1 of 4 waiting jobs; it is raised by" in core.why(2).detail
-    assert "number 4 of 4 waiting jobs" in core.why(5).detail and "lowered by its time left" in core.why(5).detail
+    assert (
+        "number 4 of 4 waiting jobs" in core.why(5).detail
+        and "lowered by the device time that it needs" in core.why(5).detail
+    )

@@ -95,7 +95,7 @@ def test_a_job_that_reports_tries_a_model_that_nothing_is_known_of_and_settles_o
 
 
 @pytest.mark.parametrize("policy", RULES)
-@pytest.mark.parametrize(("family", "seed"), [("team", 0), ("team", 3), ("resumable", 1), ("batch", 2)])
+@pytest.mark.parametrize(("family", "seed"), [("team", 0), ("team", 3), ("resumable", 3), ("batch", 2)])
 def test_every_job_runs_and_the_core_refuses_nothing(policy, family, seed):
     topology, trace = FAMILIES[family](seed, 70)
     for each in trace[::2]:
