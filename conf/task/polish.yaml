@@ -8,8 +8,8 @@ defaults:
 task:
   families: {resumable: 0.22, overloaded: 0.42, batch: 0.08, light: 0.03}
 trainer:
-  steps: 1000000
-  validate_every: 1000000
+  steps: 1100000
+  validate_every: 1100000
   learning_rate: 0.015
   schedule: {final: 0.25}
   rollouts: 8

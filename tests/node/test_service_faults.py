@@ -88,8 +88,10 @@ def test_the_service_outlives_its_ray_driver_and_stops_with_ray_stop(service):
     """`ray stop` sends SIGTERM to the raylet first."""
     with service.client() as client:
         (raylet,) = service.processes("raylet/raylet")
+        starts = service.output.read_text().count('"event": "ready"')
         psutil.Process(raylet.ppid()).kill()  # Ray does this to a driver whose raylet has died
-        eventually(lambda: set(service.processes("raylet/raylet")) - {raylet})
+        # The old scheduler may answer for a moment longer, so only the log shows that the new one is there.
+        eventually(lambda: service.output.read_text().count('"event": "ready"') > starts, 200)
         assert client.wait(client.submit(["true"]), timeout=200)[0].state == "succeeded"
     assert "Ray died" in service.output.read_text()
     family = psutil.Process(service.process.pid).children(recursive=True)

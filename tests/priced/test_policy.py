@@ -54,7 +54,7 @@ def test_every_job_runs_whatever_the_agents_say(family, seed):
     topology, trace = FAMILIES[family](seed, 90)
     rules = replace(LIVE_RULES, lanes=NO_RULES.lanes) if seed else NO_RULES
     metrics = simulate(trace, topology, Guarded(AgentPricesPolicy(RandomAgents(seed), Objective())), rules).metrics()
-    assert (metrics["jobs"], metrics["fallbacks"]) == (90, 0)
+    assert (metrics["jobs"], metrics["fallbacks"]) == (len(trace), 0)
 
 
 @pytest.mark.parametrize("random", [False, True])

@@ -19,7 +19,7 @@ from duetto import Client, DuettoError, UnauthenticatedError
 from duetto.platform.api import limits
 from tests.support.service import Service, eventually
 
-ANYONES = {"Submit", "SubmitMany", "Status", "ListJobs", "Wait", "Why", "Info", "Nodes", "Usage"}
+ANYONES = {"Submit", "SubmitMany", "Status", "ListJobs", "Wait", "Why", "Info", "Nodes", "Usage", "Speeds"}
 OWNERS = {"Logs", "Cancel", "Hold", "Release", "SetPriority", "Delete"}
 ADMINISTRATORS = {"Drain", "Resume", "CreateToken", "ListTokens", "RevokeToken", "SetPolicy", "Shutdown"}
 

@@ -35,7 +35,7 @@ def test_a_topology_file_travels_inside_the_task(plan, tmp_path):
     [
         (plan_run, ["trainer=ppo,a3c"], "add -m"),
         (plan_run, ["sweep=seeds"], "add -m"),
-        (plan_run, ["trainer=sarsa"], "choose from a3c, ppo$"),
+        (plan_run, ["trainer=sarsa"], "choose from a3c, es, ppo$"),
         (plan_run, ["trainer.stpes=3"], "stpes"),
         (plan_sweep, ["seed=range(1000000000)"], "at most 1,000 runs"),
         (plan_sweep, ["seed=1,2", "hydra.sweep.subdir=same"], "the same folder"),
