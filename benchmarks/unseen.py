@@ -1,4 +1,4 @@
-"""Scenarios from public logs that played no part in designing, training or choosing the dual agents."""
+"""Scenarios from public logs that no agent was trained on."""
 
 import ast
 import json

@@ -102,6 +102,9 @@ cdef class OptionFinder:
         cdef double least_hidden_speed
         cdef Option* option
         self.count = 0
+        # A booking that rests on guesses alone leaves devices idle for nothing. The core's ageing bounds such a wait.
+        if not (job.resumable or job.expectation.known or job.limit < INFINITY or self.could_start(job)):
+            return 0
         if job.role == MOVABLE and self.add_stay(job):
             own_group, can_start = self.options[0].group, True
         for number in range(self.group_count):

@@ -96,3 +96,11 @@ def test_why_names_the_inputs_that_weighed_most():
         "number 4 of 4 waiting jobs" in core.why(5).detail
         and "lowered by the device time that it needs" in core.why(5).detail
     )
+
+
+def test_no_room_is_kept_idle_for_a_job_of_unknown_length():
+    core = Core(DualPolicy())
+    core.step([NodeJoined(0, gpu_node("box", gpus=4)), Submitted(0, Job(1, GPU, 0, estimate=100))])
+    wide, long = Job(2, Request(milligpus=4000), 1), Job(3, GPU, 1, estimate=1e6)
+    core.step([Submitted(1, wide), Submitted(1, long)])
+    assert sorted(core.running) == [1, 3]
