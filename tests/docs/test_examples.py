@@ -20,7 +20,7 @@ from markdown_it import MarkdownIt
 from tests.support.commands import all_commands, options_of
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUNNERS = {"sh": ["bash", "-e", "-o", "pipefail"], "python": [sys.executable]}
 
 
@@ -35,7 +35,7 @@ def fences(page):
 
 
 def name_of(page):
-    return page.name
+    return str(page.relative_to(ROOT))
 
 
 @pytest.mark.timeout(3600)
@@ -58,7 +58,7 @@ def test_the_examples_run(page, tmp_path, slow, request):
             script = tmp_path / f"example_{line}.{info[0]}"
             script.write_text(content)
             result = subprocess.run([*RUNNERS[info[0]], script], timeout=3000 if "slow" in info else 280, **options)
-            assert result.returncode == 0, f"{page.name}, line {line}:\n{result.stdout}{result.stderr}"
+            assert result.returncode == 0, f"{name_of(page)}, line {line}:\n{result.stdout}{result.stderr}"
     finally:
         if (tmp_path / "home/endpoint.json").exists():
             subprocess.run([sys.executable, "-m", "duetto", "down", "--cancel"], **options)
