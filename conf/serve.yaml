@@ -13,6 +13,8 @@ tls_key: null
 tls_ca: null
 insecure: false
 
+run_as: service # whose Unix account runs a job: that of the `service`, or that of its `submitter`
+
 ray_address: null
 ray_port: null
 ray_token_file: null
@@ -25,3 +27,8 @@ keep_jobs: 1000000
 rules:
   lanes: {}
 node: {}
+
+# Settings for client programs. The service only passes them on.
+clients:
+  slurm:
+    resumable: false # treat jobs that have both --requeue and --signal as resumable

@@ -15,7 +15,7 @@ from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data, parse_yaml, validate
 from duetto.platform.formats.topologies import topology_from_config
 from duetto.platform.home import Home
-from duetto.platform.launch.messages import NodeSettings
+from duetto.platform.launch.messages import NodeSettings, RunAs
 from duetto.platform.topology import Document, Positive, Topology
 from duetto.platform.units import Seconds
 
@@ -32,6 +32,7 @@ class ServiceSettings(Document, frozen=True):
     tls_key: str | None
     tls_ca: str | None
     insecure: bool
+    run_as: RunAs
     ray_address: str | None
     ray_port: Port | None
     ray_token_file: str | None
@@ -41,6 +42,7 @@ class ServiceSettings(Document, frozen=True):
     keep_jobs: Annotated[int, Meta(ge=0)]
     rules: Rules
     node: NodeSettings
+    clients: dict[str, dict[str, bool | int | float | str]]
 
     @property
     def is_local(self) -> bool:
@@ -126,7 +128,9 @@ def load_config(
         )
     settings = validate(OmegaConf.to_container(merged), ServiceSettings, config or "the settings")
     paths = {key: str(Path(path).absolute()) for key in _FILES if (path := getattr(settings, key))}
-    settings = structs.replace(settings, **paths)
+    if settings.node.run_as not in ("service", settings.run_as):
+        raise InputError("run_as is not a setting under node; write run_as=submitter")
+    settings = structs.replace(settings, **paths, node=structs.replace(settings.node, run_as=settings.run_as))
     _check_exposure(settings)
     return ServiceConfig(
         home=home.root,

@@ -1,17 +1,30 @@
 """What the scheduler asks of the machines, and what comes back."""
 
 import signal
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from duetto.platform.core.jobs import Outcome, Request, Share
-from duetto.platform.launch.protocol import MemberKey
+from duetto.platform.launch.protocol import MemberKey, SignalTarget
 from duetto.platform.topology import Document
 from duetto.platform.units import Bytes, Seconds
 
 INTERRUPTIONS = (Outcome.STOPPED, Outcome.PREEMPTED)
 """The outcomes for which a job gets its stop signal, and after which it runs again."""
+
+JOB_FOLDER = b"$DUETTO_JOB_DIR/"
+"""Before the name of one of a launch's `files`, as a whole word of its command or a variable's value, it is the path."""
+
+RunAs = Literal["service", "submitter"]
+
+
+class LimitWarning(Struct, frozen=True, gc=False):
+    """A signal that an attempt gets once, some time before its limit."""
+
+    signal: int
+    seconds: float
+    target: SignalTarget = "main"
 
 
 class Launch(Struct, frozen=True, gc=False):
@@ -31,6 +44,16 @@ class Launch(Struct, frozen=True, gc=False):
     # A prefetch queue is named after the job and attempt that opened it. Its attempts run one after another.
     prefetch_queue: tuple[int, int] | None = None
     stop_signal: int = signal.SIGTERM.value
+    user: str = ""  # the job's owner
+    # The files for standard output and error, one for each rank. Without them, both go to Duetto's log.
+    outputs: tuple[bytes, ...] = ()
+    errors: tuple[bytes, ...] = ()  # Without these, errors go where the output goes.
+    append: bool = False
+    input: bytes = b""
+    files: tuple[tuple[bytes, bytes], ...] = ()  # the names and contents of files for the job's private folder
+    first_node_only: bool = False  # If so, the other members run no command, and stay until they are stopped.
+    warning: LimitWarning | None = None
+    limit_signal: int = signal.SIGTERM.value
 
 
 class Member(Struct, frozen=True, gc=False):
@@ -39,6 +62,7 @@ class Member(Struct, frozen=True, gc=False):
     launch: Launch
     rank: int = 0
     leader: str = ""  # the address of the node with rank 0
+    archive: str = ""  # a zip or tar file on this node, which is unpacked for the job to run in
 
     @property
     def key(self) -> MemberKey:
@@ -58,6 +82,34 @@ class StopRequest(Struct, frozen=True, gc=False):
     grace: float = 10.0
     signal: int = signal.SIGTERM.value
     only_if_waiting: bool = False  # If so, an attempt that has started is left alone.
+    target: SignalTarget = "all"  # SIGKILL, after the grace period, always goes to all.
+
+
+class LimitChange(Struct, frozen=True, gc=False):
+    """Give an attempt another time limit."""
+
+    job: int
+    attempt: int
+    limit: float | None  # seconds from its real start
+
+
+class SignalRequest(Struct, frozen=True, gc=False):
+    """Send a signal to an attempt, if it is running."""
+
+    job: int
+    attempt: int
+    signal: int
+    target: SignalTarget = "main"
+
+
+class UsageReport(Struct, frozen=True, gc=False):
+    """What a running attempt has used so far."""
+
+    job: int
+    attempt: int
+    cpu_seconds: float
+    peak_memory: int
+    gpu_utilization: float | None = None
 
 
 class ProgressReport(Struct, frozen=True, gc=False):
@@ -84,6 +136,8 @@ class AttemptResult(Struct, frozen=True, gc=False):
     peak_memory: int = 0
     node_fault: bool = False  # The node is to blame, not the job.
     killed: bool = False  # Some of its processes had to be ended with SIGKILL.
+    gpu_utilization: float | None = None  # from 0 to 1: the mean over its GPUs and its run, where they report it
+    failed_checks: tuple[tuple[str, str], ...] = ()  # the nodes to drain, each with the reason
 
 
 class NodeSettings(Document, frozen=True):
@@ -94,3 +148,4 @@ class NodeSettings(Document, frozen=True):
     bitstream_command: tuple[str, ...] = ()  # words with {device} and {bitstream}; by default, XRT's own command
     lost_after: Seconds = Seconds(120)  # When a node has been out of reach for this long, its attempts are lost.
     ray_share: Annotated[float, Meta(ge=0, le=1)] = 0.0  # the part of each node of a shared Ray cluster to use
+    run_as: RunAs = "service"  # a copy of the service's setting

@@ -5,13 +5,16 @@ outlive an upgrade, so the keys keep their names. Raise `FORMAT` with any change
 """
 
 import marshal
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 FORMAT = 2
 HEADER_BYTES = 4
 
 MemberKey = tuple[int, int, int]
 """Job, attempt and rank: one attempt's processes on one of its nodes."""
+
+SignalTarget = Literal["main", "commands", "all"]
+"""Who gets a signal: the job's own command, the further commands that were started in the job, or every process."""
 
 
 class Setup(TypedDict):
