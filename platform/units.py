@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 
 from duetto.platform.errors import InputError
 
@@ -12,6 +13,9 @@ _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
 _SECONDS_PER = {"us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*({'|'.join(_SECONDS_PER)})\s*")
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+_DAYS_AND_HOURS = re.compile(r"(\d+)-(\d+)(?::([0-5]\d))?")
+_TWO_PARTS = re.compile(r"(\d+):([0-5]\d)")
+_TIME_OF_DAY = re.compile(r"([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d))?")
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(i?b?)|b)?")
 
 
@@ -24,11 +28,20 @@ class Bytes(int):
 
 
 def parse_duration(text: str, *, bare_is_seconds: bool = False) -> float:
-    """Seconds in `90s`, `1h30m`, `1:30:00` or `2-12:00:00`. A bare number is accepted only from files."""
+    """Seconds in `90s`, `1h30m`, `1:30:00`, `2-12` or `2-12:00:00`. Only files may have a bare number."""
     cleaned = text.strip().lower()
     if clock := _CLOCK.fullmatch(cleaned):
         days, hours, minutes, rest = (float(part or 0) for part in clock.groups())
         seconds = ((days * 24 + hours) * 60 + minutes) * 60 + rest
+    elif days_and_hours := _DAYS_AND_HOURS.fullmatch(cleaned):
+        days, hours, minutes = (float(part or 0) for part in days_and_hours.groups())
+        seconds = ((days * 24 + hours) * 60 + minutes) * 60
+    elif two_parts := _TWO_PARTS.fullmatch(cleaned):
+        first, second = (part.lstrip("0") or "0" for part in two_parts.groups())
+        readings = [f"{first}{large}" + f"{second}{small}" * (second != "0") for large, small in ("ms", "hm")]
+        raise InputError(
+            f"{text!r} could be minutes and seconds, as in Slurm, or hours and minutes; write {' or '.join(readings)}"
+        )
     elif bare_is_seconds and re.fullmatch(_NUMBER, cleaned):
         seconds = float(cleaned)
     elif cleaned and not _DURATION_PART.sub("", cleaned):
@@ -38,6 +51,32 @@ def parse_duration(text: str, *, bare_is_seconds: bool = False) -> float:
     if not math.isfinite(seconds):
         raise InputError(f"{text!r} is not a duration; give it a unit, as in 90s, 2h or 1:30:00")
     return seconds
+
+
+def parse_moment(text: str, now: float | None = None) -> float:
+    """The Unix time of `2027-01-05 08:00`, of the next `18:00`, or of `2h` from now. The zone is local unless given."""
+    from datetime import datetime, timedelta
+
+    now = time.time() if now is None else now
+    if (delay := parse_delay(text)) is not None:
+        return now + delay
+    if clock := _TIME_OF_DAY.fullmatch(text.strip()):
+        hour, minute, second = (int(part or 0) for part in clock.groups())
+        today = datetime.fromtimestamp(now).replace(hour=hour, minute=minute, second=second, microsecond=0)
+        return (today + timedelta(days=today.timestamp() < now)).timestamp()
+    try:
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except (ValueError, OverflowError, OSError):
+        raise InputError(f"{text!r:.100} is not a time; write it as in 2027-01-05T08:00, 18:00, 2h or now") from None
+
+
+def parse_delay(text: str) -> float | None:
+    """The seconds from now in `2h`, `+2h`, `now+2h` or `now`. It is None for any other way to give a time."""
+    cleaned = text.strip().lower()
+    if cleaned == "now":
+        return 0.0
+    cleaned = cleaned.removeprefix("now").strip().removeprefix("+").strip()
+    return parse_duration(cleaned) if cleaned and not _DURATION_PART.sub("", cleaned) else None
 
 
 def parse_size(text: str) -> int:

@@ -7,15 +7,20 @@ from functools import lru_cache
 import msgspec
 from google.protobuf.message import DecodeError
 
+from duetto.platform.api.core_jobs import as_run
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.api.specs import DEFAULT_GRACE, as_run, shown_name
+from duetto.platform.api.output_paths import expand_path
+from duetto.platform.api.specs import DEFAULT_GRACE, DEFAULT_WARNING, SCRIPT, shown_name
 from duetto.platform.core.events import AttemptKey
 from duetto.platform.core.jobs import Outcome, Run, Share
 from duetto.platform.errors import DuettoError
-from duetto.platform.launch.messages import INTERRUPTIONS, Launch, StopRequest
+from duetto.platform.launch.messages import INTERRUPTIONS, JOB_FOLDER, Launch, LimitWarning, StopRequest
+from duetto.platform.launch.protocol import SignalTarget
 from duetto.platform.store.queries import JobRow
 from duetto.platform.topology import DeviceGroup, Node
 from duetto.platform.units import MILLI
+
+_TARGETS: dict[int, SignalTarget] = {pb.MAIN: "main", pb.COMMANDS: "commands", pb.ALL: "all"}
 
 
 @lru_cache(maxsize=64)
@@ -29,8 +34,21 @@ def parse_spec(serialised: bytes) -> pb.JobSpec:
 
 def stop_request(row: JobRow, attempt: int, outcome: Outcome) -> StopRequest:
     spec = parse_spec(row.spec)
-    number = _stop_signal(spec) if outcome in INTERRUPTIONS else signal.SIGTERM.value
-    return StopRequest(row.id, attempt, outcome, _grace(spec), number, only_if_waiting=outcome is Outcome.RETURNED)
+    if outcome in INTERRUPTIONS:
+        target = signal_target(spec.stop_to, "all")
+        return StopRequest(row.id, attempt, outcome, _grace(spec), _stop_signal(spec), target=target)
+    return StopRequest(row.id, attempt, outcome, _grace(spec), only_if_waiting=outcome is Outcome.RETURNED)
+
+
+def signal_target(target: int, usual: SignalTarget) -> SignalTarget:
+    return _TARGETS.get(target, usual)
+
+
+def file_path(pattern: bytes, row: JobRow, attempt: int, rank: int, node: str) -> bytes:
+    """The path of one member's output or input, with its placeholders filled in."""
+    numbers = {"id": row.id, "array": row.parent or row.id, "index": row.array_index or 0}
+    texts = {"node": node.encode(), "name": row.name, "user": row.user.encode()}
+    return expand_path(pattern, {**numbers, "rank": rank, "attempt": attempt, **texts})
 
 
 def launch_of(row: JobRow, run: Run, environment: dict[bytes, bytes], prefetch_queue: AttemptKey | None) -> Launch:
@@ -39,12 +57,17 @@ def launch_of(row: JobRow, run: Run, environment: dict[bytes, bytes], prefetch_q
     variables += [(b"DUETTO_JOB_NAME", shown_name(spec).replace(b"\0", b"")), (b"DUETTO_USER", row.user.encode())]
     if row.parent and row.array_index is not None:
         variables += [(b"DUETTO_ARRAY_ID", b"%d" % row.parent), (b"DUETTO_ARRAY_INDEX", b"%d" % row.array_index)]
+    command = tuple(as_run(spec, run.shares[0]).command)
+    files = [(name.encode(), content) for name, content in sorted(spec.files.items())]
+    if spec.script:
+        command = (JOB_FOLDER + SCRIPT.encode(), *command[1:])
+        files.append((SCRIPT.encode(), spec.script))
     return Launch(
         job=row.id,
         attempt=run.attempt,
         request=run.job.request,
         shares=run.shares,
-        command=tuple(as_run(spec, run.shares[0]).command),
+        command=command,
         directory=spec.directory,
         environment=environment,
         variables=tuple(variables),
@@ -53,6 +76,15 @@ def launch_of(row: JobRow, run: Run, environment: dict[bytes, bytes], prefetch_q
         umask=row.umask,
         prefetch_queue=prefetch_queue,
         stop_signal=_stop_signal(spec),
+        user=row.user,
+        outputs=_paths(spec.output, row, run),
+        errors=_paths(spec.error, row, run),
+        append=spec.append,
+        input=_paths(spec.input, row, run)[0] if spec.input else b"",
+        files=tuple(files),
+        first_node_only=spec.first_node_only or spec.interactive,
+        warning=_warning(spec.warning) if spec.HasField("warning") else None,
+        limit_signal=_stop_signal(spec) if spec.requeue_at_limit else signal.SIGTERM.value,
     )
 
 
@@ -83,6 +115,17 @@ def charges(run: Run, seconds: float, nodes: Mapping[str, Node]) -> dict[str, tu
         price = group.price if group else node.cpu_price
         totals[share.model] = (used + device_seconds, fee + device_seconds * price / 3600)
     return totals
+
+
+def _paths(pattern: bytes, row: JobRow, run: Run) -> tuple[bytes, ...]:
+    if not pattern:
+        return ()
+    return tuple(file_path(pattern, row, run.attempt, rank, share.node) for rank, share in enumerate(run.shares))
+
+
+def _warning(warning: pb.LimitWarning) -> LimitWarning:
+    seconds = warning.before if warning.HasField("before") else DEFAULT_WARNING
+    return LimitWarning(warning.signal, seconds, signal_target(warning.to, "main"))
 
 
 def _grace(spec: pb.JobSpec) -> float:

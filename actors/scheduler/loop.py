@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.platform.api.errors import ExhaustedError
-from duetto.platform.launch.messages import AttemptResult, ProgressReport
+from duetto.platform.launch.messages import AttemptResult, ProgressReport, UsageReport
 from duetto.platform.topology import Node
 
 _RETRY_SECONDS = 1.0  # before a commit that failed is tried again
@@ -48,6 +48,9 @@ class SchedulerLoop:
             self.scheduler.progressed(reports)
         except Exception as error:
             self._fail(error)
+
+    def measured(self, reports: list[UsageReport]) -> None:
+        self.scheduler.measured(reports)
 
     def ended(self, results: list[AttemptResult]) -> None:
         self._deliver(lambda: self.scheduler.ended(results))

@@ -1,8 +1,8 @@
 """Turns the core's commands into writes to the store, and into messages that go to workers once those are durable."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
@@ -14,10 +14,11 @@ from duetto.platform.core.jobs import JobState, Outcome, Run
 from duetto.platform.launch.messages import INTERRUPTIONS, AttemptResult, Launch, StopRequest
 from duetto.platform.store.queries import AttemptRow, Queries
 from duetto.platform.store.store import Store
-from duetto.platform.store.writer import JobWriter
+from duetto.platform.store.writer import JobWriter, MeasuredUse
 from duetto.platform.topology import Node
 
 _STATE_NUMBERS = {state: pb.State.Value(state.name) for state in JobState}
+_UNKNOWN_USE = MeasuredUse()
 
 
 class AttemptRunner(Protocol):
@@ -38,6 +39,13 @@ class AttemptProgress(NamedTuple):
     restart: float | None
 
 
+class JobChange(NamedTuple):
+    """A job or a task has started, is back in the queue after an attempt, or has ended. An array only ends."""
+
+    job: int
+    kind: Literal["start", "requeue", "end"]
+
+
 class Recorder:
     def __init__(
         self, store: Store, writer: JobWriter, queries: Queries, nodes: Mapping[str, Node], runner: AttemptRunner
@@ -46,6 +54,8 @@ class Recorder:
         self.queue_of: dict[int, AttemptKey] = {}  # the prefetch queue of every open attempt, by job
         self.began: dict[int, float] = {}  # by job, for open attempts that no longer wait in a prefetch queue
         self.progress: dict[int, AttemptProgress] = {}  # by job, for open attempts that have reported any
+        self.use: dict[int, MeasuredUse] = {}  # by job, for open attempts whose nodes have reported any
+        self.on_changes: list[Callable[[list[JobChange]], None]] = []
         self.totals: dict[str, float] = defaultdict(float)
         self._store = store
         self._writer = writer
@@ -58,10 +68,11 @@ class Recorder:
         self._launches: list[tuple[Run, AttemptKey | None]] = []
         self._stops: list[tuple[int, int, Outcome]] = []
         self._ended: list[int] = []
+        self._changes: list[JobChange] = []
 
     def record(self, commands: list[events.Command], result: AttemptResult | None = None) -> None:
         """`result` is what led to these commands, if a result did."""
-        really_ended: dict[int, float] = {}
+        really_ended: dict[int, float | None] = {}
         for command in commands:
             match command:
                 case events.Start(run, queue):
@@ -73,10 +84,12 @@ class Recorder:
                 case events.AttemptEnded(run):
                     really_ended[run.job.id] = self._end_attempt(command, result)
                 case events.Ended(job):
-                    self._end(command, really_ended.get(job, command.time))
+                    self._end(command, really_ended.get(job) or command.time)
                 case events.Requeued(job, failures, not_before, history):
                     encoded = None if history is None else msgspec.json.encode(history).decode()
                     self._writer.requeued(job, failures, not_before, encoded)
+                    if really_ended.get(job) is not None:
+                        self._note_change(job, "requeue")
                 case events.Stop(job, attempt, _, outcome, reason):
                     self._writer.stopping(job, attempt, outcome, reason)
                     self._stops.append((job, attempt, outcome))
@@ -118,6 +131,9 @@ class Recorder:
             self._runner.launch(attempts.launch_of(row, run, environment, queue))
         ended, self._acknowledgements, self._launches, self._ended = self._ended, [], [], []
         self.send_stops()
+        changes, self._changes = self._changes, []
+        for listener in self.on_changes if changes else ():
+            listener(changes)
         return ended
 
     def send_stops(self) -> None:
@@ -137,16 +153,26 @@ class Recorder:
         if run.job.id not in self.began:
             self.began[run.job.id] = time
             self._writer.began(run.job.id, run.attempt, run.job.array, time)
+            self._note_change(run.job.id, "start")
 
-    def _end_attempt(self, ended: events.AttemptEnded, result: AttemptResult | None) -> float:
-        """Store the attempt's end. Returns the time at which it really ended."""
-        run, job, end = ended.run, ended.run.job, ended.time
+    def _note_change(self, job: int, kind: Literal["start", "requeue", "end"]) -> None:
+        if self.on_changes:
+            self._changes.append(JobChange(job, kind))
+
+    def _end_attempt(self, ended: events.AttemptEnded, result: AttemptResult | None) -> float | None:
+        """Store the attempt's end. Returns the time at which it really ended, or None if it never ran."""
+        run, job, end = ended.run, ended.run.job, None
         result = result or AttemptResult(job.id, run.attempt, ended.outcome)
+        use = self.use.pop(job.id, _UNKNOWN_USE)
+        if result.peak_memory or result.cpu_seconds:
+            use = MeasuredUse(result.cpu_seconds, result.peak_memory or None, result.gpu_utilization)
         if result.ran or ended.outcome not in (Outcome.RETURNED, Outcome.CANCELLED):
             self._begin(run, ended.time)
             # The core moves `run.started` of a prefetched attempt to when it heard that the one before had ended.
             start, end = _span(result, (self.open_run(job.id) or run).started, self.began[job.id], ended.time)
-            self._writer.attempt_ended(job.id, run.attempt, (start, end), ended.outcome, ended.exit_code, ended.detail)
+            self._writer.attempt_ended(
+                job.id, run.attempt, (start, end), ended.outcome, ended.exit_code, ended.detail, use
+            )
             for model, (used, fee) in attempts.charges(run, end - start, self._nodes).items():
                 self._store.add_usage(end, job.user, model, 1, used, fee)
             if job.id in self.progress:
@@ -167,6 +193,7 @@ class Recorder:
         self.drop_waiting_tasks(ended.job, time, ended.detail)
         self._writer.ended(ended.job, _STATE_NUMBERS[ended.state], time, ended.detail)
         self._ended.append(ended.job)
+        self._note_change(ended.job, "end")
         if not self.arrays.pop(ended.job, 0):
             self.totals[ended.state.value] += 1
 

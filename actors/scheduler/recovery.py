@@ -7,8 +7,9 @@ import msgspec
 from msgspec import structs
 
 from duetto.actors.scheduler.attempts import decode_shares, parse_spec
+from duetto.platform.api.core_jobs import core_job
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.api.specs import STATES, core_job
+from duetto.platform.api.specs import STATES
 from duetto.platform.core.events import Cancelled, Restored, Underway
 from duetto.platform.core.jobs import Job, JobState, Outcome, worst_state
 from duetto.platform.core.progress import JobHistory

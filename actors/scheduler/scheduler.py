@@ -20,10 +20,10 @@ from duetto.platform.core.core import Core
 from duetto.platform.core.jobs import Job, Run
 from duetto.platform.core.policy import Policy
 from duetto.platform.core.routing import Router
-from duetto.platform.launch.messages import AttemptResult, ProgressReport
+from duetto.platform.launch.messages import AttemptResult, ProgressReport, UsageReport
 from duetto.platform.store.queries import JobSummary, Queries
 from duetto.platform.store.store import DAY, Store
-from duetto.platform.store.writer import JobWriter
+from duetto.platform.store.writer import JobWriter, MeasuredUse, storable
 from duetto.platform.topology import Node
 
 log = logging.getLogger(__name__)
@@ -54,9 +54,12 @@ class Scheduler:
         self.on_ended: list[Callable[[list[int]], None]] = []  # after a commit: every job that may have ended
         self.before_decision: list[Callable[[], None]] = []  # may submit jobs, which the decision then sees
         self.on_flushed: list[Callable[[], None]] = []
-        self._submissions = SubmissionHandler(store, self.writer, self.queries, core)
+        self._submissions = SubmissionHandler(store, self.writer, self.queries, core, self.nodes)
+        self.spec_checks = self._submissions.checks  # Each gets a user and a spec, and may raise `InputError`.
         self._recorder = Recorder(store, self.writer, self.queries, self.nodes, runner)
         self.totals = self._recorder.totals  # since it started
+        self.on_changes = self._recorder.on_changes  # after a commit
+        self.use = self._recorder.use  # what each running job has used so far in its attempt
 
     def recover(self, *, same_topology: bool = True) -> None:
         """Rebuild the core from the store, and hand every open attempt to the runner to adopt."""
@@ -168,10 +171,19 @@ class Scheduler:
             if not earlier and run.job.name == run.job.program:
                 self._note_program_name(run.job)
 
+    def measured(self, reports: Sequence[UsageReport]) -> None:
+        """Nothing is stored until the attempt ends. A report covers all the attempt's nodes."""
+        for report in reports:
+            run = self._recorder.open_run(report.job)
+            if run and run.attempt == report.attempt:
+                self.use[report.job] = MeasuredUse(report.cpu_seconds, report.peak_memory, report.gpu_utilization)
+
     def ended(self, results: Sequence[AttemptResult]) -> None:
         """Results may be stale or repeated; the core ignores those."""
         now = self.clock()
         for result in results:
+            for node, reason in result.failed_checks:
+                self._drain_after_check(node, reason, result)
             finished = events.Finished(
                 now,
                 result.job,
@@ -238,6 +250,13 @@ class Scheduler:
 
     def began_at(self, job: int) -> float | None:
         return self._recorder.began.get(job)
+
+    def _drain_after_check(self, node: str, reason: str, result: AttemptResult) -> None:
+        """A result that is repeated must not drain a node that the administrator has taken back since."""
+        run = self._recorder.open_run(result.job)
+        if run and run.attempt == result.attempt and node in self.nodes:
+            log.warning("node drained", extra={"node": node, "reason": reason})
+            self.drain(node, storable(reason))
 
     def _note_program_name(self, job: Job) -> None:
         """The core knows a program without a name only by a key, which would tell its user nothing."""

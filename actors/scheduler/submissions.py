@@ -1,13 +1,14 @@
 """Checks a submission and makes it durable. Only then does it become events for the core."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec import structs
 
 from duetto.platform.api import limits, specs
+from duetto.platform.api.core_jobs import core_job
 from duetto.platform.api.errors import ExhaustedError, NotFoundError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core.core import Core
@@ -18,6 +19,7 @@ from duetto.platform.store.damage import digest_of
 from duetto.platform.store.queries import Queries
 from duetto.platform.store.store import Store
 from duetto.platform.store.writer import JobWriter, NewJob, NewSubmission
+from duetto.platform.topology import Node
 from duetto.platform.units import format_size
 
 _RESERVE = 64 * 1024**2  # This much, or 2% of a small disk, is kept for recording how accepted jobs end.
@@ -38,7 +40,11 @@ class _Checked(NamedTuple):
 
 
 class SubmissionHandler:
-    def __init__(self, store: Store, writer: JobWriter, queries: Queries, core: Core) -> None:
+    def __init__(
+        self, store: Store, writer: JobWriter, queries: Queries, core: Core, nodes: Mapping[str, Node]
+    ) -> None:
+        self.checks: list[Callable[[str, pb.JobSpec], None]] = []
+        self._nodes = nodes
         self._store = store
         self._writer = writer
         self._queries = queries
@@ -87,8 +93,15 @@ class SubmissionHandler:
         spec.MergeFromString(content)
         specs.check_spec(spec)
         specs.check_startable(spec, inherited)
+        for check in self.checks:
+            check(user, spec)
+        if spec.HasField("delay"):
+            spec.not_before = now + spec.delay
+            spec.ClearField("delay")
+        if spec.resources.models:
+            spec.resources.models[:] = map(self._spelt_as_known, spec.resources.models)
         indices = specs.array_indices(spec.array)
-        job = specs.core_job(spec, self._writer.next_id, user, now, len(indices))
+        job = core_job(spec, self._writer.next_id, user, now, len(indices))
         settled = None
         if job.after:
             known = self._queries.summaries([dependency.job for dependency in job.after])
@@ -97,6 +110,17 @@ class SubmissionHandler:
             settled = {other.id: specs.STATES[other.state] for other in known.values() if other.state > pb.RUNNING}
         self._core.check(job, settled)
         return _Checked(job, settled, spec.SerializeToString(), specs.shown_name(spec), indices)
+
+    def _spelt_as_known(self, model: str) -> str:
+        """`A100` stands for `a100`, unless the cluster has models that differ only in case."""
+        groups = (group for node in self._nodes.values() for group in node.devices)
+        alike = set()
+        for group in groups:
+            if group.model == model:
+                return model
+            if group.model.casefold() == model.casefold():
+                alike.add(group.model)
+        return alike.pop() if len(alike) == 1 else model
 
     def _environment_digest(self, user: str, context: pb.Context) -> bytes:
         if context.environment_digest:

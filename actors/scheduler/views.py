@@ -1,15 +1,17 @@
 """Stored jobs and the core's nodes, as the messages that callers see."""
 
 import json
+import os
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 
-from duetto.actors.scheduler.attempts import decode_shares, parse_spec
+from duetto.actors.scheduler.attempts import decode_shares, file_path, parse_spec
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.platform.api.access import Caller
+from duetto.platform.api.core_jobs import as_run, program_of
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.api.specs import STATES, as_run, program_of
+from duetto.platform.api.specs import STATES
 from duetto.platform.core.jobs import Outcome
 from duetto.platform.core.nodes import NodeStatus
 from duetto.platform.formats.documents import as_plain_data
@@ -41,6 +43,10 @@ def job_view(
         array_index=row.array_index,
         progress=row.progress,
         stops=row.stops,
+        submitted_by=row.submitted_by,
+        cpu_seconds=row.cpu_seconds,
+        peak_memory=row.peak_memory,
+        gpu_utilization=row.gpu_utilization,
     )
     job.MergeFrom(_from_spec(row.spec, is_owner, with_command))
     if row.allocation and row.state != pb.PENDING:
@@ -49,17 +55,40 @@ def job_view(
             job.resources.CopyFrom(chosen.resources)
             job.command[:] = chosen.command if job.command else ()
         job.allocation.extend(_shares(row.allocation))
+    if job.output or job.error:
+        job.output, job.error = (path and _output_path(path, row, job) for path in (job.output, job.error))
+    if use := scheduler.use.get(row.id):
+        job.cpu_seconds += use.cpu_seconds or 0
+        job.peak_memory = max(job.peak_memory, use.peak_memory or 0)
+        job.MergeFrom(pb.Job(gpu_utilization=use.gpu_utilization))
     if row.attempts and row.state <= pb.RUNNING and (now := scheduler.core.progress(row.id)):
         job.MergeFrom(pb.Job(progress=now.done, expected_end=now.expected_end, not_stoppable=now.not_stoppable))
     if row.tasks:
-        counts, started, exit_code = queries.task_summary(row)
-        job.tasks.update({STATES[state].value: count for state, count in counts.items()})
-        job.MergeFrom(pb.Job(started=started, exit_code=exit_code if row.ended else None))
+        tasks = queries.task_summary(row)
+        job.MergeFrom(
+            pb.Job(
+                tasks={STATES[state].value: count for state, count in tasks.counts.items()},
+                started=tasks.started,
+                exit_code=tasks.exit_code if row.ended else None,
+                cpu_seconds=tasks.cpu_seconds,
+                peak_memory=tasks.peak_memory,
+                gpu_utilization=tasks.gpu_utilization,
+            )
+        )
     if with_history and row.attempts:
         job.history.extend(_attempt_view(attempt, is_owner) for attempt in queries.attempts(row.id))
-        after = [dependency.job for dependency in parse_spec(row.spec).after]
-        job.eligible = max(row.submitted, row.released or 0, (queries.last_end(after) or 0) if after else 0)
+        if use and job.history:
+            job.history[-1].MergeFrom(pb.Attempt(**use._asdict()))
+        after = [dependency.job for dependency in job.after if dependency.on <= pb.Dependency.ANY]
+        last_end = (queries.last_end(after) or 0) if after else 0
+        job.eligible = max(row.submitted, row.released or 0, job.not_before, last_end)
     return job
+
+
+def _output_path(pattern: bytes, row: JobRow, job: pb.Job) -> bytes:
+    node = job.allocation[0].node if job.allocation else "{node}"
+    attempt = row.attempts + (row.state == pb.PENDING or not row.attempts)
+    return os.path.join(parse_spec(row.spec).directory, file_path(pattern, row, attempt, 0, node))  # noqa: PTH118
 
 
 def shown_reason(row: JobRow, caller: Caller) -> str:
@@ -79,6 +108,9 @@ def _attempt_view(row: AttemptRow, is_owner: bool) -> pb.Attempt:
         progress=row.progress,
         reports=row.reports,
         restart=row.restart,
+        cpu_seconds=row.cpu_seconds,
+        peak_memory=row.peak_memory,
+        gpu_utilization=row.gpu_utilization,
     )
 
 
@@ -139,10 +171,21 @@ def _from_spec(serialised: bytes, is_owner: bool, with_command: bool) -> pb.Job:
         resumable=spec.resumable,
         preemptible=spec.preemptible,
         program=spec.name or program_of(spec).encode(),
+        not_before=spec.not_before or None,
+        after=spec.after,
+        singleton=spec.singleton,
+        retries=spec.retries,
+        retry_lost_only=spec.retry_lost_only,
+        requeue_at_limit=spec.requeue_at_limit,
+        first_node_only=spec.first_node_only,
+        interactive=spec.interactive,
+        ray=spec.ray if spec.HasField("ray") else None,
+        array_throttle=spec.array.throttle,
     )
     job.resources.MergeFrom(spec.resources)
     if is_owner:
         job.metadata.update(spec.metadata)
+        job.output, job.error, job.image, job.snapshot = spec.output, spec.error, spec.image, spec.snapshot
     else:
         job.resources.bitstream = spec.resources.bitstream.rpartition("/")[2]
     if is_owner and with_command:

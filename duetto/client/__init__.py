@@ -2,5 +2,6 @@
 
 from duetto.client.client import Client
 from duetto.client.results import JobStatus
+from duetto.platform.api.output_paths import literal_path
 
-__all__ = ["Client", "JobStatus"]
+__all__ = ["Client", "JobStatus", "literal_path"]

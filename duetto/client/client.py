@@ -178,8 +178,7 @@ class Client:
 
     def why(self, job: JobId) -> dict[str, Any]:
         """`state`, `code`, `message`, `expected_start`, `expected_end` and `progress`."""
-        explanation = self._call("Why", pb.JobId(id=job_id(job)), pb.Explanation)
-        return {**as_dict(explanation), "state": STATES[explanation.state]}
+        return as_dict(self._call("Why", pb.JobId(id=job_id(job)), pb.Explanation))
 
     def cancel(self, jobs: JobId | Iterable[JobId]) -> None:
         """Returns once the cancellation is durable; `wait` for the processes to be gone."""
@@ -210,6 +209,7 @@ class Client:
             "fallbacks": policy["fallbacks"],
             "policy_config": json.loads(policy["config"] or "{}"),
             "rules": json.loads(info["rules"] or "{}"),
+            "clients": json.loads(info["clients"] or "{}"),
             "nodes": self.nodes(),
         }
 

@@ -14,8 +14,8 @@ from msgspec import structs
 
 from duetto.client.client import Client
 from duetto.client.results import AttemptStatus, JobStatus
+from duetto.platform.api.core_jobs import core_job
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.api.specs import core_job
 from duetto.platform.core.jobs import Job
 from duetto.platform.errors import InputError
 from duetto.platform.formats.outputs import check_outputs, output_file

@@ -3,22 +3,34 @@
 import os
 import re
 import signal
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
 
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.errors import InputError
-from duetto.platform.units import parse_duration, parse_size
+from duetto.platform.units import parse_delay, parse_duration, parse_moment, parse_size
 
 Word = str | bytes | os.PathLike[str]
 JobId = int | str
+SignalTarget = Literal["main", "commands", "all"]
+"""A job's main process, the commands that were started inside it, or all its processes."""
 
 _SECRETS = (b"DUETTO_TOKEN", b"RAY_AUTH_TOKEN", b"RAY_JOB_HEADERS")  # These are never stored with a job.
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18})(?::(\d{1,18}))?)?")
-_CONDITIONS = {"after": pb.Dependency.SUCCESS, "after_failure": pb.Dependency.FAILURE, "after_any": pb.Dependency.ANY}
+CONDITIONS = {
+    "after": pb.Dependency.SUCCESS,
+    "after_failure": pb.Dependency.FAILURE,
+    "after_any": pb.Dependency.ANY,
+    "after_start": pb.Dependency.START,
+    "after_corresponding": pb.Dependency.CORRESPONDING,
+}
 _ALIASES = {"mem": "memory", "time": "time_limit"}  # as the command line spells them
-_RESOURCES = {"nodes", "cpus", "fpgas", "bitstream", "cpu_units", "labels"}
-_PLAIN = {"speeds", "priority", "retries", "preemptible", "resumable", "held", "tag", "metadata"}
+_RESOURCES = {"nodes", "cpus", "fpgas", "bitstream", "cpu_units", "labels", "exclusive"}
+_PLAIN = {
+    *("speeds", "priority", "retries", "preemptible", "resumable", "held", "tag", "metadata", "append", "singleton"),
+    *("requeue_at_limit", "retry_lost_only", "first_node_only", "interactive", "snapshot", "uploads"),
+}
+_BYTES = {"name", "output", "error", "input", "script", "image"}
 _DURATIONS = {"time_limit", "estimate", "retry_delay", "grace"}
 
 
@@ -38,7 +50,9 @@ class JobOptions(TypedDict, total=False):
     cpu_units: int | None
     models: Sequence[str] | None
     labels: Mapping[str, str] | None
-    hosts: Sequence[str] | None
+    hosts: Sequence[str] | None  # names, or ranges such as "gpu-[01-08]"
+    excluded_hosts: Sequence[str] | None
+    exclusive: bool | None  # No other job shares its nodes.
     time_limit: float | str | None
     estimate: float | str | None
     speeds: Mapping[str, float] | None
@@ -46,16 +60,41 @@ class JobOptions(TypedDict, total=False):
     after: JobId | Iterable[JobId] | None  # start once these have succeeded
     after_failure: JobId | Iterable[JobId] | None
     after_any: JobId | Iterable[JobId] | None
+    after_start: JobId | Iterable[JobId] | None
+    after_corresponding: JobId | Iterable[JobId] | None  # Each task waits for the task with its index in these arrays.
+    singleton: bool | None  # It waits for every earlier job with its user and name.
+    not_before: float | str | None  # a Unix time, or text such as "2h", "18:00" or "2027-01-05T08:00"
     retries: int | None
+    retry_lost_only: bool | None  # Its retries are only for attempts that are lost with their node.
     retry_delay: float | str | None
     preemptible: bool | None
     resumable: bool | None  # It keeps its work when it is stopped, so the policy may stop it and run it again.
     stop_signal: int | str | None  # such as "USR1"; by default, SIGTERM
+    stop_to: SignalTarget | None  # by default, all
     grace: float | str | None
+    requeue_at_limit: bool | None  # A resumable job is stopped at its limit, and queued again with a fresh one.
+    warn_signal: int | str | None  # sent some time before its limit
+    warn_before: float | str | None  # by default, 60 s
+    warn_to: SignalTarget | None  # by default, main
     held: bool | None
     array: str | int | range | None  # "0-99%4", "1,5-9:2", or a number of tasks
     tag: str | None
     metadata: Mapping[str, str] | None
+    output: Word | None  # a file for its output, with placeholders such as {id} and {index:04}
+    error: Word | None  # by default, errors go where the output goes
+    input: Word | None
+    append: bool | None
+    script: str | bytes | None  # the text of a script, which runs in place of the command's first word
+    files: Mapping[str, str | bytes] | None  # contents by name, which the job finds in $DUETTO_JOB_DIR
+    snapshot: str | None
+    uploads: Sequence[str] | None
+    image: Word | None  # a container image to run in
+    first_node_only: bool | None  # A gang's command runs only on its first node.
+    interactive: bool | None
+    ray: bool | None  # It gets a Ray cluster of its own.
+    ray_max_jobs: int | None  # the most further jobs that this cluster may queue
+    notify: Sequence[str] | None  # destinations that the administrator allows
+    notify_on: Sequence[str] | None  # start, end (the default), failure or requeue; with `tasks`, of each task
 
 
 def job_spec(command: Sequence[Word], options: Mapping[str, Any]) -> pb.JobSpec:
@@ -104,27 +143,43 @@ def _set(spec: pb.JobSpec, option: str, value: Any) -> None:
     elif option in _RESOURCES:
         spec.resources.MergeFrom(pb.Resources(**{option: value}))
     elif option in _DURATIONS:
-        setattr(spec, option, parse_duration(value) if isinstance(value, str) else value)
+        setattr(spec, option, _seconds(value))
     elif option in ("memory", "gpu_memory"):
         setattr(spec.resources, option, parse_size(value) if isinstance(value, str) else value)
-    elif option in ("models", "hosts"):
-        getattr(spec.resources, option).extend([value] if isinstance(value, str) else value)
-    elif option in _CONDITIONS:
-        spec.after.extend(pb.Dependency(job=job, on=_CONDITIONS[option]) for job in job_ids(value))
-    elif option == "name":
-        spec.name = os.fsencode(value)
-    elif option == "cwd":
-        spec.directory = os.path.abspath(os.fsencode(value))  # noqa: PTH100
-    elif option == "env":
-        spec.environment.extend(_variable(name, text) for name, text in value.items())
-    elif option == "stop_signal":
-        spec.stop_signal = _signal_number(value)
-    elif option == "gpus":
-        _set_gpus(spec.resources, value)
-    elif option == "array":
-        spec.array.CopyFrom(_array(value))
+    elif option in ("models", "hosts", "excluded_hosts"):
+        getattr(spec.resources, option).extend(_listed(value))
+    elif option in CONDITIONS:
+        spec.after.extend(pb.Dependency(job=job, on=CONDITIONS[option]) for job in job_ids(value))
+    elif option in _BYTES:
+        setattr(spec, option, os.fsencode(value))
+    elif option in _SETTERS:
+        _SETTERS[option](spec, value)
     else:
         raise InputError(f"a job has no option {option!r}; choose from {', '.join(JobOptions.__annotations__)}")
+
+
+def _listed(value: str | Iterable[str]) -> list[str]:
+    return [value] if isinstance(value, str) else [*value]
+
+
+def _seconds(value: float | str) -> float:
+    return parse_duration(value) if isinstance(value, str) else value
+
+
+def _set_start(spec: pb.JobSpec, value: float | str) -> None:
+    """A delay is sent as such, so that a repeat of the call is the same job."""
+    if not isinstance(value, str):
+        spec.not_before = value
+    elif (delay := parse_delay(value)) is not None:
+        spec.delay = delay
+    else:
+        spec.not_before = parse_moment(value)
+
+
+def signal_target(name: str) -> "pb.SignalTarget.ValueType":
+    if name not in ("main", "commands", "all"):
+        raise InputError(f"{name!r:.100} does not name the processes to signal; choose from main, commands and all")
+    return pb.SignalTarget.Value(name.upper())
 
 
 def _variable(name: str | bytes, value: str | bytes) -> bytes:
@@ -133,7 +188,7 @@ def _variable(name: str | bytes, value: str | bytes) -> bytes:
     return os.fsencode(name) + b"=" + os.fsencode(value)
 
 
-def _signal_number(value: int | str) -> int:
+def signal_number(value: int | str) -> int:
     if isinstance(value, int) or value.strip().isdecimal():
         return int(value)
     try:
@@ -168,3 +223,22 @@ def _array(value: str | int | range) -> pb.Array:
         ranges=[pb.IndexRange(first=first, last=last, step=step) for first, last, step in ranges],
         throttle=int(throttle or 0),
     )
+
+
+_SETTERS: dict[str, Callable[[pb.JobSpec, Any], object]] = {
+    "cwd": lambda spec, path: setattr(spec, "directory", os.path.abspath(os.fsencode(path))),  # noqa: PTH100
+    "env": lambda spec, variables: spec.environment.extend(_variable(*pair) for pair in variables.items()),
+    "gpus": lambda spec, amount: _set_gpus(spec.resources, amount),
+    "array": lambda spec, indices: spec.array.CopyFrom(_array(indices)),
+    "files": lambda spec, files: spec.files.update({name: os.fsencode(content) for name, content in files.items()}),
+    "not_before": _set_start,
+    "stop_signal": lambda spec, name: setattr(spec, "stop_signal", signal_number(name)),
+    "stop_to": lambda spec, name: setattr(spec, "stop_to", signal_target(name)),
+    "warn_signal": lambda spec, name: setattr(spec.warning, "signal", signal_number(name)),
+    "warn_before": lambda spec, duration: setattr(spec.warning, "before", _seconds(duration)),
+    "warn_to": lambda spec, name: setattr(spec.warning, "to", signal_target(name)),
+    "ray": lambda spec, wanted: wanted and spec.ray.SetInParent(),
+    "ray_max_jobs": lambda spec, most: setattr(spec.ray, "max_jobs", most),
+    "notify": lambda spec, places: places and spec.notify.destinations.extend(_listed(places)),
+    "notify_on": lambda spec, events: events and spec.notify.events.extend(_listed(events)),
+}

@@ -34,6 +34,9 @@ class AttemptStatus(NamedTuple):
     progress: float | None = None
     reports: int = 0
     restart: float | None = None
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
+    gpu_utilization: float | None = None
 
 
 class JobStatus:
@@ -71,6 +74,25 @@ class JobStatus:
     command: list[str]
     directory: str
     metadata: dict[str, str]
+    not_before: float | None
+    after: list[dict[str, Any]]
+    singleton: bool
+    retries: int
+    retry_lost_only: bool
+    requeue_at_limit: bool
+    first_node_only: bool
+    interactive: bool
+    ray: dict[str, Any] | None
+    array_throttle: int
+    submitted_by: int | None
+    waiting_for: str
+    cpu_seconds: float | None
+    peak_memory: int | None
+    gpu_utilization: float | None
+    output: str
+    error: str
+    image: str
+    snapshot: str
 
     def __init__(self, job: pb.Job) -> None:
         self._job = job
@@ -103,7 +125,7 @@ class JobStatus:
 
     def as_dict(self) -> dict[str, Any]:
         """What `duetto status --json` prints."""
-        return {**as_dict(self._job), "state": self.state}
+        return as_dict(self._job)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, JobStatus) and self._job == other._job
@@ -123,6 +145,8 @@ def as_dict(message: Message) -> dict[str, Any]:
 def _field(message: Message, field: Any) -> Any:
     if field.has_presence and not message.HasField(field.name):
         return None
+    if field.enum_type:
+        return field.enum_type.values_by_number[getattr(message, field.name)].name.lower()
     return _plain(getattr(message, field.name))
 
 

@@ -1,27 +1,26 @@
-"""Checks a submitted `JobSpec`, and gives the core its view of it."""
+"""Checks a submitted `JobSpec`."""
 
 import math
 import os
 import signal
-import zlib
 from collections.abc import Collection, Iterable, Sized
-from functools import lru_cache
 from itertools import chain
-
-from msgspec import structs
 
 from duetto.platform.api import limits
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.core.jobs import Dependency, Job, JobState, Request, Share
+from duetto.platform.api.output_paths import check_path
+from duetto.platform.core.jobs import JobState
 from duetto.platform.errors import InputError
-from duetto.platform.units import MILLI, format_size
+from duetto.platform.formats.hostlists import expand_hosts
+from duetto.platform.units import format_size
 
 STATES: dict[int, JobState] = {number: JobState(name.lower()) for name, number in pb.State.items() if number}
 DEFAULT_GRACE = 10.0
-DEFAULT_RETRY_DELAY = 5.0
+DEFAULT_WARNING = 60.0
+SCRIPT = "script"  # the name of the file that holds a job's script
 _NOT_STOP_SIGNALS = {signal.Signals[f"SIG{name}"] for name in ("KILL", "STOP", "CONT", "TSTP", "TTIN", "TTOU", "CHLD")}
 _POINTER_BYTES = 8
-_CONDITIONS = ("success", "failure", "any")
+_LATEST_TIME = 1e11
 
 
 def check_spec(spec: pb.JobSpec) -> None:
@@ -34,17 +33,17 @@ def check_spec(spec: pb.JobSpec) -> None:
     check_names("the job's name", [spec.name])
     check_names("the tag", [spec.tag])
     check_names("a model's name", spec.speeds)
-    _check_count("speeds", spec.speeds, limits.CHOICES)
-    _check_count("dependencies", spec.after, limits.DEPENDENCIES)
+    check_count("speeds", spec.speeds, limits.CHOICES)
+    check_count("dependencies", spec.after, limits.DEPENDENCIES)
     if sum(len(text.encode()) for text in chain(*spec.metadata.items())) > limits.METADATA_BYTES:
         raise InputError(f"the metadata is larger than the limit of {format_size(limits.METADATA_BYTES)}")
-    for field, least in (("time_limit", 1e-3), ("estimate", 1e-6), ("retry_delay", 0), ("grace", 0)):
+    for field, least in (("time_limit", 1e-3), ("estimate", 1e-6), ("retry_delay", 0), ("grace", 0), ("delay", 0)):
         if spec.HasField(field):  # type: ignore[arg-type]
-            _check_range(f"the {field.replace('_', ' ')}, in seconds,", getattr(spec, field), least, limits.LONGEST)
-    _check_range("retries", spec.retries, 0, limits.RETRIES)
+            check_range(f"the {field.replace('_', ' ')}, in seconds,", getattr(spec, field), least, limits.LONGEST)
+    check_range("retries", spec.retries, 0, limits.RETRIES)
     for model, speed in spec.speeds.items():
-        _check_range(f"the speed on {model}", speed, 0, 1e9)
-    if any(dependency.on not in range(len(_CONDITIONS)) for dependency in spec.after):
+        check_range(f"the speed on {model}", speed, 0, 1e9)
+    if any(dependency.on not in pb.Dependency.Condition.values() for dependency in spec.after):
         raise InputError("a dependency has an unknown condition")
     if spec.HasField("array"):
         _check_array(spec.array)
@@ -54,8 +53,15 @@ def check_spec(spec: pb.JobSpec) -> None:
             f"no process can start in {amount:,} bytes of memory; a bare number is bytes, "
             f"so give a unit (K, M, G or T), as in {amount}M"
         )
-    if spec.stop_signal:
-        _check_stop_signal(spec)
+    if spec.HasField("not_before"):
+        check_range("the earliest start, as a Unix time,", spec.not_before, 0, _LATEST_TIME)
+    _check_signals(spec)
+    _check_files(spec)
+    if spec.HasField("ray"):
+        check_range("the most jobs that its Ray cluster may add", spec.ray.max_jobs, 0, limits.BATCH)
+    if spec.HasField("notify"):
+        check_count("destinations", spec.notify.destinations, limits.DESTINATIONS)
+        check_names("a destination or an event", [*spec.notify.destinations, *spec.notify.events])
 
 
 def check_startable(spec: pb.JobSpec, inherited: Collection[bytes]) -> None:
@@ -67,6 +73,49 @@ def check_startable(spec: pb.JobSpec, inherited: Collection[bytes]) -> None:
             f"the command and its environment take {size:,} bytes, and no process can start with more than "
             f"{limits.START_BYTES:,}; pass the rest in a file"
         )
+
+
+def check_signal(number: int, target: int) -> None:
+    if not 0 < number <= signal.SIGRTMAX:
+        raise InputError(f"there is no signal {number}")
+    if target not in pb.SignalTarget.values():
+        raise InputError("the processes that are to get the signal are of an unknown kind")
+
+
+def _check_signals(spec: pb.JobSpec) -> None:
+    if spec.stop_signal:
+        _check_stop_signal(spec)
+    if spec.stop_to:
+        check_signal(signal.SIGTERM, spec.stop_to)
+    if spec.requeue_at_limit and not spec.resumable:
+        raise InputError("only a resumable job can be queued again at its limit; any other would never finish")
+    if spec.HasField("warning"):
+        if not spec.warning.signal:
+            raise InputError("a warning before the limit needs a signal, such as USR1")
+        check_signal(spec.warning.signal, spec.warning.to)
+        check_range("the time from the warning to the limit, in seconds,", spec.warning.before, 0, limits.LONGEST)
+
+
+def _check_files(spec: pb.JobSpec) -> None:
+    for path in filter(None, (spec.output, spec.error, spec.input)):
+        check_words("a file's path", [path], limits.PATH_BYTES)
+        check_path(path)
+    if spec.image or spec.snapshot or spec.uploads:
+        check_words("the image's name", [spec.image], limits.PATH_BYTES)
+        check_count("uploads", spec.uploads, limits.FILES)
+        check_names("an upload's name", [spec.snapshot, *spec.uploads])
+    if spec.script and not spec.script.startswith(b"#!"):
+        raise InputError("the script must begin with #! and its interpreter, as in #!/bin/sh")
+    if spec.script.partition(b"\n")[0].endswith(b"\r"):
+        raise InputError("the script has Windows line endings, so it cannot run; convert it, as with dos2unix")
+    check_count("files", spec.files, limits.FILES)
+    for name in spec.files:
+        if name in ("", ".", "..") or "/" in name or "\0" in name or len(name.encode()) > limits.FILE_NAME_BYTES:
+            raise InputError(f"{name!r:.100} cannot name a stored file; give a plain name, with no folder")
+        if name == SCRIPT and spec.script:
+            raise InputError(f"the job's script is stored as {SCRIPT!r}, so no other file can have that name")
+    if len(spec.script) + sum(map(len, spec.files.values())) > limits.FILES_BYTES:
+        raise InputError(f"the script and files are larger than the limit of {format_size(limits.FILES_BYTES)}")
 
 
 def _check_stop_signal(spec: pb.JobSpec) -> None:
@@ -101,96 +150,24 @@ def check_names(what: str, names: Iterable[str | bytes]) -> None:
             raise InputError(f"{what} is longer than the limit of {limits.NAME_BYTES:,} bytes")
 
 
+def node_names(ranges: Iterable[str]) -> list[str]:
+    """The nodes that names and ranges such as `gpu-[01-08]` stand for, each once."""
+    text = ",".join(ranges)
+    if len(text) > limits.COMMAND_BYTES:
+        raise InputError(f"the list of nodes is longer than the limit of {format_size(limits.COMMAND_BYTES)}")
+    names = expand_hosts(text) if "[" in text or "]" in text else [name.strip() for name in text.split(",")]
+    if text and not all(names):
+        raise InputError(f"{text!r:.100} has an empty name among its nodes")
+    check_names("a node's name", names)
+    return [*dict.fromkeys(names)] if text else []
+
+
 def array_indices(array: pb.Array) -> list[int]:
     return sorted(set(chain(*_ranges(array))))
 
 
-def core_job(spec: pb.JobSpec, job_id: int, user: str, submitted: float, tasks: int) -> Job:
-    program = program_of(spec)
-    return Job(
-        id=job_id,
-        request=_with_alternatives(spec) if spec.alternatives else _request_of(spec.resources),
-        submitted=submitted,
-        user=user,
-        name=os.fsdecode(spec.name) or program,
-        program=program,
-        priority=spec.priority,
-        limit=spec.time_limit or None,
-        estimate=spec.estimate or None,
-        speeds=tuple(sorted(spec.speeds.items())) if spec.speeds else (),
-        after=tuple(map(_dependency, spec.after)) if spec.after else (),
-        retries=spec.retries,
-        retry_delay=spec.retry_delay if spec.HasField("retry_delay") else DEFAULT_RETRY_DELAY,
-        preemptible=spec.preemptible,
-        resumable=spec.resumable,
-        held=spec.held,
-        tasks=tasks,
-        throttle=spec.array.throttle if tasks else 0,
-    )
-
-
-def program_of(spec: pb.JobSpec) -> str:
-    """Commands that differ only in their numbers, such as seeds, count as one program."""
-    return f"{zlib.crc32(b' '.join(spec.command).translate(None, b'0123456789')):08x}"
-
-
-def as_run(spec: pb.JobSpec, share: Share) -> pb.JobSpec | pb.Alternative:
-    """The command and resources of the attempt that was given this share."""
-    return next((each for each in spec.alternatives if _request_of(each.resources).is_met_by(share)), spec)
-
-
-def _with_alternatives(spec: pb.JobSpec) -> Request:
-    alternatives = tuple(_request_of(each.resources) for each in spec.alternatives)
-    return structs.replace(alternatives[0], alternatives=alternatives)
-
-
-def _request_of(resources: pb.Resources) -> Request:
-    return _request(resources.SerializeToString(deterministic=True))
-
-
-def _dependency(one: pb.Dependency) -> Dependency:
-    return Dependency(one.job, _CONDITIONS[one.on])  # type: ignore[arg-type]
-
-
 def shown_name(spec: pb.JobSpec) -> bytes:
     return spec.name or spec.command[0].rpartition(b"/")[2][: limits.NAME_BYTES]
-
-
-@lru_cache(maxsize=1024)  # A million waiting jobs share a few requests.
-def _request(serialised: bytes) -> Request:
-    wanted = pb.Resources.FromString(serialised)
-    nodes = wanted.nodes if wanted.HasField("nodes") else 1
-    cpus = wanted.cpus if wanted.HasField("cpus") else 1
-    _check_range("nodes", nodes, 1, 1e9)
-    _check_range("cpus", cpus, 1 / MILLI, 1e9)
-    for field in ("memory", "gpu_memory", "fpgas", "cpu_units"):
-        _check_range(field.replace("_", " "), getattr(wanted, field), 0, 2**62)
-    if wanted.gpus:
-        _check_range("gpus", wanted.gpus, 1 / MILLI, 1e9)
-    if wanted.gpus > 1 and not wanted.gpus.is_integer():
-        raise InputError(f"gpus is {wanted.gpus:g}; ask for a part of one GPU, or for whole GPUs")
-    if wanted.gpu_memory and not wanted.gpus:
-        raise InputError("GPU memory is asked for, but no GPU")
-    if wanted.bitstream and not wanted.fpgas:
-        raise InputError("a bitstream is given, but no FPGA is asked for")
-    check_words("the bitstream's path", [wanted.bitstream.encode()], 4096)
-    for field in ("models", "labels", "hosts"):
-        _check_count(field, getattr(wanted, field), limits.CHOICES)
-    check_names("a model, label or host", chain(wanted.models, wanted.hosts, *wanted.labels.items()))
-    return Request(
-        nodes=nodes,
-        millicpus=round(cpus * MILLI),
-        memory=wanted.memory,
-        milligpus=round(wanted.gpus * MILLI),
-        gpu_memory=wanted.gpu_memory,
-        fpgas=wanted.fpgas,
-        cpu_units=wanted.cpu_units,
-        bitstream=wanted.bitstream or None,
-        models=tuple(sorted(set(wanted.models))),
-        labels=tuple(sorted(wanted.labels.items())),
-        hosts=tuple(sorted(set(wanted.hosts))),
-        device=wanted.device if wanted.HasField("device") else None,
-    )
 
 
 def _ranges(array: pb.Array) -> list[range]:
@@ -203,17 +180,17 @@ def _check_array(array: pb.Array) -> None:
     for part in array.ranges:
         if not 0 <= part.first <= part.last < 2**62 or part.step < 0:
             raise InputError(f"the array's indices {part.first}-{part.last} must rise, from 0 or more")
-    _check_range("the array's throttle", array.throttle, 0, 2**31)
+    check_range("the array's throttle", array.throttle, 0, 2**31)
     if (tasks := sum(map(len, _ranges(array)))) > limits.ARRAY_TASKS:
         raise InputError(f"the array has {tasks:,} tasks; the limit is {limits.ARRAY_TASKS:,}")
 
 
-def _check_count(what: str, items: Sized, limit: int) -> None:
+def check_count(what: str, items: Sized, limit: int) -> None:
     if len(items) > limit:
         raise InputError(f"the job has {len(items):,} {what}; the limit is {limit:,}")
 
 
-def _check_range(what: str, value: float, least: float, most: float) -> None:
+def check_range(what: str, value: float, least: float, most: float) -> None:
     if math.isnan(value) or value < least:
         raise InputError(f"{what} must be at least {least:g}, not {value:g}")
     if value > most:

@@ -32,16 +32,20 @@ class JobRow(NamedTuple):
     reason: str
     environment: bytes
     umask: int
-    spec: bytes
+    spec: Any  # bytes; a task has its array's, unless it was updated on its own
     array_held: bool
     progress: float | None
     stops: int
     history: str | None
     released: float | None
+    submitted_by: int | None
+    cpu_seconds: float | None  # over its ended attempts
+    peak_memory: int | None
     # Of its latest attempt:
     started: float | None
     exit_code: int | None
     allocation: str | None
+    gpu_utilization: float | None
 
 
 class AttemptRow(NamedTuple):
@@ -59,10 +63,24 @@ class AttemptRow(NamedTuple):
     progress: float | None
     reports: int
     restart: float | None
+    cpu_seconds: float | None
+    peak_memory: int | None
+    gpu_utilization: float | None
 
     @property
     def prefetch_queue(self) -> tuple[int, int] | None:
         return None if self.prefetch_job is None else (self.prefetch_job, self.prefetch_attempt)
+
+
+class TaskSummary(NamedTuple):
+    """Of all the tasks of an array."""
+
+    counts: dict[int, int]  # by state
+    started: float | None
+    exit_code: int | None  # the highest of their last attempts
+    cpu_seconds: float | None
+    peak_memory: int | None
+    gpu_utilization: float | None
 
 
 class JobSummary(NamedTuple):
@@ -77,7 +95,10 @@ _JOBS = (
     "SELECT j.id, j.parent, j.array_index, j.tasks, j.user, j.name, j.tag, j.priority, j.held, j.submitted, j.state,"
     " j.attempts, j.failures, j.not_before, j.ended, j.reason, coalesce(j.environment, p.environment),"
     " coalesce(j.umask, p.umask), j.spec, coalesce(p.held, 0), j.progress, j.stops, j.history,"
-    " coalesce(j.released, p.released), a.started, a.exit_code, a.allocation"
+    " coalesce(j.released, p.released), coalesce(j.submitted_by, p.submitted_by),"
+    " iif(j.attempts > 1, (SELECT sum(cpu_seconds) FROM attempts WHERE job = j.id), a.cpu_seconds),"
+    " iif(j.attempts > 1, (SELECT max(peak_memory) FROM attempts WHERE job = j.id), a.peak_memory),"
+    " a.started, a.exit_code, a.allocation, a.gpu_utilization"
     " FROM jobs j LEFT JOIN jobs p ON p.id = j.parent LEFT JOIN attempts a ON a.job = j.id AND a.number = j.attempts"
 )
 _ATTEMPTS = f"SELECT {', '.join(AttemptRow._fields)} FROM attempts"
@@ -148,16 +169,16 @@ class Queries:
         span = (array.id + 1, array.id + array.tasks)
         return [task for (task,) in self._read("SELECT id FROM jobs WHERE id BETWEEN ? AND ? AND held", span)]
 
-    def task_summary(self, array: JobRow) -> tuple[dict[int, int], float | None, int | None]:
-        """Its tasks' counts by state, the first start, and the highest exit code of their last attempts."""
+    def task_summary(self, array: JobRow) -> TaskSummary:
         span = (array.id + 1, array.id + array.tasks)
         counts = dict(self._read("SELECT state, count(*) FROM jobs WHERE id BETWEEN ? AND ? GROUP BY +state", span))
-        started, exit_code = self._read(
-            "SELECT min(started), max(iif(number = attempts, exit_code, NULL))"
+        totals = self._read(
+            "SELECT min(started), max(iif(number = attempts, exit_code, NULL)), sum(cpu_seconds), max(peak_memory),"
+            " avg(gpu_utilization)"
             " FROM attempts CROSS JOIN jobs ON id = job WHERE job BETWEEN ? AND ?",
             span,
         )[0]
-        return counts, started, exit_code
+        return TaskSummary(counts, *totals)
 
     def counts(self) -> dict[int, int]:
         return dict(self._read("SELECT state, jobs FROM state_counts"))
@@ -210,9 +231,9 @@ class Queries:
     def _jobs(self, condition: str, *values: object) -> list[JobRow]:
         rows = [JobRow(*row) for row in self._read(f"{_JOBS} WHERE {condition}", values)]
         # An array's spec is read separately, so that many tasks share one copy of a long command.
-        arrays = {row.parent for row in rows if row.parent}
+        arrays = {row.parent for row in rows if row.spec is None}
         specs = {array: self._read("SELECT spec FROM jobs WHERE id = ?", (array,))[0][0] for array in arrays}
-        return [row._replace(spec=specs[row.parent]) if row.parent else row for row in rows]
+        return [row._replace(spec=specs[row.parent]) if row.spec is None else row for row in rows]
 
     def _environment(self, digest: bytes) -> dict[bytes, bytes]:
         return dict(variable.partition(b"=")[::2] for variable in self.variables(digest))

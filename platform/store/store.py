@@ -108,7 +108,7 @@ class Store(Database):
 
     def add_usage(self, now: float, user: str, model: str, attempts: int, device_seconds: float, fee: float) -> None:
         self.write(
-            "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (day, user, model) DO UPDATE"
+            "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6, 0, 0, 0) ON CONFLICT (day, user, model) DO UPDATE"
             " SET attempts = attempts + ?4, device_seconds = device_seconds + ?5, fee = fee + ?6",
             (int(now // DAY), user, model, attempts, device_seconds, fee),
         )

@@ -32,6 +32,14 @@ class NewSubmission(NamedTuple):
     fingerprint: bytes
 
 
+class MeasuredUse(NamedTuple):
+    """What an attempt has used. None stands for what is not known."""
+
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
+    gpu_utilization: float | None = None
+
+
 class JobWriter:
     """`add` and the deletions commit at once. The rest wait for the store's next commit."""
 
@@ -121,12 +129,19 @@ class JobWriter:
         )
 
     def attempt_ended(
-        self, job: int, attempt: int, span: tuple[float, float], outcome: str, exit_code: int | None, reason: str
+        self,
+        job: int,
+        attempt: int,
+        span: tuple[float, float],
+        outcome: str,
+        exit_code: int | None,
+        reason: str,
+        use: MeasuredUse,
     ) -> None:
         self._write(
-            "UPDATE attempts SET started = ?, ended = ?, outcome = ?, exit_code = ?, reason = ?"
-            " WHERE job = ? AND number = ?",
-            (*span, outcome, exit_code, storable(reason), job, attempt),
+            "UPDATE attempts SET started = ?, ended = ?, outcome = ?, exit_code = ?, reason = ?, cpu_seconds = ?,"
+            " peak_memory = ?, gpu_utilization = ? WHERE job = ? AND number = ?",
+            (*span, outcome, exit_code, storable(reason), *use, job, attempt),
         )
 
     def requeued(self, job: int, failures: int, not_before: float, history: str | None) -> None:

@@ -33,6 +33,32 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _SignalTarget:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SignalTargetEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_SignalTarget.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    USUAL: _SignalTarget.ValueType  # 0
+    """MAIN for a warning and for Signal; ALL for a stop"""
+    MAIN: _SignalTarget.ValueType  # 1
+    """the process that runs the job's command"""
+    COMMANDS: _SignalTarget.ValueType  # 2
+    """every process of the commands that were started inside the job with `duetto exec`"""
+    ALL: _SignalTarget.ValueType  # 3
+
+class SignalTarget(_SignalTarget, metaclass=_SignalTargetEnumTypeWrapper):
+    """Which of a job's processes get a signal, on each of its nodes."""
+
+USUAL: SignalTarget.ValueType  # 0
+"""MAIN for a warning and for Signal; ALL for a stop"""
+MAIN: SignalTarget.ValueType  # 1
+"""the process that runs the job's command"""
+COMMANDS: SignalTarget.ValueType  # 2
+"""every process of the commands that were started inside the job with `duetto exec`"""
+ALL: SignalTarget.ValueType  # 3
+global___SignalTarget = SignalTarget
+
 class _State:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -158,6 +184,8 @@ class Resources(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     HOSTS_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    EXCLUDED_HOSTS_FIELD_NUMBER: builtins.int
+    EXCLUSIVE_FIELD_NUMBER: builtins.int
     nodes: builtins.int
     """default 1; more make a gang, which starts on all its nodes or none"""
     cpus: builtins.float
@@ -174,6 +202,8 @@ class Resources(google.protobuf.message.Message):
     """whole clusters of like cores, such as a board's big cores"""
     device: builtins.int
     """the number of a GPU or FPGA to prefer, if it is free"""
+    exclusive: builtins.bool
+    """no other job shares its nodes"""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """acceptable device models; none means any"""
@@ -184,7 +214,11 @@ class Resources(google.protobuf.message.Message):
 
     @property
     def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """acceptable nodes; none means any"""
+        """acceptable nodes; none means any. Each may be a range, such as gpu-[01-08]."""
+
+    @property
+    def excluded_hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """nodes that it must not use, or ranges of them"""
 
     def __init__(
         self,
@@ -201,9 +235,11 @@ class Resources(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         hosts: collections.abc.Iterable[builtins.str] | None = ...,
         device: builtins.int | None = ...,
+        excluded_hosts: collections.abc.Iterable[builtins.str] | None = ...,
+        exclusive: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cpus", b"_cpus", "_device", b"_device", "_nodes", b"_nodes", "cpus", b"cpus", "device", b"device", "nodes", b"nodes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cpus", b"_cpus", "_device", b"_device", "_nodes", b"_nodes", "bitstream", b"bitstream", "cpu_units", b"cpu_units", "cpus", b"cpus", "device", b"device", "fpgas", b"fpgas", "gpu_memory", b"gpu_memory", "gpus", b"gpus", "hosts", b"hosts", "labels", b"labels", "memory", b"memory", "models", b"models", "nodes", b"nodes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cpus", b"_cpus", "_device", b"_device", "_nodes", b"_nodes", "bitstream", b"bitstream", "cpu_units", b"cpu_units", "cpus", b"cpus", "device", b"device", "excluded_hosts", b"excluded_hosts", "exclusive", b"exclusive", "fpgas", b"fpgas", "gpu_memory", b"gpu_memory", "gpus", b"gpus", "hosts", b"hosts", "labels", b"labels", "memory", b"memory", "models", b"models", "nodes", b"nodes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cpus", b"_cpus"]) -> typing.Literal["cpus"] | None: ...
     @typing.overload
@@ -227,12 +263,20 @@ class Dependency(google.protobuf.message.Message):
         FAILURE: Dependency._Condition.ValueType  # 1
         """failed, timed out or cancelled"""
         ANY: Dependency._Condition.ValueType  # 2
+        START: Dependency._Condition.ValueType  # 3
+        """it has started, or has ended"""
+        CORRESPONDING: Dependency._Condition.ValueType  # 4
+        """Between two arrays with the same indices: each task waits for the success of the task with its index."""
 
     class Condition(_Condition, metaclass=_ConditionEnumTypeWrapper): ...
     SUCCESS: Dependency.Condition.ValueType  # 0
     FAILURE: Dependency.Condition.ValueType  # 1
     """failed, timed out or cancelled"""
     ANY: Dependency.Condition.ValueType  # 2
+    START: Dependency.Condition.ValueType  # 3
+    """it has started, or has ended"""
+    CORRESPONDING: Dependency.Condition.ValueType  # 4
+    """Between two arrays with the same indices: each task waits for the success of the task with its index."""
 
     JOB_FIELD_NUMBER: builtins.int
     ON_FIELD_NUMBER: builtins.int
@@ -318,6 +362,76 @@ class Alternative(google.protobuf.message.Message):
 global___Alternative = Alternative
 
 @typing.final
+class LimitWarning(google.protobuf.message.Message):
+    """A signal that tells a job that its time limit is near."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIGNAL_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    TO_FIELD_NUMBER: builtins.int
+    signal: builtins.int
+    before: builtins.float
+    """default 60"""
+    to: global___SignalTarget.ValueType
+    def __init__(
+        self,
+        *,
+        signal: builtins.int = ...,
+        before: builtins.float | None = ...,
+        to: global___SignalTarget.ValueType = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_before", b"_before", "before", b"before"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_before", b"_before", "before", b"before", "signal", b"signal", "to", b"to"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_before", b"_before"]) -> typing.Literal["before"] | None: ...
+
+global___LimitWarning = LimitWarning
+
+@typing.final
+class RayCluster(google.protobuf.message.Message):
+    """A Ray cluster of the job's own, over its nodes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MAX_JOBS_FIELD_NUMBER: builtins.int
+    max_jobs: builtins.int
+    """the most further jobs that it may queue, to meet demand beyond its allocation"""
+    def __init__(
+        self,
+        *,
+        max_jobs: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_jobs", b"_max_jobs", "max_jobs", b"max_jobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_jobs", b"_max_jobs", "max_jobs", b"max_jobs"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_jobs", b"_max_jobs"]) -> typing.Literal["max_jobs"] | None: ...
+
+global___RayCluster = RayCluster
+
+@typing.final
+class Notifications(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DESTINATIONS_FIELD_NUMBER: builtins.int
+    EVENTS_FIELD_NUMBER: builtins.int
+    @property
+    def destinations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """the administrator decides which are allowed"""
+
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """start, end (the default), failure or requeue; with `tasks`, of each task of an array"""
+
+    def __init__(
+        self,
+        *,
+        destinations: collections.abc.Iterable[builtins.str] | None = ...,
+        events: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["destinations", b"destinations", "events", b"events"]) -> None: ...
+
+global___Notifications = Notifications
+
+@typing.final
 class JobSpec(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -353,6 +467,22 @@ class JobSpec(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class FilesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     COMMAND_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     DIRECTORY_FIELD_NUMBER: builtins.int
@@ -374,6 +504,26 @@ class JobSpec(google.protobuf.message.Message):
     ALTERNATIVES_FIELD_NUMBER: builtins.int
     RESUMABLE_FIELD_NUMBER: builtins.int
     STOP_SIGNAL_FIELD_NUMBER: builtins.int
+    STOP_TO_FIELD_NUMBER: builtins.int
+    REQUEUE_AT_LIMIT_FIELD_NUMBER: builtins.int
+    WARNING_FIELD_NUMBER: builtins.int
+    RETRY_LOST_ONLY_FIELD_NUMBER: builtins.int
+    NOT_BEFORE_FIELD_NUMBER: builtins.int
+    DELAY_FIELD_NUMBER: builtins.int
+    SINGLETON_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    APPEND_FIELD_NUMBER: builtins.int
+    INPUT_FIELD_NUMBER: builtins.int
+    SCRIPT_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    UPLOADS_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    FIRST_NODE_ONLY_FIELD_NUMBER: builtins.int
+    INTERACTIVE_FIELD_NUMBER: builtins.int
+    RAY_FIELD_NUMBER: builtins.int
+    NOTIFY_FIELD_NUMBER: builtins.int
     name: builtins.bytes
     """default: the program's file name"""
     directory: builtins.bytes
@@ -398,6 +548,37 @@ class JobSpec(google.protobuf.message.Message):
     """it keeps its work when it is stopped, so the policy may stop it and run it again, anywhere"""
     stop_signal: builtins.int
     """sent when it is stopped or preempted; 0 means SIGTERM"""
+    stop_to: global___SignalTarget.ValueType
+    requeue_at_limit: builtins.bool
+    """a resumable job is stopped at its limit, and queued again with a fresh one"""
+    retry_lost_only: builtins.bool
+    """its retries are only for attempts that are lost with their node"""
+    not_before: builtins.float
+    """its earliest start"""
+    delay: builtins.float
+    """in place of `not_before`, counted from its submission"""
+    singleton: builtins.bool
+    """it waits until every earlier job with its user and name has ended"""
+    output: builtins.bytes
+    """Files for standard output and standard error, relative to its directory and opened as its user. Without `error`,
+    both go to `output`. The placeholders are {id}, {array}, {index}, {rank}, {attempt}, {node}, {name} and {user}.
+    A number takes a width, as in {index:04}, and a doubled brace stands for one.
+    """
+    error: builtins.bytes
+    append: builtins.bool
+    """otherwise each attempt empties them first"""
+    input: builtins.bytes
+    """a file for standard input, with the same placeholders"""
+    script: builtins.bytes
+    """runs in place of the command's first word, which only names it; it begins with #!"""
+    snapshot: builtins.str
+    """the name of an upload, which is unpacked on each node as the job's directory"""
+    image: builtins.bytes
+    """a container image to run in: a file or folder for Apptainer, or a name for podman"""
+    first_node_only: builtins.bool
+    """a gang holds all its nodes, but its command runs only on the first"""
+    interactive: builtins.bool
+    """as `first_node_only`, but its command is started by a caller, as `duetto run` does"""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """the program and its arguments; no shell reads them"""
@@ -424,6 +605,20 @@ class JobSpec(google.protobuf.message.Message):
     def alternatives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Alternative]:
         """of a workflow's task; callers cannot set them"""
 
+    @property
+    def warning(self) -> global___LimitWarning: ...
+    @property
+    def files(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """put in the folder $DUETTO_JOB_DIR on each node; with `script`, at most 4 MiB"""
+
+    @property
+    def uploads(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """further uploads, which the job finds in $DUETTO_UPLOADS"""
+
+    @property
+    def ray(self) -> global___RayCluster: ...
+    @property
+    def notify(self) -> global___Notifications: ...
     def __init__(
         self,
         *,
@@ -448,13 +643,37 @@ class JobSpec(google.protobuf.message.Message):
         alternatives: collections.abc.Iterable[global___Alternative] | None = ...,
         resumable: builtins.bool = ...,
         stop_signal: builtins.int = ...,
+        stop_to: global___SignalTarget.ValueType = ...,
+        requeue_at_limit: builtins.bool = ...,
+        warning: global___LimitWarning | None = ...,
+        retry_lost_only: builtins.bool = ...,
+        not_before: builtins.float | None = ...,
+        delay: builtins.float | None = ...,
+        singleton: builtins.bool = ...,
+        output: builtins.bytes = ...,
+        error: builtins.bytes = ...,
+        append: builtins.bool = ...,
+        input: builtins.bytes = ...,
+        script: builtins.bytes = ...,
+        files: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+        snapshot: builtins.str = ...,
+        uploads: collections.abc.Iterable[builtins.str] | None = ...,
+        image: builtins.bytes = ...,
+        first_node_only: builtins.bool = ...,
+        interactive: builtins.bool = ...,
+        ray: global___RayCluster | None = ...,
+        notify: global___Notifications | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_estimate", b"_estimate", "_grace", b"_grace", "_retry_delay", b"_retry_delay", "_time_limit", b"_time_limit", "array", b"array", "estimate", b"estimate", "grace", b"grace", "resources", b"resources", "retry_delay", b"retry_delay", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_estimate", b"_estimate", "_grace", b"_grace", "_retry_delay", b"_retry_delay", "_time_limit", b"_time_limit", "after", b"after", "alternatives", b"alternatives", "array", b"array", "command", b"command", "directory", b"directory", "environment", b"environment", "estimate", b"estimate", "grace", b"grace", "held", b"held", "metadata", b"metadata", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "resources", b"resources", "resumable", b"resumable", "retries", b"retries", "retry_delay", b"retry_delay", "speeds", b"speeds", "stop_signal", b"stop_signal", "tag", b"tag", "time_limit", b"time_limit"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_delay", b"_delay", "_estimate", b"_estimate", "_grace", b"_grace", "_not_before", b"_not_before", "_retry_delay", b"_retry_delay", "_time_limit", b"_time_limit", "array", b"array", "delay", b"delay", "estimate", b"estimate", "grace", b"grace", "not_before", b"not_before", "notify", b"notify", "ray", b"ray", "resources", b"resources", "retry_delay", b"retry_delay", "time_limit", b"time_limit", "warning", b"warning"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_delay", b"_delay", "_estimate", b"_estimate", "_grace", b"_grace", "_not_before", b"_not_before", "_retry_delay", b"_retry_delay", "_time_limit", b"_time_limit", "after", b"after", "alternatives", b"alternatives", "append", b"append", "array", b"array", "command", b"command", "delay", b"delay", "directory", b"directory", "environment", b"environment", "error", b"error", "estimate", b"estimate", "files", b"files", "first_node_only", b"first_node_only", "grace", b"grace", "held", b"held", "image", b"image", "input", b"input", "interactive", b"interactive", "metadata", b"metadata", "name", b"name", "not_before", b"not_before", "notify", b"notify", "output", b"output", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "requeue_at_limit", b"requeue_at_limit", "resources", b"resources", "resumable", b"resumable", "retries", b"retries", "retry_delay", b"retry_delay", "retry_lost_only", b"retry_lost_only", "script", b"script", "singleton", b"singleton", "snapshot", b"snapshot", "speeds", b"speeds", "stop_signal", b"stop_signal", "stop_to", b"stop_to", "tag", b"tag", "time_limit", b"time_limit", "uploads", b"uploads", "warning", b"warning"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_delay", b"_delay"]) -> typing.Literal["delay"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_estimate", b"_estimate"]) -> typing.Literal["estimate"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace", b"_grace"]) -> typing.Literal["grace"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_not_before", b"_not_before"]) -> typing.Literal["not_before"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_retry_delay", b"_retry_delay"]) -> typing.Literal["retry_delay"] | None: ...
     @typing.overload
@@ -640,6 +859,9 @@ class Attempt(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     REPORTS_FIELD_NUMBER: builtins.int
     RESTART_FIELD_NUMBER: builtins.int
+    CPU_SECONDS_FIELD_NUMBER: builtins.int
+    PEAK_MEMORY_FIELD_NUMBER: builtins.int
+    GPU_UTILIZATION_FIELD_NUMBER: builtins.int
     number: builtins.int
     """from 1"""
     started: builtins.float
@@ -655,6 +877,11 @@ class Attempt(google.protobuf.message.Message):
     """how many of its reports were read; set once it has ended"""
     restart: builtins.float
     """how long it was seen to take before its work went on, if it was resumed"""
+    cpu_seconds: builtins.float
+    """What was measured; missing where it is not known."""
+    peak_memory: builtins.int
+    gpu_utilization: builtins.float
+    """from 0 to 1: the mean over its GPUs and its run"""
     @property
     def allocation(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Share]: ...
     def __init__(
@@ -670,13 +897,22 @@ class Attempt(google.protobuf.message.Message):
         progress: builtins.float | None = ...,
         reports: builtins.int = ...,
         restart: builtins.float | None = ...,
+        cpu_seconds: builtins.float | None = ...,
+        peak_memory: builtins.int | None = ...,
+        gpu_utilization: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "_exit_code", b"_exit_code", "_progress", b"_progress", "_restart", b"_restart", "ended", b"ended", "exit_code", b"exit_code", "progress", b"progress", "restart", b"restart"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "_exit_code", b"_exit_code", "_progress", b"_progress", "_restart", b"_restart", "allocation", b"allocation", "ended", b"ended", "exit_code", b"exit_code", "number", b"number", "outcome", b"outcome", "progress", b"progress", "reason", b"reason", "reports", b"reports", "restart", b"restart", "started", b"started"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended", b"_ended", "_exit_code", b"_exit_code", "_gpu_utilization", b"_gpu_utilization", "_peak_memory", b"_peak_memory", "_progress", b"_progress", "_restart", b"_restart", "cpu_seconds", b"cpu_seconds", "ended", b"ended", "exit_code", b"exit_code", "gpu_utilization", b"gpu_utilization", "peak_memory", b"peak_memory", "progress", b"progress", "restart", b"restart"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cpu_seconds", b"_cpu_seconds", "_ended", b"_ended", "_exit_code", b"_exit_code", "_gpu_utilization", b"_gpu_utilization", "_peak_memory", b"_peak_memory", "_progress", b"_progress", "_restart", b"_restart", "allocation", b"allocation", "cpu_seconds", b"cpu_seconds", "ended", b"ended", "exit_code", b"exit_code", "gpu_utilization", b"gpu_utilization", "number", b"number", "outcome", b"outcome", "peak_memory", b"peak_memory", "progress", b"progress", "reason", b"reason", "reports", b"reports", "restart", b"restart", "started", b"started"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cpu_seconds", b"_cpu_seconds"]) -> typing.Literal["cpu_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_utilization", b"_gpu_utilization"]) -> typing.Literal["gpu_utilization"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_peak_memory", b"_peak_memory"]) -> typing.Literal["peak_memory"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
     @typing.overload
@@ -766,9 +1002,28 @@ class Job(google.protobuf.message.Message):
     PREEMPTIBLE_FIELD_NUMBER: builtins.int
     ELIGIBLE_FIELD_NUMBER: builtins.int
     PROGRAM_FIELD_NUMBER: builtins.int
+    NOT_BEFORE_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    SINGLETON_FIELD_NUMBER: builtins.int
+    RETRIES_FIELD_NUMBER: builtins.int
+    RETRY_LOST_ONLY_FIELD_NUMBER: builtins.int
+    REQUEUE_AT_LIMIT_FIELD_NUMBER: builtins.int
+    FIRST_NODE_ONLY_FIELD_NUMBER: builtins.int
+    INTERACTIVE_FIELD_NUMBER: builtins.int
+    RAY_FIELD_NUMBER: builtins.int
+    ARRAY_THROTTLE_FIELD_NUMBER: builtins.int
+    SUBMITTED_BY_FIELD_NUMBER: builtins.int
+    WAITING_FOR_FIELD_NUMBER: builtins.int
+    CPU_SECONDS_FIELD_NUMBER: builtins.int
+    PEAK_MEMORY_FIELD_NUMBER: builtins.int
+    GPU_UTILIZATION_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     DIRECTORY_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
     id: builtins.int
     state: global___State.ValueType
     exit_code: builtins.int
@@ -805,7 +1060,33 @@ class Job(google.protobuf.message.Message):
     """with `history`: when its dependencies had ended and it was no longer held"""
     program: builtins.bytes
     """what its speeds are learnt under: its name if it was given one, or else a key for its command"""
+    not_before: builtins.float
+    """the earliest start that was asked for"""
+    singleton: builtins.bool
+    retries: builtins.int
+    retry_lost_only: builtins.bool
+    requeue_at_limit: builtins.bool
+    first_node_only: builtins.bool
+    interactive: builtins.bool
+    array_throttle: builtins.int
+    submitted_by: builtins.int
+    """the job whose token submitted it"""
+    waiting_for: builtins.str
+    """the `code` that Why gives for a waiting job; from ListJobs if asked"""
+    cpu_seconds: builtins.float
+    """What was measured; missing where it is not known. For an array, these cover its tasks' ended attempts.
+    over all its attempts
+    """
+    peak_memory: builtins.int
+    """the most in any attempt"""
+    gpu_utilization: builtins.float
+    """of its last attempt"""
     directory: builtins.bytes
+    output: builtins.bytes
+    """the whole path, for rank 0; a placeholder stays in it until its value is known"""
+    error: builtins.bytes
+    image: builtins.bytes
+    snapshot: builtins.str
     @property
     def resources(self) -> global___Resources: ...
     @property
@@ -822,6 +1103,10 @@ class Job(google.protobuf.message.Message):
     def history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attempt]:
         """from Status, and from ListJobs if asked"""
 
+    @property
+    def after(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Dependency]: ...
+    @property
+    def ray(self) -> global___RayCluster: ...
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Shown to its owner and to administrators only; ListJobs and Wait leave out the first two unless asked."""
@@ -861,16 +1146,37 @@ class Job(google.protobuf.message.Message):
         preemptible: builtins.bool = ...,
         eligible: builtins.float | None = ...,
         program: builtins.bytes = ...,
+        not_before: builtins.float | None = ...,
+        after: collections.abc.Iterable[global___Dependency] | None = ...,
+        singleton: builtins.bool = ...,
+        retries: builtins.int = ...,
+        retry_lost_only: builtins.bool = ...,
+        requeue_at_limit: builtins.bool = ...,
+        first_node_only: builtins.bool = ...,
+        interactive: builtins.bool = ...,
+        ray: global___RayCluster | None = ...,
+        array_throttle: builtins.int = ...,
+        submitted_by: builtins.int | None = ...,
+        waiting_for: builtins.str = ...,
+        cpu_seconds: builtins.float | None = ...,
+        peak_memory: builtins.int | None = ...,
+        gpu_utilization: builtins.float | None = ...,
         command: collections.abc.Iterable[builtins.bytes] | None = ...,
         directory: builtins.bytes = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        output: builtins.bytes = ...,
+        error: builtins.bytes = ...,
+        image: builtins.bytes = ...,
+        snapshot: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_eligible", b"_eligible", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_expected_end", b"_expected_end", "_progress", b"_progress", "_started", b"_started", "_time_limit", b"_time_limit", "array_id", b"array_id", "array_index", b"array_index", "eligible", b"eligible", "ended", b"ended", "estimate", b"estimate", "exit_code", b"exit_code", "expected_end", b"expected_end", "progress", b"progress", "resources", b"resources", "started", b"started", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_eligible", b"_eligible", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_expected_end", b"_expected_end", "_progress", b"_progress", "_started", b"_started", "_time_limit", b"_time_limit", "allocation", b"allocation", "array_id", b"array_id", "array_index", b"array_index", "attempts", b"attempts", "command", b"command", "directory", b"directory", "eligible", b"eligible", "ended", b"ended", "estimate", b"estimate", "exit_code", b"exit_code", "expected_end", b"expected_end", "held", b"held", "history", b"history", "id", b"id", "metadata", b"metadata", "name", b"name", "not_stoppable", b"not_stoppable", "preemptible", b"preemptible", "priority", b"priority", "program", b"program", "progress", b"progress", "reason", b"reason", "resources", b"resources", "resumable", b"resumable", "speeds", b"speeds", "started", b"started", "state", b"state", "stops", b"stops", "submitted", b"submitted", "tag", b"tag", "tasks", b"tasks", "time_limit", b"time_limit", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_cpu_seconds", b"_cpu_seconds", "_eligible", b"_eligible", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_expected_end", b"_expected_end", "_gpu_utilization", b"_gpu_utilization", "_not_before", b"_not_before", "_peak_memory", b"_peak_memory", "_progress", b"_progress", "_started", b"_started", "_submitted_by", b"_submitted_by", "_time_limit", b"_time_limit", "array_id", b"array_id", "array_index", b"array_index", "cpu_seconds", b"cpu_seconds", "eligible", b"eligible", "ended", b"ended", "estimate", b"estimate", "exit_code", b"exit_code", "expected_end", b"expected_end", "gpu_utilization", b"gpu_utilization", "not_before", b"not_before", "peak_memory", b"peak_memory", "progress", b"progress", "ray", b"ray", "resources", b"resources", "started", b"started", "submitted_by", b"submitted_by", "time_limit", b"time_limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_cpu_seconds", b"_cpu_seconds", "_eligible", b"_eligible", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_expected_end", b"_expected_end", "_gpu_utilization", b"_gpu_utilization", "_not_before", b"_not_before", "_peak_memory", b"_peak_memory", "_progress", b"_progress", "_started", b"_started", "_submitted_by", b"_submitted_by", "_time_limit", b"_time_limit", "after", b"after", "allocation", b"allocation", "array_id", b"array_id", "array_index", b"array_index", "array_throttle", b"array_throttle", "attempts", b"attempts", "command", b"command", "cpu_seconds", b"cpu_seconds", "directory", b"directory", "eligible", b"eligible", "ended", b"ended", "error", b"error", "estimate", b"estimate", "exit_code", b"exit_code", "expected_end", b"expected_end", "first_node_only", b"first_node_only", "gpu_utilization", b"gpu_utilization", "held", b"held", "history", b"history", "id", b"id", "image", b"image", "interactive", b"interactive", "metadata", b"metadata", "name", b"name", "not_before", b"not_before", "not_stoppable", b"not_stoppable", "output", b"output", "peak_memory", b"peak_memory", "preemptible", b"preemptible", "priority", b"priority", "program", b"program", "progress", b"progress", "ray", b"ray", "reason", b"reason", "requeue_at_limit", b"requeue_at_limit", "resources", b"resources", "resumable", b"resumable", "retries", b"retries", "retry_lost_only", b"retry_lost_only", "singleton", b"singleton", "snapshot", b"snapshot", "speeds", b"speeds", "started", b"started", "state", b"state", "stops", b"stops", "submitted", b"submitted", "submitted_by", b"submitted_by", "tag", b"tag", "tasks", b"tasks", "time_limit", b"time_limit", "user", b"user", "waiting_for", b"waiting_for"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_array_id", b"_array_id"]) -> typing.Literal["array_id"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_array_index", b"_array_index"]) -> typing.Literal["array_index"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cpu_seconds", b"_cpu_seconds"]) -> typing.Literal["cpu_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_eligible", b"_eligible"]) -> typing.Literal["eligible"] | None: ...
     @typing.overload
@@ -882,9 +1188,17 @@ class Job(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_expected_end", b"_expected_end"]) -> typing.Literal["expected_end"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_utilization", b"_gpu_utilization"]) -> typing.Literal["gpu_utilization"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_not_before", b"_not_before"]) -> typing.Literal["not_before"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_peak_memory", b"_peak_memory"]) -> typing.Literal["peak_memory"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_started", b"_started"]) -> typing.Literal["started"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_submitted_by", b"_submitted_by"]) -> typing.Literal["submitted_by"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_time_limit", b"_time_limit"]) -> typing.Literal["time_limit"] | None: ...
 
@@ -1159,6 +1473,7 @@ class ServiceInfo(google.protobuf.message.Message):
     TLS_CA_FIELD_NUMBER: builtins.int
     TOTALS_FIELD_NUMBER: builtins.int
     RULES_FIELD_NUMBER: builtins.int
+    CLIENTS_FIELD_NUMBER: builtins.int
     version: builtins.str
     address: builtins.str
     http_address: builtins.str
@@ -1180,6 +1495,8 @@ class ServiceInfo(google.protobuf.message.Message):
     """on the service's machine; the certificate that clients must trust"""
     rules: builtins.str
     """the scheduling rules in force, in JSON"""
+    clients: builtins.str
+    """the administrator's settings for client programs, in JSON"""
     @property
     def policy(self) -> global___PolicyInfo: ...
     @property
@@ -1212,9 +1529,10 @@ class ServiceInfo(google.protobuf.message.Message):
         tls_ca: builtins.str = ...,
         totals: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         rules: builtins.str = ...,
+        clients: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "admin", b"admin", "http_address", b"http_address", "jobs", b"jobs", "links", b"links", "policy", b"policy", "ray_address", b"ray_address", "ray_token_file", b"ray_token_file", "rules", b"rules", "scheduler_pid", b"scheduler_pid", "started", b"started", "tls_ca", b"tls_ca", "token_file", b"token_file", "totals", b"totals", "user", b"user", "version", b"version", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "admin", b"admin", "clients", b"clients", "http_address", b"http_address", "jobs", b"jobs", "links", b"links", "policy", b"policy", "ray_address", b"ray_address", "ray_token_file", b"ray_token_file", "rules", b"rules", "scheduler_pid", b"scheduler_pid", "started", b"started", "tls_ca", b"tls_ca", "token_file", b"token_file", "totals", b"totals", "user", b"user", "version", b"version", "warnings", b"warnings"]) -> None: ...
 
 global___ServiceInfo = ServiceInfo
 
