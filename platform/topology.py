@@ -10,7 +10,7 @@ from duetto.platform.units import Bytes, Seconds
 
 MAX_NODES = 100_000
 
-DeviceKind = Literal["cpu", "gpu", "fpga"]
+DeviceKind = Literal["cpu", "gpu", "fpga", "npu"]
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
 Positive = Annotated[float, Meta(gt=0, le=1e18)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e18)]
@@ -38,6 +38,18 @@ class DeviceGroup(Document, frozen=True):
     contention: NonNegative = 0.0  # kernels take this fraction longer while the node's other units are all busy
     reconfiguration: Seconds = Seconds(0)  # to load another bitstream into an FPGA
     emulated: bool = False  # declared, but not found on the machine
+    torch_device: Name | None = None  # runs PyTorch models, as in `xpu`
+    provider: Name | None = None  # the execution provider of ONNX Runtime that runs ONNX models
+    provider_options: dict[Name, str | bool | int | float] = {}  # `{number}` in a value stands for the device's number
+    cpu_fallback: bool = False  # whether operations that the provider lacks may run on the CPU
+
+    def __post_init__(self) -> None:
+        if (self.provider_options or self.cpu_fallback) and not self.provider:
+            raise ValueError(f"{self.model!r} has provider_options or cpu_fallback, but names no provider")
+
+    @property
+    def names_backend(self) -> bool:
+        return bool(self.provider or self.torch_device)
 
 
 class SharedResource(Document, frozen=True):

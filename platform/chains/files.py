@@ -10,12 +10,12 @@ import yaml
 from msgspec import Meta, field, structs
 
 from duetto.platform.chains.kernels import CONSTANT, Chain, FittedKernel, Formula, Kernel, Network, factors
-from duetto.platform.chains.layers import Layer, Shape
+from duetto.platform.chains.layers import Layer, Shape, Size
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data, read_document
 from duetto.platform.formats.outputs import output_file
 from duetto.platform.topology import Document, Link, Name, NonNegative
-from duetto.platform.units import parse_duration, parse_size
+from duetto.platform.units import Seconds, parse_duration, parse_size
 
 VERSION = 1
 MAX_KERNELS = 512
@@ -35,6 +35,7 @@ class _KernelEntry(Document, frozen=True):
 
 
 _KernelEntries = Annotated[tuple[_KernelEntry, ...], Meta(min_length=1, max_length=MAX_KERNELS)]
+_Blocks = Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(max_length=MAX_KERNELS)]
 
 
 class _Versioned(Document, frozen=True, kw_only=True):
@@ -47,6 +48,8 @@ class _Versioned(Document, frozen=True, kw_only=True):
 
 class _ChainFile(_Versioned, frozen=True, kw_only=True):
     program: str | None = None
+    example: str | None = None
+    blocks: _Blocks = ()
     typical: dict[Name, NonNegative] = field(default_factory=dict)
     ranges: dict[Name, tuple[NonNegative, NonNegative]] = field(default_factory=dict)
     links: tuple[Link, ...] = ()
@@ -58,8 +61,12 @@ class _NetworkEntry(Document, frozen=True, kw_only=True):
     priority: float = 1.0
     min_throughput: float = 0.0
     max_throughput: float | None = None
+    latency_target: Seconds | None = None
     source: str | None = None
+    example: str | None = None
     input_shape: Shape = ()
+    sizes: dict[Name, Size] = field(default_factory=dict)
+    blocks: _Blocks = ()
     kernels: _KernelEntries
 
 
@@ -74,8 +81,12 @@ class MixFile(_Versioned, frozen=True, kw_only=True):
                 priority=float(network.priority),
                 min_throughput=float(network.min_throughput),
                 max_throughput=float(network.max_throughput) if math.isfinite(network.max_throughput) else None,
+                latency_target=Seconds(network.latency_target) if math.isfinite(network.latency_target) else None,
                 source=network.source,
+                example=network.example,
                 input_shape=network.input_shape,
+                sizes=dict(network.sizes),
+                blocks=network.blocks,
                 kernels=tuple(map(_block_entry, network.kernels)),
             )
             for network in networks
@@ -93,6 +104,10 @@ class MixFile(_Versioned, frozen=True, kw_only=True):
                 math.inf if entry.max_throughput is None else entry.max_throughput,
                 entry.source,
                 entry.input_shape,
+                entry.example,
+                entry.blocks,
+                entry.sizes,
+                math.inf if entry.latency_target is None else float(entry.latency_target),
             )
             for entry in self.networks
         )
@@ -104,7 +119,9 @@ def read_chain(path: str | Path) -> Chain:
         kernels = tuple(_parse_kernel(entry, f"kernel {entry.name!r}") for entry in document.kernels)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    return Chain(kernels, document.program, document.typical, document.ranges, document.links)
+    return Chain(
+        kernels, document.program, document.typical, document.ranges, document.links, document.blocks, document.example
+    )
 
 
 def write_chain(chain: Chain, path: str | Path) -> None:
@@ -121,6 +138,8 @@ def write_chain(chain: Chain, path: str | Path) -> None:
     document = _ChainFile(
         version=VERSION,
         program=chain.program,
+        example=chain.example,
+        blocks=chain.blocks,
         typical=dict(chain.typical),
         ranges=dict(chain.ranges),
         links=chain.links,

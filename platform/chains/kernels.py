@@ -76,6 +76,8 @@ class Chain(Struct, frozen=True, dict=True):
     typical: Features = {}  # These apply where an input gives no value for a feature.
     ranges: Mapping[str, tuple[float, float]] = {}  # The features were profiled over these ranges.
     links: tuple[Link, ...] = ()  # These were measured by profiling. The topology's own links take precedence.
+    blocks: tuple[int, ...] = ()  # If the program is a model, each kernel holds this many of its operations.
+    example: str | None = None  # This names the file with an example of the model's inputs.
 
     @cached_property
     def features(self) -> list[str]:
@@ -119,6 +121,10 @@ class Network(Struct, frozen=True):
     max_throughput: float = math.inf  # No more than this is asked of it, as with a camera's frame rate.
     source: str | None = None  # This names the file or the code that its model is loaded from.
     input_shape: tuple[int, ...] = ()
+    example: str | None = None  # This names the file with an example of the model's inputs.
+    blocks: tuple[int, ...] = ()  # Each kernel holds this many of the model's operations.
+    sizes: Mapping[str, int] = {}  # The model's varying dimensions had these sizes when it was profiled.
+    latency_target: float = math.inf  # A request should be answered within this many seconds.
 
     def __post_init__(self) -> None:
         for field in ("priority", "min_throughput"):
@@ -126,6 +132,8 @@ class Network(Struct, frozen=True):
                 raise InputError(f"network {self.name!r}: {field} is {getattr(self, field)}, not between 0 and 1e12")
         if not self.max_throughput >= self.min_throughput or self.max_throughput == 0:
             raise InputError(f"network {self.name!r}: max_throughput must be above 0 and at least min_throughput")
+        if not self.latency_target > 0:
+            raise InputError(f"network {self.name!r}: latency_target must be above 0")
 
     def changed(self, **fields: Any) -> "Network":
         """Return a validated copy with other values, such as another priority."""
