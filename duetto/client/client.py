@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
 from google.protobuf.message import Message
@@ -71,7 +71,7 @@ class Client:
         A repeat with the same `idempotency_key` returns the same id. Without one, only this call's own retries do.
         """
         request = pb.SubmitRequest(
-            job=job_spec(command, options),
+            job=self._spec(command, options),
             context=caller_context(inherit_env),
             idempotency_key=_text(idempotency_key or os.urandom(16).hex()),
         )
@@ -87,7 +87,7 @@ class Client:
         context, key = caller_context(inherit_env), _text(idempotency_key or os.urandom(16).hex())
         ids: list[int] = []
         try:
-            for batch in _batches(jobs):
+            for batch in _batches(jobs, self._spec):
                 request = pb.SubmitManyRequest(jobs=batch, context=context, idempotency_key=f"{key}/{len(ids)}")
                 reply = self._call("SubmitMany", request, pb.SubmitManyReply)
                 ids.extend(reply.ids)
@@ -258,6 +258,9 @@ class Client:
             raise InputError(f"{running!r} is not one of leave, drain and cancel")
         self._call("Shutdown", pb.ShutdownRequest(mode=running.upper()), pb.Empty, repeatable=False)  # type: ignore[arg-type]
 
+    def _spec(self, command: Sequence[Word], options: Mapping[str, Any]) -> pb.JobSpec:
+        return job_spec(command, options)
+
     def _change(self, method: str, jobs: JobId | Iterable[JobId]) -> None:
         for ids in _chunks(jobs):
             self._call(method, pb.JobIds(ids=ids), pb.Empty)
@@ -274,13 +277,15 @@ def _request(kind: type[Request], **fields: Any) -> Request:
     return request
 
 
-def _batches(jobs: Iterable[Mapping[str, Any]]) -> Iterator[list[pb.JobSpec]]:
+def _batches(
+    jobs: Iterable[Mapping[str, Any]], spec_of: Callable[[Sequence[Word], Mapping[str, Any]], pb.JobSpec]
+) -> Iterator[list[pb.JobSpec]]:
     batch: list[pb.JobSpec] = []
     size = 0
     for job in jobs:
         if not isinstance(job, Mapping) or "command" not in job:
             raise InputError(f"each job is a dict with a `command`, unlike {job!r:.100}")
-        batch.append(job_spec(job["command"], job))
+        batch.append(spec_of(job["command"], job))
         size += batch[-1].ByteSize()
         if len(batch) == _BATCH_JOBS or size > limits.MESSAGE_BYTES // 4:
             yield batch

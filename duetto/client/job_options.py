@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from duetto.platform.api.generated import duetto_pb2 as pb
@@ -16,6 +16,7 @@ SignalTarget = Literal["main", "commands", "all"]
 """A job's main process, the commands that were started inside it, or all its processes."""
 
 _SECRETS = (b"DUETTO_TOKEN", b"RAY_AUTH_TOKEN", b"RAY_JOB_HEADERS")  # These are never stored with a job.
+_ID_IN_LIST = re.compile(r"(?:\[[\d,:-]*\]|[^,])+")  # A comma in `20_[1,3]` does not end it.
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18})(?::(\d{1,18}))?)?")
 CONDITIONS = {
     "after": pb.Dependency.SUCCESS,
@@ -114,7 +115,14 @@ def job_spec(command: Sequence[Word], options: Mapping[str, Any]) -> pb.JobSpec:
 
 
 def job_ids(ids: JobId | Iterable[JobId]) -> list[int]:
-    return [job_id(one) for one in ([ids] if isinstance(ids, int | str) else ids)]
+    return [job_id(one) for one in split_ids(ids)]
+
+
+def split_ids(ids: JobId | Iterable[JobId]) -> Iterator[JobId]:
+    """Text may hold several ids, with commas between them."""
+    for one in [ids] if isinstance(ids, int | str) else ids:
+        parts = _ID_IN_LIST.findall(one) if isinstance(one, str) else []
+        yield from parts if parts and ",".join(parts) == one else [one]
 
 
 def job_id(value: JobId) -> int:

@@ -150,16 +150,18 @@ def check_names(what: str, names: Iterable[str | bytes]) -> None:
             raise InputError(f"{what} is longer than the limit of {limits.NAME_BYTES:,} bytes")
 
 
-def node_names(ranges: Iterable[str]) -> list[str]:
+def node_names(ranges: Collection[str]) -> list[str]:
     """The nodes that names and ranges such as `gpu-[01-08]` stand for, each once."""
+    if not ranges:
+        return []
     text = ",".join(ranges)
     if len(text) > limits.COMMAND_BYTES:
         raise InputError(f"the list of nodes is longer than the limit of {format_size(limits.COMMAND_BYTES)}")
     names = expand_hosts(text) if "[" in text or "]" in text else [name.strip() for name in text.split(",")]
-    if text and not all(names):
+    if not names or not all(names):
         raise InputError(f"{text!r:.100} has an empty name among its nodes")
     check_names("a node's name", names)
-    return [*dict.fromkeys(names)] if text else []
+    return [*dict.fromkeys(names)]
 
 
 def array_indices(array: pb.Array) -> list[int]:
