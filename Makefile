@@ -9,6 +9,8 @@ install: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt setup.py $(wildcard policies/*/*.pyx policies/*/*.pxd)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	@# timm asks for torchvision, which does not import beside every CPU build of torch. Duetto needs none of it.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps timm
 	$(BIN)/python -m compileall -q duetto platform actors policies
 	touch $@
 
