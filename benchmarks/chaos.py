@@ -130,7 +130,7 @@ class Faults:
         for job in self._chance.sample(jobs, len(jobs)):
             with suppress(psutil.Error):
                 pair = job.parents()[:2]
-                if len(pair) == 2 and all("launch.supervisor" in " ".join(half.cmdline()) for half in pair):
+                if len(pair) == 2 and all("launch.launcher" in " ".join(half.cmdline()) for half in pair):
                     return pair
         return []
 

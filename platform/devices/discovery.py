@@ -27,6 +27,7 @@ class Inventory(Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()
     fpgas: tuple[Fpga, ...] = ()
     gpus_installed: int = 0  # including those that CUDA_VISIBLE_DEVICES hides
+    device_files: tuple[tuple[int, int], ...] = ()  # of every GPU and FPGA, by major and minor number
 
     def describe(self, name: str) -> Node:
         """The machine as a node of a topology."""
@@ -50,6 +51,8 @@ class Inventory(Struct, frozen=True):
             needed[group.kind] += group.count
             if group.kind == "cpu":
                 real = all(group_cpus(group, self.processors))
+            elif group.kind == "npu":
+                real = group.names_backend
             else:
                 real = needed[group.kind] <= found[group.kind]
             devices.append(structs.replace(group, emulated=declared.emulated or not real))
@@ -62,7 +65,10 @@ def take_inventory() -> Inventory:
     if warning := mask_warning(gpus, os.environ):
         log.warning(warning)
     installed = max([len(gpus), *(gpu.card.number + 1 for gpu in gpus)])
-    return Inventory(find_processors(), tuple(usable), tuple(find_fpgas()), installed)
+    fpgas = find_fpgas()
+    files = {file for gpu in gpus for file in gpu.card.device_files}
+    files.update(file for fpga in fpgas for file in fpga.device_files)
+    return Inventory(find_processors(), tuple(usable), tuple(fpgas), installed, tuple(sorted(files)))
 
 
 def discover_node() -> Node:

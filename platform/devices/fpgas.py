@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from duetto.platform.devices.sysfs import numa_node
+from duetto.platform.devices.sysfs import drm_devices, numa_node
 from duetto.platform.launch.protocol import Setup
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ class Fpga(Struct, frozen=True):
     address: str  # on the PCI bus
     model: str
     numa: int | None = None
+    device_files: tuple[tuple[int, int], ...] = ()  # by major and minor number
 
 
 def xrt_tool() -> str | None:
@@ -46,7 +47,7 @@ def find_fpgas() -> list[Fpga]:
 def parse_examine(report: str) -> list[Fpga]:
     """The cards that are ready, from the table that `xbutil examine` prints. It also lists laptops' NPUs."""
     return [
-        Fpga(index, address, shell.split("_")[1], numa_node(address))
+        Fpga(index, address, shell.split("_")[1], numa_node(address), drm_devices(address))
         for index, (address, shell, rest) in enumerate(_ROW.findall(report))
         if shell.startswith("xilinx_") and not re.search(r"\bNo\b", rest)
     ]
@@ -69,12 +70,15 @@ class FpgaDriver:
     def numa(self, numbers: Sequence[int]) -> list[int | None]:
         return [self._card(number).numa for number in numbers]
 
-    def setup(self, numbers: Sequence[int], bitstream: str | None, directory: bytes) -> list[Setup]:
-        """The commands that give these cards the bitstream; none for a card that already holds it."""
+    def device_files(self, numbers: Sequence[int]) -> list[tuple[int, int]]:
+        return [file for number in numbers for file in self._card(number).device_files]
+
+    def setup(self, numbers: Sequence[int], bitstream: str | None, directory: bytes, user: str = "") -> list[Setup]:
+        """The commands that give these cards the bitstream; none for a card into which this user has loaded it."""
         steps: list[Setup] = []
         for number in numbers:
             mark = self._marks.with_name(f"{self._marks.name}-{number}")
-            content = _identity(bitstream, directory) if bitstream else None
+            content = os.fsencode(user) + _identity(bitstream, directory) if bitstream else None
             if content and mark.exists() and mark.read_bytes() == content:
                 continue
             mark.unlink(missing_ok=True)  # a job that names no bitstream may load its own
@@ -99,6 +103,8 @@ def _identity(bitstream: str, directory: bytes) -> bytes:
     path = Path(os.fsdecode(directory), bitstream)
     try:
         status = path.stat()
+    except PermissionError:  # The service cannot see the user's file, so it is loaded every time.
+        return os.urandom(16)
     except (OSError, ValueError):  # a name that only the loading command understands
         return os.fsencode(bitstream)
     return os.fsencode(f"{path.resolve()} {status.st_size} {status.st_mtime_ns}")

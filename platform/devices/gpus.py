@@ -1,15 +1,18 @@
 """The driver for NVIDIA GPUs: finds them through NVML, and tells a job which ones it has."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
 
 from duetto.platform.devices.models import model_name
-from duetto.platform.devices.sysfs import numa_node
+from duetto.platform.devices.sysfs import drm_devices, numa_node
 
 log = logging.getLogger(__name__)
+
+_NVIDIA_MAJOR = 195
 
 
 class Card(Struct, frozen=True):
@@ -19,6 +22,7 @@ class Card(Struct, frozen=True):
     uuid: str
     model: str
     numa: int | None = None
+    device_files: tuple[tuple[int, int], ...] = ()  # by major and minor number
 
 
 class Gpu(Struct, frozen=True):
@@ -92,6 +96,20 @@ def mask_warning(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | N
     return None
 
 
+def utilization(uuids: Iterable[str]) -> dict[str, float]:
+    """The part of the last moment in which each GPU ran a kernel. MIG instances do not report it."""
+    import pynvml as nvml
+
+    busy = {}
+    with suppress(nvml.NVMLError):
+        nvml.nvmlInit()
+        for uuid in uuids:
+            with suppress(nvml.NVMLError):
+                busy[uuid] = nvml.nvmlDeviceGetUtilizationRates(nvml.nvmlDeviceGetHandleByUUID(uuid)).gpu / 100
+        nvml.nvmlShutdown()
+    return busy
+
+
 class GpuDriver:
     def __init__(self, usable: Sequence[Gpu], installed: int) -> None:
         self._usable = usable
@@ -103,6 +121,9 @@ class GpuDriver:
 
     def numa(self, numbers: Sequence[int]) -> list[int | None]:
         return [self._usable[number].card.numa if number < len(self._usable) else None for number in numbers]
+
+    def real(self, numbers: Sequence[int]) -> list[Gpu]:
+        return [self._usable[number] for number in numbers if number < len(self._usable)]
 
     def _cuda_name(self, number: int) -> str:
         """A real GPU is named by its UUID. An emulated one gets a number that no real GPU has."""
@@ -133,7 +154,9 @@ def _gpus_of_card(nvml: Any, index: int, number: int, address: str) -> list[Gpu]
         return Gpu(card, *identify(handle), memory.total if memory else None, milliwatts / 1000)
 
     whole = nvml.nvmlDeviceGetHandleByIndex(index)
-    card = Card(number, *identify(whole), numa_node(address) if address else None)
+    minor = _if_supported(nvml, nvml.nvmlDeviceGetMinorNumber, whole)
+    files = (() if minor is None else ((_NVIDIA_MAJOR, minor),)) + (drm_devices(address) if address else ())
+    card = Card(number, *identify(whole), numa_node(address) if address else None, files)
     mig_mode = _if_supported(nvml, nvml.nvmlDeviceGetMigMode, whole)
     if not mig_mode or mig_mode[0] != nvml.NVML_DEVICE_MIG_ENABLE:
         return [describe(whole)]

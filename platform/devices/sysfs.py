@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -53,6 +54,12 @@ def numa_node(pci_address: str, root: Path = ROOT) -> int | None:
     return int(text) if text.isdigit() else None
 
 
+def drm_devices(pci_address: str, root: Path = ROOT) -> tuple[tuple[int, int], ...]:
+    """The major and minor numbers of a card's files in /dev/dri, through which graphics and XRT reach it."""
+    numbers = (_read(path).split(":") for path in sorted(root.glob(f"sys/bus/pci/devices/{pci_address}/drm/*/dev")))
+    return tuple((int(major), int(minor)) for major, minor in numbers)
+
+
 def pci_devices(root: Path = ROOT) -> set[tuple[int, int]]:
     """The vendor and base class of each device on the PCI bus."""
     devices = root.glob("sys/bus/pci/devices/*")
@@ -66,15 +73,19 @@ def parse_cpu_list(text: str) -> list[int]:
 
 
 def delegated_cgroup(root: Path = ROOT) -> Path | None:
-    """A cgroup v2 folder that systemd has handed to this service, in which each job may get a memory limit."""
+    """A cgroup v2 folder that systemd has handed to this service, in which each job may get a cgroup of its own."""
     for folder in _cgroups(root, ""):
         try:
             os.getxattr(folder, "user.delegate")
-            (folder / "cgroup.subtree_control").write_text("+memory")  # refused while the folder holds processes
         except OSError:
             continue
         # A user's own systemd also gets a delegated cgroup, but it manages that tree itself.
-        return None if folder.name.startswith("user@") else folder
+        if folder.name.startswith("user@"):
+            return None
+        for controller in ("memory", "cpu", "cpuset"):
+            with suppress(OSError):  # This is refused while the folder holds processes.
+                (folder / "cgroup.subtree_control").write_text(f"+{controller}")
+        return folder if "memory" in _read(folder / "cgroup.subtree_control").split() else None
     return None
 
 

@@ -5,10 +5,13 @@ import os
 import select
 import signal
 import socket
+import sys
 from contextlib import suppress
 from typing import Any
 
-from duetto.platform.launch.protocol import HEADER_BYTES, MemberKey, frame
+from duetto.platform.launch.protocol import HEADER_BYTES, MemberKey, Status, frame
+
+_DESCRIPTOR_SPACE = socket.CMSG_SPACE(4)
 
 
 class Channel:
@@ -18,6 +21,7 @@ class Channel:
         self._listener = listener
         self.worker: socket.socket | None = worker
         self.running: MemberKey | None = None
+        self.status: Status | None = None
         self.terminated = False
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -44,23 +48,38 @@ class Channel:
                 return True
         return False
 
+    def report(self, status: Status) -> None:
+        """A worker that has stopped reading misses it, so that it cannot hold the supervisor up."""
+        self.status = status
+        if self.worker and select.select([], [self.worker], [], 0)[1]:
+            self.send(status)
+
     def _receive(self) -> Any:
         if not self.worker:
             self.worker = self._listener.accept()[0]
             self.send(self.running)
+            if self.status:
+                self.send(self.status)
             return None
         try:
-            return marshal.loads(self._read(self.worker, int.from_bytes(self._read(self.worker, HEADER_BYTES))))
+            header, attached, _, _ = self.worker.recvmsg(HEADER_BYTES, _DESCRIPTOR_SPACE, socket.MSG_CMSG_CLOEXEC)
+            header += _read(self.worker, HEADER_BYTES - len(header))
+            message = marshal.loads(_read(self.worker, int.from_bytes(header)))
         except (EOFError, OSError):
             self.worker.close()
             self.worker = None
             return None
+        if "stdin" in message:
+            if not attached:  # This process has too many open files.
+                return None
+            message["stdin"] = int.from_bytes(attached[0][2], sys.byteorder)
+        return message
 
-    @staticmethod
-    def _read(worker: socket.socket, size: int) -> bytes:
-        content = b""
-        while len(content) < size:
-            if not (part := worker.recv(size - len(content))):
-                raise EOFError
-            content += part
-        return content
+
+def _read(worker: socket.socket, size: int) -> bytes:
+    content = b""
+    while len(content) < size:
+        if not (part := worker.recv(size - len(content))):
+            raise EOFError
+        content += part
+    return content

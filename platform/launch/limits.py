@@ -1,12 +1,12 @@
 """The limits that a supervisor puts on a job: the size of its log, and its memory."""
-# Importing pathlib would slow the start of every supervisor.
-# ruff: noqa: PTH103, PTH106, PTH120, PTH123
+# Importing pathlib would make every supervisor larger, and so slower to fork.
+# ruff: noqa: PTH103, PTH120, PTH123
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from duetto.platform.launch import processes
+from duetto.platform.launch.identity import as_service
 
 _TAIL_BYTES = 64 * 1024
 
@@ -51,59 +51,34 @@ class CappedLog:
     def _append(self, content: bytes) -> int:
         try:
             if self._file is None:
-                os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
-                self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+                with as_service:
+                    os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+                    self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
             return os.write(self._file, content)
         except OSError:
             return 0
 
 
 class MemoryLimit:
-    """The kernel enforces it if a cgroup can be made at `cgroup`. Otherwise the supervisor measures the job often."""
+    """The kernel enforces it if the job's cgroup has a limit. Otherwise the supervisor measures the job often."""
 
     def __init__(self, limit: int, cgroup: str | None) -> None:
         self.limit = limit
-        self._cgroup = None
-        self._kernel_enforces = False
-        if cgroup:
-            with suppress(OSError):
-                os.makedirs(cgroup, exist_ok=True)
-                _write(f"{cgroup}/memory.max", limit)
-                _write(f"{cgroup}/memory.oom.group", 1)
-                self._cgroup, self._kernel_enforces = cgroup, True
-                _write(f"{cgroup}/memory.swap.max", 0)
-
-    @contextmanager
-    def inherited(self) -> Iterator[None]:
-        """Processes that start in this block begin inside the cgroup, so none can fork before it is limited."""
-        with suppress(OSError):
-            cgroup, self._cgroup = self._cgroup, None
-            if cgroup:
-                _write(f"{cgroup}/cgroup.procs", 0)
-                self._cgroup = cgroup
-        try:
-            yield
-        finally:
-            if self._cgroup:
-                own = processes.read(f"/proc/{os.getppid()}/cgroup").rpartition(b"::")[2].strip()
-                _write(f"/sys/fs/cgroup{os.fsdecode(own)}/cgroup.procs", 0)
+        self._cgroup = cgroup
 
     def exceeded(self) -> bool:
-        if self._cgroup and self._kernel_enforces:
-            # A restart of the systemd unit removes the limit, and the kernel forgets what the job has used so far.
-            self._kernel_enforces = processes.read(f"{self._cgroup}/memory.max").strip().isdigit()
-            if self._kernel_enforces:
-                events = dict(map(bytes.split, processes.read(f"{self._cgroup}/memory.events").splitlines()))
+        if self._cgroup:
+            with as_service:
+                limit, counts = (processes.read(f"{self._cgroup}/memory.{name}") for name in ("max", "events"))
+            if limit.strip().isdigit():
+                events = dict(map(bytes.split, counts.splitlines()))
                 # `oom_kill` also counts kills for a shortage on the whole machine. `oom` counts only this limit.
                 return all(events.get(event, b"0") != b"0" for event in (b"oom", b"oom_kill"))
+            # A restart of the systemd unit may remove the limit, and the kernel then forgets what the job has used.
+            self._cgroup = None
         return processes.memory_in_use(self.limit) > self.limit
 
-    def close(self) -> None:
-        if self._cgroup:
-            with suppress(OSError):
-                os.rmdir(self._cgroup)
 
-
-def _write(path: str, value: int) -> None:
-    with open(path, "w") as file:
-        file.write(str(value))
+def kill_cgroup(cgroup: str) -> None:
+    with suppress(OSError), as_service, open(f"{cgroup}/cgroup.kill", "w") as file:
+        file.write("1")

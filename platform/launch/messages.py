@@ -14,7 +14,7 @@ INTERRUPTIONS = (Outcome.STOPPED, Outcome.PREEMPTED)
 """The outcomes for which a job gets its stop signal, and after which it runs again."""
 
 JOB_FOLDER = b"$DUETTO_JOB_DIR/"
-"""Before the name of one of a launch's `files`, as a whole word of its command or a variable's value, it is the path."""
+"""With the name of a file in the job's folder after it, a word of the command or a variable's value is that path."""
 
 RunAs = Literal["service", "submitter"]
 
@@ -54,6 +54,10 @@ class Launch(Struct, frozen=True, gc=False):
     first_node_only: bool = False  # If so, the other members run no command, and stay until they are stopped.
     warning: LimitWarning | None = None
     limit_signal: int = signal.SIGTERM.value
+    interactive: bool = False
+    image: str = ""
+    snapshot: str = ""
+    uploads: tuple[str, ...] = ()
 
 
 class Member(Struct, frozen=True, gc=False):
@@ -62,7 +66,8 @@ class Member(Struct, frozen=True, gc=False):
     launch: Launch
     rank: int = 0
     leader: str = ""  # the address of the node with rank 0
-    archive: str = ""  # a zip or tar file on this node, which is unpacked for the job to run in
+    copies: tuple[tuple[bytes, str], ...] = ()  # names in the job's folder, and the service's files to copy there
+    work_folder: bool = False  # whether the job gets a folder that lasts as long as its logs
 
     @property
     def key(self) -> MemberKey:
@@ -148,4 +153,9 @@ class NodeSettings(Document, frozen=True):
     bitstream_command: tuple[str, ...] = ()  # words with {device} and {bitstream}; by default, XRT's own command
     lost_after: Seconds = Seconds(120)  # When a node has been out of reach for this long, its attempts are lost.
     ray_share: Annotated[float, Meta(ge=0, le=1)] = 0.0  # the part of each node of a shared Ray cluster to use
+    job_folders: Annotated[str, Meta(pattern="^/")] = "/tmp"  # where users' jobs get their private folders
+    work_folders: Annotated[str, Meta(pattern="^/")] = "/var/tmp"  # and those for their uploaded code
+    check_before: tuple[str, ...] = ()  # a command; if it fails, the node is drained and the job goes elsewhere
+    check_after: tuple[str, ...] = ()
+    check_limit: Seconds = Seconds(60)
     run_as: RunAs = "service"  # a copy of the service's setting

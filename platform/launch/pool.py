@@ -1,25 +1,22 @@
-"""The worker's end of its supervisors: starting them, keeping some warm, and finding those of an earlier worker."""
+"""The worker's end of its supervisors: starting them, reusing them, and finding those of an earlier worker."""
 
 import asyncio
 import marshal
+import os
 import secrets
 import socket
-import subprocess
-import sys
 import time
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from duetto.platform.launch.launcher_client import Launcher
 from duetto.platform.launch.protocol import HEADER_BYTES, frame
 from duetto.platform.launch.spool import Spool
 
 IDLE_SECONDS = 5.0
-# This stands in for the package, so that a supervisor starts without `site` and imports none of the rest of Duetto.
-_BOOTSTRAP = (
-    "import sys; package = type(sys)('duetto.platform.launch');"
-    "sys.modules['duetto'] = sys.modules['duetto.platform.launch'] = package;"
-    "package.__path__ = sys.argv[1:2]; from duetto.platform.launch.supervisor import main; main()"
-)
+_REUSE_SECONDS = 60.0  # A user's groups are looked up when a supervisor starts, so a change waits no longer than this.
 
 
 class SupervisorGone(Exception):
@@ -31,14 +28,29 @@ class SupervisorConnection:
 
     def __init__(self, spool: Spool, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.name = name
+        self.user = ""  # It is empty if jobs run as the service.
+        self.home = ""  # the user's home directory
+        self.folder = ""  # its job's private folder
         self.idle_since = 0.0
-        self.adopted = False  # An earlier worker started it, perhaps one of an earlier release.
+        self.reusable_until = 0.0  # One that an earlier worker started, perhaps of an earlier release, is not reused.
         self._spool = spool
         self._reader = reader
         self._writer = writer
 
     def send(self, message: object) -> None:
         self._writer.write(frame(message))
+
+    async def send_with_descriptor(self, message: object, descriptor: int) -> None:
+        """The descriptor travels with the first byte, so all that was sent before it must have left."""
+        content = frame(message)
+        while not self._writer.is_closing():
+            if not self._writer.transport.get_write_buffer_size():
+                with self._writer.get_extra_info("socket").dup() as raw, suppress(BlockingIOError):
+                    socket.send_fds(raw, [content[:1]], [descriptor])
+                    self._writer.write(content[1:])
+                    return
+            await asyncio.sleep(0.01)
+        raise ConnectionResetError
 
     async def receive(self) -> Any:
         try:
@@ -61,26 +73,30 @@ class SupervisorConnection:
 
 
 class SupervisorPool:
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
-        self._idle: list[SupervisorConnection] = []
+    """A supervisor serves one user for its whole life."""
 
-    async def take(self) -> SupervisorConnection:
-        return self._idle.pop() if self._idle else await self._start()
+    def __init__(self, spool: Spool, launcher: Launcher) -> None:
+        self._spool = spool
+        self._launcher = launcher
+        self._idle: dict[str, list[SupervisorConnection]] = defaultdict(list)
+
+    async def take(self, user: str, folders: Path) -> SupervisorConnection:
+        """A new supervisor makes its jobs' private folder in `folders`."""
+        idle = self._idle[user]
+        return idle.pop() if idle else await self._start(user, folders)
 
     def give_back(self, supervisor: SupervisorConnection) -> None:
-        if supervisor.adopted:
-            supervisor.dismiss()
+        supervisor.idle_since = time.monotonic()
+        if supervisor.idle_since < supervisor.reusable_until:
+            self._idle[supervisor.user].append(supervisor)
         else:
-            supervisor.idle_since = time.monotonic()
-            self._idle.append(supervisor)
+            supervisor.dismiss()
 
-    async def keep_one_warm(self) -> None:
-        """Dismiss supervisors that have been idle for long, but keep one ready. Call it now and then."""
-        while len(self._idle) > 1 and time.monotonic() - self._idle[0].idle_since > IDLE_SECONDS:
-            self._idle.pop(0).dismiss()
-        if not self._idle:
-            self.give_back(await self._start())
+    def dismiss_idle(self, seconds: float = IDLE_SECONDS) -> None:
+        """Dismiss those that have been idle for this long. Call it now and then."""
+        for idle in self._idle.values():
+            while idle and time.monotonic() - idle[0].idle_since >= seconds:
+                idle.pop(0).dismiss()
 
     async def find_busy(self) -> dict[Any, SupervisorConnection]:
         """An earlier worker's supervisors, by what each is running. They have read all that it sent them."""
@@ -88,33 +104,29 @@ class SupervisorPool:
         for path in list(self._spool.sockets.iterdir()):
             if connection := await _connect(self._spool, path.name):
                 supervisor = SupervisorConnection(self._spool, path.name, *connection)
-                supervisor.adopted = True
                 try:
                     busy[await supervisor.receive()] = supervisor
                 except SupervisorGone:
                     continue
         return busy
 
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().dismiss()
-
-    async def _start(self) -> SupervisorConnection:
+    async def _start(self, user: str, folders: Path) -> SupervisorConnection:
         name = secrets.token_hex(6)
+        folder = os.fspath(folders / f"duetto-job-{name}")
         ours, theirs = socket.socketpair()
-        with theirs, socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(self._spool.socket_address(name))
-            listener.listen()
-            descriptors = [listener.fileno(), theirs.fileno()]
-            starter = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, Path(__file__).parent, *map(str, descriptors)],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-            )
-        asyncio.get_running_loop().run_in_executor(None, starter.wait)  # It forks, and exits at once.
-        return SupervisorConnection(self._spool, name, *await asyncio.open_connection(sock=ours))
+        try:
+            with theirs, socket.socket(socket.AF_UNIX) as listener:
+                listener.bind(self._spool.socket_address(name))
+                listener.listen()
+                home = await self._launcher.start_supervisor(user, folder, listener, theirs)
+            supervisor = SupervisorConnection(self._spool, name, *await asyncio.open_connection(sock=ours))
+        except BaseException:
+            ours.close()
+            (self._spool.sockets / name).unlink(missing_ok=True)
+            raise
+        supervisor.user, supervisor.home, supervisor.folder = user, home, folder
+        supervisor.reusable_until = time.monotonic() + _REUSE_SECONDS
+        return supervisor
 
 
 async def _connect(spool: Spool, name: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:

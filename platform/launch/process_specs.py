@@ -12,8 +12,17 @@ from duetto.platform.devices.discovery import Inventory
 from duetto.platform.devices.fpgas import FpgaDriver
 from duetto.platform.devices.gpus import GpuDriver
 from duetto.platform.devices.sysfs import delegated_cgroup
-from duetto.platform.launch.messages import Member, NodeSettings
-from duetto.platform.launch.protocol import MemberKey, ProcessSpec, StartRecord
+from duetto.platform.launch.cgroups import Confinement
+from duetto.platform.launch.messages import JOB_FOLDER, Launch, Member, NodeSettings
+from duetto.platform.launch.pool import SupervisorConnection
+from duetto.platform.launch.protocol import (
+    PROGRESS_FILE,
+    MemberKey,
+    ProcessSpec,
+    Redirection,
+    StartRecord,
+    WarningSpec,
+)
 from duetto.platform.launch.spool import Spool
 from duetto.platform.topology import Node
 from duetto.platform.units import MILLI
@@ -33,7 +42,8 @@ _GANG_VARIABLES = {  # for `torchrun`, which reads its options from PET_*, and f
 }
 _TORCHRUN_DEFAULTS = ("PET_NPROC_PER_NODE", "PET_MASTER_PORT")  # A job on one node gets these too.
 _GANG_NAMES = {name.encode() for names in _GANG_VARIABLES.values() for name in names}
-_NEVER_INHERITED = {b"DUETTO_ARRAY_ID", b"DUETTO_ARRAY_INDEX", *map(str.encode, _TORCHRUN_DEFAULTS)}
+_NEVER_INHERITED = {b"DUETTO_ARRAY_ID", b"DUETTO_ARRAY_INDEX", b"DUETTO_WORK_DIR", *map(str.encode, _TORCHRUN_DEFAULTS)}
+_SERVICE_SECRETS = ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH")  # Whoever has Ray's token can run code as the service.
 
 
 class _Drivers(NamedTuple):
@@ -56,9 +66,11 @@ class ProcessSpecBuilder:
     ) -> None:
         self._spool = spool
         self._settings = settings
-        self._environment = _encoded(environment)
+        hidden = _SERVICE_SECRETS if settings.run_as == "submitter" else ()
+        self._environment = _encoded({name: value for name, value in environment.items() if name not in hidden})
         self._python_path = self._environment.pop(b"PYTHONPATH", b"")
         self._cgroup = delegated_cgroup()
+        self._device_files = found.device_files
         self._drivers = {
             node.name: _Drivers(
                 CpuDriver(node, found.processors, cpu_load, pin=settings.pin_cpus and not node.emulated),
@@ -72,56 +84,117 @@ class ProcessSpecBuilder:
             for node in nodes
         }
 
-    def build(self, member: Member, supervisor: str) -> ProcessSpec:
+    def build(self, member: Member, supervisor: SupervisorConnection) -> ProcessSpec:
         launch, key = member.launch, member.key
         request, share = launch.request, launch.shares[member.rank]
-        drivers, directory = self._drivers[share.node], launch.directory or bytes(Path.home())
+        drivers = self._drivers[share.node]
+        directory = launch.directory or os.fsencode(supervisor.home or Path.home())
         near = drivers.gpus.numa(share.gpus) + drivers.fpgas.numa(share.fpgas)
         cpus = drivers.cpus.choose(request.millicpus, share.cpu_units, near)
+        described = self.describe(member)
         own = {
-            "DUETTO_JOB_ID": str(launch.job),
-            "DUETTO_ATTEMPT": str(launch.attempt),
-            "DUETTO_NODE": share.node,
+            **described,
             "DUETTO_CPUS": str(len(cpus) or max(1, math.ceil(request.millicpus / MILLI))),
             "DUETTO_GPU_SHARE": f"{min(request.milligpus, MILLI) / MILLI:g}",
-            "DUETTO_FPGAS": ",".join(map(str, share.fpgas)),
-            "DUETTO_PROGRESS": self._spool.progress_path(key),
+            "DUETTO_JOB_DIR": supervisor.folder,
+            "DUETTO_PROGRESS": f"{supervisor.folder}/{PROGRESS_FILE}",
             "DUETTO_STOP_SIGNAL": str(launch.stop_signal),
             MARKER: marker(self._spool, key),
-            **drivers.gpus.variables(share.gpus),
-            **drivers.fpgas.variables(share.fpgas),
         }
-        torchrun = _gang_variables(member)
+        if member.work_folder:
+            parent = Path(self._settings.work_folders) if supervisor.user else self._spool.work_folders
+            own["DUETTO_WORK_DIR"] = self._spool.work_folder(key, supervisor.user, parent)
+        gang = _gang_variables(member)
+        defaults = {name: gang[name] for name in _TORCHRUN_DEFAULTS if name in gang}
+        account = {"HOME": supervisor.home, "USER": supervisor.user, "LOGNAME": supervisor.user}
+        folder = os.fsencode(supervisor.folder)
+        paths = {JOB_FOLDER + name: folder + b"/" + name for name, _ in (*launch.files, *member.copies)}
         environment = {
-            **_encoded({name: torchrun[name] for name in _TORCHRUN_DEFAULTS}),
+            **_encoded(defaults | account if supervisor.user else defaults),
             **_without_inherited_position(launch.environment),
             b"PWD": directory,
             **self._environment,
-            **dict(launch.variables),
-            **_encoded(own | torchrun if len(launch.shares) > 1 else own),
+            **{name: paths.get(value, value) for name, value in launch.variables},
+            **_encoded(own | gang if len(launch.shares) > 1 else own),
         }
         if self._python_path:  # Duetto's entry goes in front of the job's own.
             entries = b":".join(filter(None, [self._python_path, environment.get(b"PYTHONPATH")])).split(b":")
             environment[b"PYTHONPATH"] = b":".join(dict.fromkeys(entries))
+        runs_command = not (launch.first_node_only and member.rank)
+        gpus, warning = [gpu.uuid for gpu in drivers.gpus.real(share.gpus)], launch.warning
         return ProcessSpec(
-            claim=StartRecord(key=key, supervisor=supervisor, lane=member.prefetch_queue, cpus=cpus),
+            claim=StartRecord(
+                key=key,
+                supervisor=supervisor.name,
+                lane=member.prefetch_queue,
+                cpus=cpus,
+                gpus=gpus,
+                variables=described,
+            ),
             record=self._spool.record_path(key),
             log=self._spool.log_path(key),
             max_log_bytes=int(self._settings.max_log_bytes),
-            setup=drivers.fpgas.setup(share.fpgas, request.bitstream, directory),
-            command=tuple(launch.command),
+            setup=drivers.fpgas.setup(share.fpgas, request.bitstream, directory, supervisor.user),
+            command=tuple(paths.get(word, word) for word in launch.command) if runs_command else (),
+            redirections=_redirections(launch, member.rank) if runs_command else [],
+            files=launch.files,
+            copies=member.copies,
+            work_folder=own.get("DUETTO_WORK_DIR"),
             directory=directory,
             environment=environment,
             umask=launch.umask,
             memory=int(request.memory),
-            cgroup=f"{self._cgroup}/job-{own[MARKER]}" if self._cgroup else None,
+            cgroup=self.cgroup(key),
             limit=None if launch.limit is None else float(launch.limit),
+            limit_signal=int(launch.limit_signal),
+            warning=WarningSpec(signal=int(warning.signal), seconds=float(warning.seconds), target=warning.target)
+            if warning
+            else None,
             grace=float(launch.grace),
         )
+
+    def describe(self, member: Member) -> dict[str, str]:
+        """The variables that a job and the node's checks both get. The submitter chooses none of them."""
+        launch = member.launch
+        share = launch.shares[member.rank]
+        drivers = self._drivers[share.node]
+        return {
+            "DUETTO_JOB_ID": str(launch.job),
+            "DUETTO_ATTEMPT": str(launch.attempt),
+            "DUETTO_NODE": share.node,
+            "DUETTO_FPGAS": ",".join(map(str, share.fpgas)),
+            **({"DUETTO_USER": launch.user} if launch.user else {}),
+            **drivers.gpus.variables(share.gpus),
+            **drivers.fpgas.variables(share.fpgas),
+        }
+
+    def cgroup(self, key: MemberKey) -> str | None:
+        return f"{self._cgroup}/job-{marker(self._spool, key)}" if self._cgroup else None
+
+    def confinement(self, member: Member, spec: ProcessSpec) -> Confinement:
+        share, pinned = member.launch.shares[member.rank], spec["claim"]["cpus"]
+        drivers = self._drivers[share.node]
+        own = {file for gpu in drivers.gpus.real(share.gpus) for file in gpu.card.device_files}
+        own.update(drivers.fpgas.device_files(share.fpgas))
+        millicpus = member.launch.request.millicpus if self._settings.pin_cpus and not share.cpu_units else 0
+        return Confinement(spec["memory"], millicpus, pinned, [file for file in self._device_files if file not in own])
 
 
 def marker(spool: Spool, key: MemberKey) -> str:
     return f"{spool.folder.name}.{key[0]}.{key[1]}.{key[2]}"
+
+
+def _redirections(launch: Launch, rank: int) -> list[Redirection]:
+    """Every write goes to the end of its file, so members can share one. The lowest rank that names it truncates it."""
+    found = [Redirection(path=launch.input, flags=os.O_RDONLY, descriptors=(0,))] if launch.input else []
+    output = launch.outputs[rank] if launch.outputs else b""
+    error = launch.errors[rank] if launch.errors else output
+    for path, descriptors in [(output, (1, 2))] if output == error else [(output, (1,)), (error, (2,))]:
+        if path:
+            keep = launch.append or path in (*launch.outputs[:rank], *launch.errors[:rank])
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if keep else os.O_TRUNC)
+            found.append(Redirection(path=path, flags=flags, descriptors=descriptors))
+    return found
 
 
 def _gang_variables(member: Member) -> dict[str, str]:
@@ -135,7 +208,10 @@ def _gang_variables(member: Member) -> dict[str, str]:
         "local_rank": 0,
         "processes": len(launch.shares[member.rank].gpus) or 1,
     }
-    return {name: str(facts[fact]) for fact, names in _GANG_VARIABLES.items() for name in names}
+    variables = {name: str(facts[fact]) for fact, names in _GANG_VARIABLES.items() for name in names}
+    if launch.first_node_only:  # Such a job starts its own processes, and gives them their ranks.
+        return {name: value for name, value in variables.items() if name.startswith("DUETTO_")}
+    return variables
 
 
 def _without_inherited_position(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:

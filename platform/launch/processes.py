@@ -1,5 +1,5 @@
 """A supervisor's view of its descendants. As their subreaper it is an ancestor of all, however they detach."""
-# Importing pathlib would slow the start of every supervisor.
+# Importing pathlib would make every supervisor larger, and so slower to fork.
 # ruff: noqa: PTH110, PTH123, PTH208
 
 import ctypes
@@ -12,6 +12,7 @@ from contextlib import suppress
 _PR_SET_CHILD_SUBREAPER = 36
 _SIGEV_SIGNAL, _SIGEVENT_BYTES = 0, 64
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_TICKS = os.sysconf("SC_CLK_TCK")
 _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
 
@@ -33,20 +34,23 @@ def never_stay_suspended() -> None:
         library.timer_settime(timer, 0, every_second, None)
 
 
-def descendants() -> list[int]:
+def descendants(ancestor: int | None = None) -> list[int]:
     children = _children if _KERNEL_LISTS_CHILDREN else _children_by_scanning().__getitem__
-    family = [os.getpid()]
+    family = [ancestor or os.getpid()]
     for pid in family:
         with suppress(OSError, KeyError):
             family += children(pid)
     return family[1:]
 
 
-def signal_descendants(*numbers: int) -> None:
-    for pid in descendants():
-        for number in numbers:
-            with suppress(OSError):
-                os.kill(pid, number)
+def signal_descendants(number: int) -> None:
+    signal_each(descendants(), number)
+
+
+def signal_each(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, number)
 
 
 def kill_descendants() -> None:
@@ -63,6 +67,12 @@ def memory_in_use(at_least: int) -> int:
     family = descendants()
     resident = sum(int(fields[1]) for pid in family if (fields := read(f"/proc/{pid}/statm").split())) * _PAGE
     return resident if resident <= at_least else sum(map(_own_memory, family))
+
+
+def cpu_seconds() -> float:
+    """What the descendants have used, with the children that they have waited for."""
+    times = (read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:15] for pid in descendants())
+    return sum(int(ticks) for fields in times for ticks in fields) / _TICKS
 
 
 def read(path: str) -> bytes:

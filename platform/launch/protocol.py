@@ -5,10 +5,11 @@ outlive an upgrade, so the keys keep their names. Raise `FORMAT` with any change
 """
 
 import marshal
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT = 2
 HEADER_BYTES = 4
+PROGRESS_FILE = ".progress"  # in the job's private folder
 
 MemberKey = tuple[int, int, int]
 """Job, attempt and rank: one attempt's processes on one of its nodes."""
@@ -33,6 +34,23 @@ class StartRecord(TypedDict):
     supervisor: str
     lane: tuple[int, int]  # its prefetch queue
     cpus: dict[int, int]  # the CPUs that it is pinned to, with the thousandths that it takes of each
+    # Format 1 lacks the rest.
+    gpus: NotRequired[list[str]]  # the UUIDs of its real GPUs
+    variables: NotRequired[dict[str, str]]  # for the check after it
+
+
+class Redirection(TypedDict):
+    """A file of the user's choice, in place of some of a command's standard descriptors."""
+
+    path: bytes
+    flags: int
+    descriptors: tuple[int, ...]
+
+
+class WarningSpec(TypedDict):
+    signal: int
+    seconds: float  # before the limit
+    target: SignalTarget
 
 
 class ProcessSpec(TypedDict):
@@ -43,13 +61,19 @@ class ProcessSpec(TypedDict):
     log: str
     max_log_bytes: int
     setup: list[Setup]
-    command: tuple[bytes, ...]
+    command: tuple[bytes, ...]  # If it is empty, the member runs nothing until it is stopped.
+    redirections: list[Redirection]
+    files: tuple[tuple[bytes, bytes], ...]
+    copies: tuple[tuple[bytes, str], ...]
+    work_folder: str | None
     directory: bytes
     environment: dict[bytes, bytes]
     umask: int
     memory: int
     cgroup: str | None
     limit: float | None
+    limit_signal: int
+    warning: WarningSpec | None
     grace: float
 
 
@@ -60,10 +84,44 @@ class StopMessage(TypedDict):
     outcome: str
     signal: int
     grace: float
+    target: SignalTarget
+
+
+class SignalMessage(TypedDict):
+    signal_for: MemberKey
+    signal: int
+    target: SignalTarget
+
+
+class LimitMessage(TypedDict):
+    limit_for: MemberKey
+    limit: float | None
+
+
+class StartMessage(TypedDict):
+    """Start a further command in a member."""
+
+    start_in: MemberKey
+    command: tuple[bytes, ...]
+    replaces_command: bool
+    stdin: int  # The descriptor travels beside the message, and gets another number when it arrives.
+
+
+class RemoveMessage(TypedDict):
+    """Tells an idle supervisor to remove one of its user's work folders."""
+
+    remove: str
+
+
+class Status(TypedDict):
+    """What a supervisor says now and then about a running member. Unlike an `ExitRecord`, it has no outcome."""
+
+    progress: tuple[float, float] | None  # the part that is done, and when the job wrote that
+    usage: tuple[float, int] | None  # CPU seconds and peak memory
 
 
 class ExitRecord(TypedDict, total=False):
-    """What a supervisor sends and records at the end. These are fields of `messages.AttemptResult`."""
+    """What a supervisor sends and records at the end. All but `progress` are fields of `messages.AttemptResult`."""
 
     outcome: str
     exit_code: int | None
@@ -74,7 +132,9 @@ class ExitRecord(TypedDict, total=False):
     cpu_seconds: float
     peak_memory: int
     node_fault: bool
-    killed: bool  # Format 1 lacks it.
+    # Format 1 lacks the rest.
+    killed: bool
+    progress: tuple[float, float] | None
 
 
 def encode(message: Any) -> bytes:

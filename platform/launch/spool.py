@@ -1,4 +1,4 @@
-"""A machine's own state on disk: jobs' logs, and a record and a progress file for each unacknowledged attempt.
+"""A machine's own state on disk: jobs' logs, and a record of each unacknowledged attempt.
 
 Records are not flushed to the disk. They need only outlive processes: after a reboot, nothing is running, and every
 attempt without a recorded end counts as lost.
@@ -7,6 +7,7 @@ attempt without a recorded end counts as lost.
 import fcntl
 import marshal
 import os
+import secrets
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable
@@ -24,8 +25,10 @@ class Spool:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.sockets, self.marks, self._records = folder / "supervisors", folder / "loaded", folder / "attempts"
-        self._logs, self._progress = folder / "logs", folder / "progress"
-        for path in (folder.parent, folder, self.sockets, self.marks, self._records, self._logs, self._progress):
+        self._logs, self.job_folders = folder / "logs", folder / "jobs"
+        self.work_folders, self._work_records = folder / "work", folder / "work-records"
+        parts = self.sockets, self.marks, self._records, self._logs, self.job_folders, self.work_folders
+        for path in (folder.parent, folder, *parts, self._work_records):
             path.mkdir(0o700, parents=True, exist_ok=True)
         self._lock = os.open(folder, os.O_RDONLY)
         try:
@@ -49,8 +52,9 @@ class Spool:
 
     def mark_complete(self) -> None:
         """Call once every attempt from before this boot has a record."""
-        shutil.rmtree(self.marks)  # FPGAs lose their bitstreams at a reboot too.
-        self.marks.mkdir(0o700)
+        for folder in (self.marks, self.job_folders):  # FPGAs lose their bitstreams at a reboot too.
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(0o700, exist_ok=True)
         self._write_stamp()
         self.is_complete = True
 
@@ -93,18 +97,30 @@ class Spool:
         path.touch(0o600)
         path.write_bytes(encode(start) + encode(ending))
 
-    def progress_path(self, key: MemberKey) -> str:
-        return f"{self._progress}/{key[0]}.{key[1]}.{key[2]}"
-
     def forget(self, key: MemberKey) -> None:
-        try:
-            os.unlink(self.progress_path(key))  # noqa: PTH108
-        except FileNotFoundError:
-            pass
-        except OSError:  # The job made a directory of that name.
-            shutil.rmtree(self.progress_path(key), ignore_errors=True)
         with suppress(FileNotFoundError):
             os.unlink(self.record_path(key))  # noqa: PTH108
+
+    def work_folder(self, key: MemberKey, user: str, parent: Path) -> str:
+        """The same path for each attempt of a job's member. Others cannot guess it before it is made."""
+        record = self._work_records / f"{key[0]}.{key[2]}"
+        with suppress(FileNotFoundError):
+            owner, _, path = record.read_text().partition("\0")
+            if owner == user:
+                return path
+        path = str(parent / f"duetto-work-{key[0]}-{secrets.token_hex(6)}")
+        write_private(record, f"{user}\0{path}".encode())
+        return path
+
+    def take_work_folders(self, jobs: Iterable[int]) -> dict[str, list[str]]:
+        """Forget these jobs' work folders, and return them by user."""
+        names, found = set(map(str, jobs)), defaultdict(list)
+        for record in self._work_records.iterdir():
+            if record.name.partition(".")[0] in names:
+                user, _, path = record.read_text().partition("\0")
+                found[user].append(path)
+                record.unlink()
+        return found
 
     def log_path(self, key: MemberKey) -> str:
         return f"{self._logs}/{key[0] // _JOBS_PER_FOLDER}/{key[0]}.{key[1]}.{key[2]}"

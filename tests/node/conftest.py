@@ -4,6 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.machine import Machine
+
 
 @pytest.fixture(scope="session")
 def namespaces():
@@ -30,3 +32,16 @@ def two_machines(namespaces):
                 [*enter, "sh", "-ec", f"ip address add {address}/24 dev wire; ip link set wire up"], check=True
             )
         yield first, second
+
+
+@pytest.fixture
+def machine(tmp_path):
+    machine = Machine(tmp_path)
+    machine.start()
+    yield machine
+    machine.start()  # fences whatever a failed test left
+    machine.close()
+    machine.loop.run_until_complete(machine.loop.shutdown_default_executor())
+    machine.loop.close()
+
+

@@ -1,5 +1,6 @@
 """Discovery, on snapshots of real machines. NVML is stood in for, with the products and addresses of real servers."""
 
+import asyncio
 import os
 import re
 import subprocess
@@ -22,6 +23,7 @@ from duetto.platform.devices.models import is_mig_instance, model_name
 from duetto.platform.devices.sysfs import Processors, delegated_cgroup, find_processors
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data, validate
+from duetto.platform.launch.cgroups import Confinement, confine, control_values
 from duetto.platform.launch.limits import MemoryLimit
 from duetto.platform.topology import DeviceGroup, Node
 from duetto.policies.heuristics.greedy import Fifo
@@ -155,7 +157,7 @@ def install(monkeypatch):
 
             return query
 
-        for field in ("Name", "UUID", "MemoryInfo", "PowerManagementLimit", "PciInfo", "MigMode"):
+        for field in ("Name", "UUID", "MemoryInfo", "PowerManagementLimit", "PciInfo", "MigMode", "MinorNumber"):
             monkeypatch.setattr(pynvml, f"nvmlDeviceGet{field}", answer(field))
         monkeypatch.setattr(pynvml, "nvmlDeviceGetMigDeviceHandleByIndex", answer("instances"))
         monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxMigDeviceCount", lambda _: 7)
@@ -264,14 +266,19 @@ def test_declared_devices_that_are_missing_are_marked():
 
 def test_the_files_of_a_cgroup_are_written_and_read(tmp_path):
     """On a plain folder: a test cannot count on being given a real cgroup."""
+    asyncio.run(confine(str(tmp_path), Confinement(GIB, 500, [3, 1], []), None))
+    written = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    memory = {"memory.max": str(GIB), "memory.oom.group": "1", "memory.swap.max": "0"}
+    assert written == {**memory, "cpuset.cpus": "1,3", "cpu.weight": "50"}
+    assert control_values(Confinement(0, 1500, [], [])) == {"cpu.weight": 150, "cpu.max": "150000 100000"}
     limit = MemoryLimit(GIB, str(tmp_path))
-    assert [(tmp_path / name).read_text() for name in ("memory.max", "memory.oom.group")] == [str(GIB), "1"]
     for limit_reached, kills in [(0, 0), (1, 0), (0, 2), (1, 2)]:  # (0, 2): the whole machine ran out of memory
         write(tmp_path, {"memory.events": f"max 40\noom {limit_reached}\noom_kill {kills}\noom_group_kill 0"})
         assert limit.exceeded() == bool(limit_reached and kills)
 
 
 def test_a_job_is_still_limited_after_its_cgroup_has_lost_the_limit(tmp_path):
+    write(tmp_path, {"memory.max": 1024})
     limit = MemoryLimit(1024, str(tmp_path))
     with subprocess.Popen(["sh", "-c", "echo; read _"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
         job.stdout.readline()

@@ -21,6 +21,7 @@ from duetto.platform.launch.executor import Executor
 from duetto.platform.launch.messages import Launch, Member, NodeSettings, StopRequest
 from duetto.platform.launch.spool import Spool
 from duetto.platform.topology import Node
+from tests.support.machine import Machine
 from tests.support.service import eventually, is_running
 
 # Leaves a child that has its own session, no environment and no parent, and that ignores SIGTERM.
@@ -28,74 +29,6 @@ ESCAPE = """(setsid env -i sh -c 'trap "" TERM; echo $$ >escaped.new; mv escaped
 while [ ! -e escaped ]; do sleep 0.01; done
 """
 UNTIL_TOLD = "echo ran >>runs; while [ ! -e go ]; do sleep 0.01; done; echo done; exit 7"
-
-
-class Machine:
-    def __init__(self, folder):
-        self.folder, self.state = folder, folder / "state" / ("deep" * 30)
-        self.loop = asyncio.new_event_loop()
-        self.executor, self.results = None, {}
-
-    def start(self, expected=(), **settings):
-        """Like a new worker; the one before it vanishes."""
-        self.close()
-        self.spool = Spool(self.state)
-        self.executor, self.results, self.progress = Executor(self.spool), {}, {}
-        found = Inventory(find_processors())
-        self.executor.configure(found, [Node("n", cpus=found.processors.quota)], NodeSettings(**settings), {})
-        return self.loop.run_until_complete(self.executor.adopt([(job, 1, 0) for job in expected]))
-
-    def close(self):
-        if self.executor:
-            self.executor.close()
-            self.executor = None
-            self.loop.run_until_complete(asyncio.sleep(0.01))
-
-    def launch(self, job, command, request=Request(), share=Share("n", "cpu"), **fields):  # noqa: B008
-        words = ("sh", "-c", command) if isinstance(command, str) else command
-        launch = Launch(
-            job, 1, request, (share,), tuple(map(os.fsencode, words)), bytes(self.folder), dict(os.environb)
-        )
-        self.loop.call_soon(self.executor.launch, Member(structs.replace(launch, **fields)))
-
-    def stop(self, job, **fields):
-        self.loop.call_soon(self.executor.stop, (job, 1, 0), StopRequest(job, 1, **fields))
-
-    def until(self, condition):
-        deadline = time.monotonic() + 60
-        while not condition():
-            assert time.monotonic() < deadline
-            self.loop.run_until_complete(self.executor.wait_for_change(0.01))
-            self.progress |= {key[0]: report.done for key, report in self.executor.take_progress().items()}
-            self.results |= {key[0]: result for key, result in self.executor.take_results().items()}
-
-    def result(self, job):
-        self.until(lambda: job in self.results)
-        return self.results[job]
-
-    def run(self, command, **fields):
-        job = len(self.results) + 1
-        self.launch(job, command, **fields)
-        return self.result(job), self.log(job)
-
-    def log(self, job):
-        return self.spool.read_log((job, 1, 0), 0, 1 << 30)
-
-    def text(self, name):
-        path = self.folder / name
-        self.until(lambda: path.exists() and path.read_text().endswith("\n"))
-        return path.read_text().strip()
-
-
-@pytest.fixture
-def machine(tmp_path):
-    machine = Machine(tmp_path)
-    machine.start()
-    yield machine
-    machine.start()  # fences whatever a failed test left
-    machine.close()
-    machine.loop.run_until_complete(machine.loop.shutdown_default_executor())
-    machine.loop.close()
 
 
 def is_gone(pid):
@@ -418,11 +351,11 @@ def test_progress_is_reported_while_a_job_runs_again_after_adoption_and_at_its_e
     machine.result(1)
     assert machine.progress[1] == 1
     machine.executor.acknowledge((1, 1, 0))
-    assert not list((machine.state / "progress").iterdir())
+    assert not list(machine.state.glob("jobs/*/*"))
 
 
 @pytest.mark.parametrize("make", ["mkfifo", "mkdir", "ln -s /dev/zero", "truncate -s 1T"])
 def test_anything_in_place_of_the_progress_file_is_harmless(machine, make):
     assert machine.run(f'{make} "$DUETTO_PROGRESS"')[0].outcome is Outcome.SUCCEEDED
     machine.executor.acknowledge((1, 1, 0))
-    assert (machine.progress, list((machine.state / "progress").iterdir())) == ({}, [])
+    assert (machine.progress, list(machine.state.glob("jobs/*/*"))) == ({}, [])
