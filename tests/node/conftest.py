@@ -43,5 +43,3 @@ def machine(tmp_path):
     machine.close()
     machine.loop.run_until_complete(machine.loop.shutdown_default_executor())
     machine.loop.close()
-
-

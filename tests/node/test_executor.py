@@ -1,24 +1,20 @@
 """Real processes under real supervisors, without Ray."""
 
-import asyncio
 import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-from msgspec import structs
 
 from duetto.platform.core.jobs import Outcome, Request, Share
 from duetto.platform.devices.discovery import Inventory
 from duetto.platform.devices.gpus import Card, Gpu
 from duetto.platform.devices.sysfs import find_processors
 from duetto.platform.errors import DuettoError
-from duetto.platform.launch.executor import Executor
-from duetto.platform.launch.messages import Launch, Member, NodeSettings, StopRequest
+from duetto.platform.launch.messages import Launch, Member, NodeSettings
 from duetto.platform.launch.spool import Spool
 from duetto.platform.topology import Node
 from tests.support.machine import Machine

@@ -105,7 +105,7 @@ def test_a_signal_reaches_its_target_alone(machine, target, reached):
     listen = "trap 'echo >got-$0' USR1; [ $0 = main ] && sh -c \"$(cat listen)\" child & echo >$0; " + WAIT
     (machine.folder / "listen").write_text(listen + "; echo >done-$0; wait")
     machine.launch(1, ("sh", "-c", listen + "; until [ -e done-child -a -e done-step ]; do sleep 0.01; done", "main"))
-    start_process(machine, "trap : USR1; sh -c \"$(cat listen)\" step; true")
+    start_process(machine, 'trap : USR1; sh -c "$(cat listen)" step; true')
     machine.text("main"), machine.text("child"), machine.text("step")
     machine.executor.send_signal(KEY, SignalRequest(1, 1, signal.SIGUSR1, target))
     for name in reached:
@@ -144,7 +144,9 @@ def test_use_is_measured_over_all_processes_while_a_job_runs_and_at_its_end(mach
     machine.start()
     cards = tuple(gpus.Gpu(gpus.Card(0, uuid, "v100"), uuid, "v100") for uuid in "ab")
     machine.executor.configure(Inventory(find_processors(), cards), [Node("n")], NodeSettings(), {})
-    work = "import os, time\nos.fork()\nblock = b'x' * (40 << 20)\nwhile time.process_time() < 0.1: pass\ntime.sleep(600)"
+    work = (
+        "import os, time\nos.fork()\nblock = b'x' * (40 << 20)\nwhile time.process_time() < 0.1: pass\ntime.sleep(600)"
+    )
     machine.launch(1, (sys.executable, "-S", "-c", work), Request(milligpus=2000), Share("n", "v100", (0, 1)))
 
     def measured():

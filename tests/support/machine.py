@@ -4,7 +4,6 @@ import asyncio
 import os
 import time
 
-import pytest
 from msgspec import structs
 
 from duetto.platform.core.jobs import Request, Share
@@ -71,5 +70,3 @@ class Machine:
         path = self.folder / name
         self.until(lambda: path.exists() and path.read_text().endswith("\n"))
         return path.read_text().strip()
-
-
