@@ -9,5 +9,4 @@ task:
   validation_cases: 24
 trainer:
   steps: 450000
-  validate_every: 450000
-  validate_first: false
+  validate_every: 75000

@@ -9,7 +9,7 @@ task:
   families: {resumable: 0.22, overloaded: 0.42, batch: 0.08, light: 0.03}
 trainer:
   steps: 1100000
-  validate_every: 1100000
+  validate_every: 275000
   learning_rate: 0.015
   schedule: {final: 0.25}
   rollouts: 8

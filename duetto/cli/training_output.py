@@ -29,7 +29,9 @@ def train_with_progress(plan: TrainingPlan, ray_address: str | None) -> RunSumma
         def watch(done: float, result: Validation | None) -> None:
             show(done)
             if result:
-                names = dict.fromkeys(["score", *result.validation])
+                # Of each family's own figures, such as `gpu_mean_jct`, only the score is shown.
+                details = tuple(f"_{name}" for name in result.validation if name != "score")
+                names = dict.fromkeys(["score", *(name for name in result.validation if not name.endswith(details))])
                 ratios = "  ".join(f"{name} {result.validation[name]:.4f}" for name in names)
                 _note(f"{result.steps:>11,} decisions  {result.phase:<13}  {ratios}")
 
