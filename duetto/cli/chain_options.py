@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +18,25 @@ from duetto.platform.errors import InputError
 PlotOption = Annotated[Path | None, typer.Option("--plot", help="Draw it in this PNG, SVG or PDF file.")]
 RepeatsOption = Annotated[int, typer.Option(min=1, max=1000, help="Timed runs of each, after one to warm up.")]
 PatienceOption = Annotated[str, typer.Option(help="How long to wait in the queue for a device.")]
+ExampleOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=FILE.npz", help="A model's typical input, with one array for each input by name."),
+]
+
+
+def example_files(words: Iterable[str] | None, names: Sequence[str]) -> dict[str, Path | None]:
+    """Parse `--example NAME=FILE`. The name may be left out if there is only one model."""
+    files: dict[str, Path | None] = dict.fromkeys(names)
+    for word in words or ():
+        name, named, file = word.partition("=")
+        if len(names) == 1 and (not named or Path(word).exists()):
+            name, file = names[0], word
+        if name not in files or not file:
+            raise InputError(f"--example {word}: write it as NAME=FILE.npz; the models are {', '.join(names)}")
+        if files[name]:
+            raise InputError(f"--example {word}: {name} already has an example")
+        files[name] = Path(file).expanduser()
+    return files
 
 
 def named_numbers(words: Iterable[str] | None, option: str) -> dict[str, list[float]]:

@@ -16,7 +16,7 @@ from duetto.policies.inference import builtin_networks
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # Each matrix product has its left operand at this position.
 
 
-class _LayerRecorder(TorchDispatchMode):
+class LayerRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.layers: list[Layer] = []
@@ -36,9 +36,18 @@ class _LayerRecorder(TorchDispatchMode):
 
 def trace_layers(block: Callable[[Any], Any], example: Any) -> tuple[Any, tuple[Layer, ...]]:
     """Run the block, and return its output and its layers."""
-    with torch.no_grad(), _LayerRecorder() as recorder:
+    with torch.no_grad(), LayerRecorder() as recorder:
         output = block(example)
     return output, tuple(recorder.layers) or (Layer("elementwise", (), ()),)
+
+
+def layers_of_blocks(blocks: Sequence[Callable[[Any], Any]], value: Any) -> list[tuple[Layer, ...]]:
+    """Run the blocks in turn, and return the layers of each."""
+    found = []
+    for block in blocks:
+        value, layers = trace_layers(block, value)
+        found.append(layers)
+    return found
 
 
 def with_builtin_layers(network: Network) -> Network:

@@ -14,6 +14,7 @@ from duetto.platform.errors import InputError
 from duetto.policies.inference.builtin_networks import INPUT_SHAPE, NETWORKS, build
 from duetto.policies.inference.model_cutting import Model
 from duetto.policies.inference.programs import error_summary, import_object
+from duetto.policies.inference.torch_signatures import example_for
 
 _WARNING = "which can run any code; if you trust the file, pass --allow-pickle"
 # A plain exported program has only these members. One with compiled code or an older layout is not loaded.
@@ -25,13 +26,20 @@ _SAMPLE_INPUTS = re.compile(r"data/sample_inputs/\w+\.pt")
 
 
 def load_model(source: str, input_shape: tuple[int, ...] = (), *, allow_pickle: bool = False) -> tuple[Model, Tensor]:
-    """Return the model and a seeded input for it.
+    """Return a model of one input, and a seeded input for it."""
+    model = load_module(source, allow_pickle=allow_pickle)
+    return model, example_for(model, input_shape or usual_shape(source), source)
 
-    `source` is a built-in name, a `.pt2` file, or `file.py:name` for a module or a function that returns one.
-    """
+
+def usual_shape(source: str) -> tuple[int, ...]:
+    return INPUT_SHAPE if source in NETWORKS else ()
+
+
+def load_module(source: str, *, allow_pickle: bool = False) -> Model:
+    """`source` is a built-in name, a `.pt2` file, or `file.py:name` for a module or a function that returns one."""
     model: object
     if source in NETWORKS:
-        model, input_shape = build(source), input_shape or INPUT_SHAPE
+        model = build(source)
     elif Path(source).is_file() and not source.endswith(".py"):
         model = _read(Path(source), allow_pickle)
     elif ":" in source:
@@ -42,29 +50,10 @@ def load_model(source: str, input_shape: tuple[int, ...] = (), *, allow_pickle: 
             except Exception as error:
                 raise InputError(f"{source} raised {error_summary(error)}") from error
     else:
-        raise InputError(f"{source!r} is none of {', '.join(NETWORKS)}, nor a model file, nor file.py:name")
+        raise InputError(f"{source!r} is none of {', '.join(NETWORKS)}, nor a file, hf:ID, timm:ID or file.py:name")
     if not isinstance(model, nn.Module | ExportedProgram):
         raise InputError(f"{source} holds a {type(model).__name__}, not a torch module or an exported program")
-    return model, example_for(model, input_shape, source)
-
-
-def example_for(model: Model, shape: tuple[int, ...], name: str) -> Tensor:
-    """An exported program knows its input's type, and its shape unless that is dynamic."""
-    dtype = torch.float32
-    if isinstance(model, ExportedProgram):
-        inputs = [node for node in model.graph.nodes if node.name in model.graph_signature.user_inputs]
-        if len(inputs) != 1 or not isinstance(known := inputs[0].meta.get("val"), Tensor):
-            raise InputError(f"{name} must take one tensor")
-        dtype = known.dtype
-        if not shape and all(isinstance(size, int) for size in known.shape):
-            shape = tuple(known.shape)
-    if not shape:
-        raise InputError(f"give the shape of {name}'s input, as in --shape 1x3x224x224")
-    if not 0 < torch.Size(shape).numel() <= 2**30:
-        raise InputError(f"an input of shape {shape} is empty or too large")
-    if not dtype.is_floating_point:
-        return torch.zeros(shape, dtype=dtype)
-    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    return model
 
 
 def _read(path: Path, allow_pickle: bool) -> object:

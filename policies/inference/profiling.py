@@ -5,23 +5,37 @@ import math
 import os
 import sys
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from duetto.platform.chains.fitting import Sample, fit_formula
 from duetto.platform.chains.kernels import CONSTANT
 from duetto.platform.errors import InputError
 from duetto.platform.topology import Link
 from duetto.platform.units import Seconds
+from duetto.policies.inference.backends import UnsupportedError
 from duetto.policies.inference.local_devices import LocalDevice
+from duetto.policies.inference.onnx_blocks import OnnxBlock
 from duetto.policies.inference.programs import Program, Step, error_summary
 from duetto.policies.inference.serialisation import Serialised
 
 T = TypeVar("T")
+_Functions = dict[LocalDevice, Callable[[Any], Any]]
+
+
+class _Timing(NamedTuple):
+    step: Step
+    input_size: int
+    output_size: int
+    deserialising: float
+    compute: float
+    serialising: float
+    cut_cost: float = 0.0  # A cut adds these seconds on each of its two sides, by keeping operations from being fused.
 
 
 @dataclass(frozen=True)
@@ -49,33 +63,71 @@ def time_program(
     progress: Callable[[float], None] = lambda _: None,
 ) -> tuple[list[Sample], tuple[Link, ...]]:
     """Time each step on each device that can really run it. The links give the cost of passing an item on."""
-    functions = {
-        step.name: {device: device.prepare(step) for device in devices if device.runs(step)} for step in program.steps
-    }
-    for name in (name for name, prepared in functions.items() if not prepared):
-        raise InputError(f"no device of this machine can run {name!r}, so it cannot be timed; import its times")
+    functions = _prepare_each(program.steps, devices)
+    uncut = _prepare_uncut(program.steps, functions)
     # The caller serialises items and deserialises results. If there is no spare core, it does so on the stages' cores.
     shares_cores = os.sched_getaffinity(0) <= {cpu for device in devices if device.kind == "cpu" for cpu in device.cpus}
     samples = []
     copy_times: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for number, item in enumerate(items):
         features = {name: float(value) for name, value in program.features(item).items()}
-        serialised = devices[0].serialise(item)
+        first = serialised = devices[0].serialise(item)
+        timings: dict[LocalDevice, list[_Timing]] = defaultdict(list)
         for step in program.steps:
             for device, function in functions[step.name].items():
-                with _pinned_to(device), _naming_failures(step, number):
-                    result, deserialising, compute, serialising = _time_step(function, serialised, device, timer)
+                with _pinned_to(device), _naming_failures(step.name, number):
+                    result, *seconds = _time_step(function, serialised, device, timer)
+                timings[device].append(_Timing(step, serialised.size, result.size, *seconds))
+            serialised = result
+        for device, function in uncut.items():
+            with _pinned_to(device), _naming_failures("the uncut model", number):
+                whole = _time_step(function, first, device, replace(timer, repeats=2 * timer.repeats + 1))[2]
+            timings[device] = _scaled_to(whole, timings[device])
+        for device, timed in timings.items():
+            for step, input_size, size, deserialising, compute, serialising, cut_cost in timed:
                 # Under any plan, the first stage deserialises the item and the last serialises the result.
                 ends = deserialising * (step is program.steps[0]) + serialising * (step is program.steps[-1])
                 compute += ends * (2 if shares_cores and device.kind == "cpu" else 1)
-                memory = result.size + _weight_bytes(step)
-                samples.append(Sample(step.name, device.model, features, compute, result.size, memory))
-                copy_times[device.model] += [(serialised.size, deserialising), (result.size, serialising)]
-            serialised = result
+                samples.append(Sample(step.name, device.model, features, compute, size, size + _weight_bytes(step)))
+                copy_times[device.model] += [(input_size, deserialising + cut_cost), (size, serialising + cut_cost)]
         progress(number + 1)
     if not samples:
         raise InputError("there are no inputs to profile")
-    return samples, _links(copy_times)
+    places = {step.name: place for place, step in enumerate(program.steps)}
+    return sorted(samples, key=lambda sample: places[sample.kernel]), _links(copy_times)
+
+
+def _prepare_each(steps: Sequence[Step], devices: Sequence[LocalDevice]) -> dict[str, _Functions]:
+    """A device that cannot run a step gets no time for it, so no plan will put the step there."""
+    functions: dict[str, _Functions] = {step.name: {} for step in steps}
+    refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for step, device in itertools.product(steps, devices):
+        try:
+            if device.runs(step):
+                functions[step.name][device] = device.prepare(step)
+        except UnsupportedError as error:
+            refusals[device.model, str(error)].append(step.name)
+    for (model, cause), names in refusals.items():
+        which = "any step" if len(names) == len(steps) else ", ".join(names)
+        warnings.warn(f"{model!r} will not run {which}: {cause}", stacklevel=1)
+    for name in (name for name, prepared in functions.items() if not prepared):
+        raise InputError(f"no device of this machine can run {name!r}, so it cannot be timed; import its times")
+    return functions
+
+
+def _prepare_uncut(steps: Sequence[Step], functions: dict[str, _Functions]) -> _Functions:
+    """Return the whole of an ONNX model as one session, on each device that runs all of its blocks."""
+    if len(steps) == 1 or not all(isinstance(step.function, OnnxBlock) for step in steps):
+        return {}
+    devices = (device for device in functions[steps[0].name] if all(device in each for each in functions.values()))
+    return {device: device.prepare(*steps) for device in devices}
+
+
+def _scaled_to(whole: float, timings: Sequence[_Timing]) -> list[_Timing]:
+    """Blocks on one device run as one session, so their times must add up to its time. The cuts cause any excess."""
+    total = sum(timing.compute for timing in timings)
+    cut_cost = max(total - whole, 0.0) / (2 * (len(timings) - 1))
+    return [timing._replace(compute=timing.compute * whole / total, cut_cost=cut_cost) for timing in timings]
 
 
 def _time_step(
@@ -102,6 +154,8 @@ def _links(copy_times: dict[str, list[tuple[int, float]]]) -> tuple[Link, ...]:
 
 
 def _weight_bytes(step: Step) -> int:
+    if isinstance(step.function, OnnxBlock):
+        return step.function.weight_bytes
     state: dict[str, Any] = getattr(step.function, "state_dict", dict)()
     return sum(math.prod(tensor.shape) * tensor.element_size() for tensor in state.values())
 
@@ -118,8 +172,8 @@ def _pinned_to(device: LocalDevice) -> Iterator[None]:
 
 
 @contextmanager
-def _naming_failures(step: Step, item: int) -> Iterator[None]:
+def _naming_failures(name: str, item: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise InputError(f"{step.name} failed on input {item}: {error_summary(error)}") from error
+        raise InputError(f"{name} failed on input {item}: {error_summary(error)}") from error

@@ -9,7 +9,7 @@ from typing import Any
 
 from duetto.platform.chains.files import MAX_KERNELS, require_distinct
 from duetto.platform.chains.kernels import Features
-from duetto.platform.errors import InputError
+from duetto.platform.errors import DuettoError, InputError
 
 BUILT_IN = ("gcn", "gin", "transformer")
 
@@ -21,6 +21,17 @@ class Step:
     name: str
     function: Callable[[Any], Any] | None = None  # With None, the item is passed on after the profile's time.
     fpga: Callable[[Any, int], Any] | None = None  # On an FPGA this is called instead, with the device's number.
+
+
+class StepError(DuettoError):
+    """A step failed while several ran together. Its own exception is the cause."""
+
+    def __init__(self, step: str, cause: str) -> None:
+        super().__init__(step, cause)
+        self.step, self.cause = step, cause
+
+    def __str__(self) -> str:
+        return f"{self.step} raised {self.cause}"
 
 
 Steps = Iterable[Step | Callable[[Any], Any]] | Mapping[str, Callable[[Any], Any]]
@@ -48,6 +59,13 @@ class Program:
         if not 0 < len(self.steps) <= MAX_KERNELS:
             raise InputError(f"a program has 1 to {MAX_KERNELS} steps, not {len(self.steps)}")
         require_distinct((step.name for step in self.steps), "steps")
+
+
+def block_steps(blocks: Sequence[Callable[[Any], Any]]) -> list[Step]:
+    """Name the blocks of a model."""
+    if len(blocks) == 1:
+        return [Step("whole", blocks[0])]
+    return [Step(f"block-{number}", block) for number, block in enumerate(blocks)]
 
 
 def load_program(name: str) -> Program:
