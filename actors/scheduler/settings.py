@@ -1,6 +1,8 @@
 """What a service is told when it starts."""
 
 import ipaddress
+import os
+import re
 import socket
 import ssl
 import sys
@@ -14,8 +16,9 @@ from duetto.platform.core.rules import LIVE_RULES, Rules
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data, parse_yaml, validate
 from duetto.platform.formats.topologies import topology_from_config
-from duetto.platform.home import Home
-from duetto.platform.launch.messages import NodeSettings, RunAs
+from duetto.platform.home import Endpoint, Home
+from duetto.platform.launch.launcher_client import has_privileged_launcher
+from duetto.platform.launch.messages import CERTIFICATES_VARIABLE, NodeSettings, RunAs
 from duetto.platform.topology import Document, Positive, Topology
 from duetto.platform.units import Seconds
 
@@ -132,6 +135,7 @@ def load_config(
         raise InputError("run_as is not a setting under node; write run_as=submitter")
     settings = structs.replace(settings, **paths, node=structs.replace(settings.node, run_as=settings.run_as))
     _check_exposure(settings)
+    _check_accounts(settings)
     return ServiceConfig(
         home=home.root,
         settings=settings,
@@ -142,6 +146,22 @@ def load_config(
         config_dir=config_dir and config_dir.absolute(),
         import_path=list(sys.path),
     )
+
+
+def variables_for_jobs(endpoint: Endpoint) -> dict[str, str]:
+    """What a job on any node needs to reach the service. The certificate's file may hold its key, which stays."""
+    pem = Path(endpoint.tls_ca).read_text(errors="replace") if endpoint.tls_ca else ""
+    certificates = re.findall(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----", pem)
+    return {"DUETTO_ADDRESS": endpoint.address, CERTIFICATES_VARIABLE: "".join(f"{one}\n" for one in certificates)}
+
+
+def _check_accounts(settings: ServiceSettings) -> None:
+    if settings.run_as != "submitter":
+        return
+    if not has_privileged_launcher():
+        raise InputError("run_as=submitter needs root; start the service as root, with --user and an account for it")
+    if settings.ray_address and not (settings.ray_token_file or os.environ.get("RAY_AUTH_MODE") in ("token", "k8s")):
+        raise InputError("run_as=submitter needs a Ray cluster that has a token, or any job could run code through it")
 
 
 def _section(override: str) -> str:

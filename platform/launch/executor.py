@@ -37,7 +37,6 @@ from duetto.platform.launch.protocol import (
     LimitMessage,
     MemberKey,
     ProcessSpec,
-    RemoveMessage,
     SignalMessage,
     StartMessage,
     StartRecord,
@@ -176,15 +175,6 @@ class Executor:
             self._failed_checks.pop(key, None)
             self._progressed.discard(key)
             self._spool.forget(key)
-
-    async def delete_work_folders(self, jobs: Iterable[int]) -> None:
-        """Each is removed as its user, a moment later. That of a user who has no account any more is left."""
-        for user, paths in self._spool.take_work_folders(jobs).items():
-            with suppress(AccountRefused, OSError):
-                supervisor = await self._pool.take(user, self._job_folders(user))
-                for path in paths:
-                    supervisor.send(RemoveMessage(remove=path))
-                supervisor.dismiss()
 
     async def wait_for_change(self, seconds: float) -> None:
         """Return as soon as there is a result or a progress report to take."""

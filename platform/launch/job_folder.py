@@ -1,4 +1,4 @@
-"""The folders that Duetto makes for jobs. They belong to the job's user, and are made and removed as that user."""
+"""The private folder of a supervisor's current job. It belongs to the job's user, and is emptied after each job."""
 # Importing pathlib would make every supervisor larger, and so slower to fork.
 # ruff: noqa: PTH101, PTH102, PTH106, PTH108, PTH123
 
@@ -14,8 +14,6 @@ _MODE = stat.S_IFDIR | 0o700
 
 
 class JobFolder:
-    """The private folder of a supervisor's current job. It is emptied after each job."""
-
     def __init__(self, path: str) -> None:
         self.path = path
         self._lock: int | None = None
@@ -43,6 +41,12 @@ class JobFolder:
             pass
         return False
 
+    def remove(self) -> None:
+        with suppress(OSError, RecursionError):
+            status = os.lstat(self.path)
+            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
+                _remove(self.path)
+
     def _open(self) -> int:
         if self._lock is None:
             os.mkdir(self.path, 0o700)
@@ -54,25 +58,6 @@ class JobFolder:
     def _is_intact(self) -> bool:
         status = os.lstat(self.path)
         return self._lock is not None and status.st_mode == _MODE and os.path.samestat(status, os.fstat(self._lock))
-
-
-def make_work_folder(path: str) -> None:
-    """An earlier attempt may have made it. Since then, another user may have made one of the same name."""
-    with suppress(FileExistsError):
-        os.mkdir(path, 0o700)
-    if not _is_own_folder(path):
-        raise ValueError(f"{path} belongs to another account")
-
-
-def remove_folder(path: str) -> None:
-    with suppress(OSError, RecursionError):
-        if _is_own_folder(path):
-            _remove(path)
-
-
-def _is_own_folder(path: str) -> bool:
-    status = os.lstat(path)
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
 
 
 def _create(name: bytes, folder: int) -> int:

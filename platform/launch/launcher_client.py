@@ -1,6 +1,7 @@
 """Starts the launcher, and sends it requests."""
 
 import asyncio
+import ctypes
 import os
 import pwd
 import socket
@@ -17,6 +18,7 @@ from duetto.platform.launch.launcher import MESSAGE_BYTES, become
 SOCKET_VARIABLE = "DUETTO_LAUNCHER"
 """Tells a worker about a launcher that kept root when the service gave it up."""
 
+_PR_SET_DUMPABLE = 4
 # This stands in for the package, so that the launcher starts without `site` and imports none of the rest of Duetto.
 _BOOTSTRAP = (
     "import sys; package = type(sys)('duetto.platform.launch');"
@@ -87,7 +89,7 @@ def has_privileged_launcher() -> bool:
 
 
 @contextmanager
-def as_service_account(user: str | None, home: Path, name: str) -> Iterator[None]:
+def as_service_account(user: str | None, home: Path) -> Iterator[None]:
     """Leave a launcher that keeps root until the block ends, and become `user` for good. Without one, do nothing."""
     if user is None:
         yield
@@ -96,22 +98,32 @@ def as_service_account(user: str | None, home: Path, name: str) -> Iterator[None
     if cgroup := delegated_cgroup():
         for entry in (".", "cgroup.procs", "cgroup.subtree_control"):
             os.chown(cgroup / entry, account.pw_uid, account.pw_gid)
-    path = home / f"{name}.launcher"
-    os.seteuid(account.pw_uid)  # Root touches nothing in a folder that the account can change.
-    try:
+    path = home / f"launcher-{os.getpid()}"
+    with acting_as(account, home):
         listener = _listen(path)
-    except OSError as error:
-        raise InputError(f"{user} cannot use {home} as DUETTO_HOME: {error.strerror}") from error
-    os.seteuid(0)
     with listener:
         launcher = _start(listener, account.pw_uid)
     become(account)
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 1)  # The scheduler opens shared memory through our /proc entry.
     os.environ.update({SOCKET_VARIABLE: str(path), "HOME": account.pw_dir, "USER": user, "LOGNAME": user})
     os.environ["DUETTO_HOME"] = str(home)
     try:
         yield
     finally:
         launcher.communicate()
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def acting_as(account: pwd.struct_passwd, home: Path) -> Iterator[None]:
+    """Root must not write in the home with its own rights, because the account could put links there."""
+    os.seteuid(account.pw_uid)
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{account.pw_name} cannot use {home} as DUETTO_HOME: {error.strerror}") from error
+    finally:
+        os.seteuid(0)
 
 
 def service_account(user: str, home: Path) -> pwd.struct_passwd:

@@ -16,6 +16,9 @@ INTERRUPTIONS = (Outcome.STOPPED, Outcome.PREEMPTED)
 JOB_FOLDER = b"$DUETTO_JOB_DIR/"
 """With the name of a file in the job's folder after it, a word of the command or a variable's value is that path."""
 
+CERTIFICATES_VARIABLE = "DUETTO_TLS_CERTIFICATES"
+"""Carries the service's certificates to the nodes. A job gets them as a file, which `DUETTO_TLS_CA` names."""
+
 RunAs = Literal["service", "submitter"]
 
 
@@ -67,7 +70,6 @@ class Member(Struct, frozen=True, gc=False):
     rank: int = 0
     leader: str = ""  # the address of the node with rank 0
     copies: tuple[tuple[bytes, str], ...] = ()  # names in the job's folder, and the service's files to copy there
-    work_folder: bool = False  # whether the job gets a folder that lasts as long as its logs
 
     @property
     def key(self) -> MemberKey:
@@ -154,7 +156,6 @@ class NodeSettings(Document, frozen=True):
     lost_after: Seconds = Seconds(120)  # When a node has been out of reach for this long, its attempts are lost.
     ray_share: Annotated[float, Meta(ge=0, le=1)] = 0.0  # the part of each node of a shared Ray cluster to use
     job_folders: Annotated[str, Meta(pattern="^/")] = "/tmp"  # where users' jobs get their private folders
-    work_folders: Annotated[str, Meta(pattern="^/")] = "/var/tmp"  # and those for their uploaded code
     check_before: tuple[str, ...] = ()  # a command; if it fails, the node is drained and the job goes elsewhere
     check_after: tuple[str, ...] = ()
     check_limit: Seconds = Seconds(60)

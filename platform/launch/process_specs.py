@@ -13,7 +13,7 @@ from duetto.platform.devices.fpgas import FpgaDriver
 from duetto.platform.devices.gpus import GpuDriver
 from duetto.platform.devices.sysfs import delegated_cgroup
 from duetto.platform.launch.cgroups import Confinement
-from duetto.platform.launch.messages import JOB_FOLDER, Launch, Member, NodeSettings
+from duetto.platform.launch.messages import CERTIFICATES_VARIABLE, JOB_FOLDER, Launch, Member, NodeSettings
 from duetto.platform.launch.pool import SupervisorConnection
 from duetto.platform.launch.protocol import (
     PROGRESS_FILE,
@@ -42,7 +42,7 @@ _GANG_VARIABLES = {  # for `torchrun`, which reads its options from PET_*, and f
 }
 _TORCHRUN_DEFAULTS = ("PET_NPROC_PER_NODE", "PET_MASTER_PORT")  # A job on one node gets these too.
 _GANG_NAMES = {name.encode() for names in _GANG_VARIABLES.values() for name in names}
-_NEVER_INHERITED = {b"DUETTO_ARRAY_ID", b"DUETTO_ARRAY_INDEX", b"DUETTO_WORK_DIR", *map(str.encode, _TORCHRUN_DEFAULTS)}
+_NEVER_INHERITED = {b"DUETTO_ARRAY_ID", b"DUETTO_ARRAY_INDEX", *map(str.encode, _TORCHRUN_DEFAULTS)}
 _SERVICE_SECRETS = ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH")  # Whoever has Ray's token can run code as the service.
 
 
@@ -69,6 +69,7 @@ class ProcessSpecBuilder:
         hidden = _SERVICE_SECRETS if settings.run_as == "submitter" else ()
         self._environment = _encoded({name: value for name, value in environment.items() if name not in hidden})
         self._python_path = self._environment.pop(b"PYTHONPATH", b"")
+        self._certificates = self._environment.pop(CERTIFICATES_VARIABLE.encode(), b"")
         self._cgroup = delegated_cgroup()
         self._device_files = found.device_files
         self._drivers = {
@@ -96,14 +97,16 @@ class ProcessSpecBuilder:
             **described,
             "DUETTO_CPUS": str(len(cpus) or max(1, math.ceil(request.millicpus / MILLI))),
             "DUETTO_GPU_SHARE": f"{min(request.milligpus, MILLI) / MILLI:g}",
+            "DUETTO_MEMORY": str(int(request.memory)),
             "DUETTO_JOB_DIR": supervisor.folder,
             "DUETTO_PROGRESS": f"{supervisor.folder}/{PROGRESS_FILE}",
             "DUETTO_STOP_SIGNAL": str(launch.stop_signal),
             MARKER: marker(self._spool, key),
         }
-        if member.work_folder:
-            parent = Path(self._settings.work_folders) if supervisor.user else self._spool.work_folders
-            own["DUETTO_WORK_DIR"] = self._spool.work_folder(key, supervisor.user, parent)
+        files = launch.files
+        if self._certificates:
+            files += ((b".ca.pem", self._certificates),)
+            own["DUETTO_TLS_CA"] = f"{supervisor.folder}/.ca.pem"
         gang = _gang_variables(member)
         defaults = {name: gang[name] for name in _TORCHRUN_DEFAULTS if name in gang}
         account = {"HOME": supervisor.home, "USER": supervisor.user, "LOGNAME": supervisor.user}
@@ -137,9 +140,8 @@ class ProcessSpecBuilder:
             setup=drivers.fpgas.setup(share.fpgas, request.bitstream, directory, supervisor.user),
             command=tuple(paths.get(word, word) for word in launch.command) if runs_command else (),
             redirections=_redirections(launch, member.rank) if runs_command else [],
-            files=launch.files,
+            files=files,
             copies=member.copies,
-            work_folder=own.get("DUETTO_WORK_DIR"),
             directory=directory,
             environment=environment,
             umask=launch.umask,
@@ -209,7 +211,7 @@ def _gang_variables(member: Member) -> dict[str, str]:
         "processes": len(launch.shares[member.rank].gpus) or 1,
     }
     variables = {name: str(facts[fact]) for fact, names in _GANG_VARIABLES.items() for name in names}
-    if launch.first_node_only:  # Such a job starts its own processes, and gives them their ranks.
+    if launch.first_node_only or launch.interactive:  # Such a job starts its own processes, and gives them their ranks.
         return {name: value for name, value in variables.items() if name.startswith("DUETTO_")}
     return variables
 

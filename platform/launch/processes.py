@@ -35,12 +35,18 @@ def never_stay_suspended() -> None:
 
 
 def descendants(ancestor: int | None = None) -> list[int]:
-    children = _children if _KERNEL_LISTS_CHILDREN else _children_by_scanning().__getitem__
+    children_of = _children if _KERNEL_LISTS_CHILDREN else _children_by_scanning().__getitem__
     family = [ancestor or os.getpid()]
     for pid in family:
         with suppress(OSError, KeyError):
-            family += children(pid)
+            family += children_of(pid)
     return family[1:]
+
+
+def children(parent: int) -> list[int]:
+    with suppress(OSError, KeyError):
+        return _children(parent) if _KERNEL_LISTS_CHILDREN else _children_by_scanning()[parent]
+    return []
 
 
 def signal_descendants(number: int) -> None:

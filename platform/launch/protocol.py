@@ -65,7 +65,6 @@ class ProcessSpec(TypedDict):
     redirections: list[Redirection]
     files: tuple[tuple[bytes, bytes], ...]
     copies: tuple[tuple[bytes, str], ...]
-    work_folder: str | None
     directory: bytes
     environment: dict[bytes, bytes]
     umask: int
@@ -105,12 +104,6 @@ class StartMessage(TypedDict):
     command: tuple[bytes, ...]
     replaces_command: bool
     stdin: int  # The descriptor travels beside the message, and gets another number when it arrives.
-
-
-class RemoveMessage(TypedDict):
-    """Tells an idle supervisor to remove one of its user's work folders."""
-
-    remove: str
 
 
 class Status(TypedDict):

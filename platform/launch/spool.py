@@ -7,7 +7,6 @@ attempt without a recorded end counts as lost.
 import fcntl
 import marshal
 import os
-import secrets
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable
@@ -26,9 +25,7 @@ class Spool:
         self.folder = folder
         self.sockets, self.marks, self._records = folder / "supervisors", folder / "loaded", folder / "attempts"
         self._logs, self.job_folders = folder / "logs", folder / "jobs"
-        self.work_folders, self._work_records = folder / "work", folder / "work-records"
-        parts = self.sockets, self.marks, self._records, self._logs, self.job_folders, self.work_folders
-        for path in (folder.parent, folder, *parts, self._work_records):
+        for path in (folder.parent, folder, self.sockets, self.marks, self._records, self._logs, self.job_folders):
             path.mkdir(0o700, parents=True, exist_ok=True)
         self._lock = os.open(folder, os.O_RDONLY)
         try:
@@ -100,27 +97,6 @@ class Spool:
     def forget(self, key: MemberKey) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self.record_path(key))  # noqa: PTH108
-
-    def work_folder(self, key: MemberKey, user: str, parent: Path) -> str:
-        """The same path for each attempt of a job's member. Others cannot guess it before it is made."""
-        record = self._work_records / f"{key[0]}.{key[2]}"
-        with suppress(FileNotFoundError):
-            owner, _, path = record.read_text().partition("\0")
-            if owner == user:
-                return path
-        path = str(parent / f"duetto-work-{key[0]}-{secrets.token_hex(6)}")
-        write_private(record, f"{user}\0{path}".encode())
-        return path
-
-    def take_work_folders(self, jobs: Iterable[int]) -> dict[str, list[str]]:
-        """Forget these jobs' work folders, and return them by user."""
-        names, found = set(map(str, jobs)), defaultdict(list)
-        for record in self._work_records.iterdir():
-            if record.name.partition(".")[0] in names:
-                user, _, path = record.read_text().partition("\0")
-                found[user].append(path)
-                record.unlink()
-        return found
 
     def log_path(self, key: MemberKey) -> str:
         return f"{self._logs}/{key[0] // _JOBS_PER_FOLDER}/{key[0]}.{key[1]}.{key[2]}"

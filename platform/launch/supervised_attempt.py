@@ -13,7 +13,7 @@ from typing import Any
 from duetto.platform.launch import processes
 from duetto.platform.launch.channel import Channel
 from duetto.platform.launch.identity import as_service
-from duetto.platform.launch.job_folder import JobFolder, make_work_folder
+from duetto.platform.launch.job_folder import JobFolder
 from duetto.platform.launch.limits import CappedLog, MemoryLimit, kill_cgroup
 from duetto.platform.launch.progress import ProgressFile
 from duetto.platform.launch.protocol import (
@@ -92,8 +92,6 @@ class SupervisedAttempt:
         self._exit["started"], began = time.time(), time.monotonic()
         try:
             self._folder.fill(spec["files"], spec["copies"])
-            if spec["work_folder"]:
-                make_work_folder(spec["work_folder"])
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             self._report_failure(StartFailure(f"cannot write the job's folder: {cause}", 126))
@@ -281,14 +279,17 @@ class SupervisedAttempt:
                     self._memory_at = now
 
     def _signal(self, number: int, target: SignalTarget) -> None:
+        """A further command is a relay: the user's own command is its child."""
+        command = self._command if self._status is None else None
         if target == "all":
             pids = processes.descendants()
-        elif target == "commands":  # Each further command is a relay, which starts the user's own.
-            pids = [pid for relay in self._further for pid in processes.descendants(relay)]
-        elif self._command and self._status is None:
-            pids = processes.descendants(self._command) if self._was_replaced else [self._command]
+        elif target == "commands":
+            relays = [*self._further, *([command] if command and self._was_replaced else [])]
+            pids = [pid for relay in relays for pid in processes.descendants(relay)]
+        elif command and self._was_replaced:
+            pids = processes.children(command)
         else:
-            pids = []
+            pids = [command] if command else []
         processes.signal_each(pids, number)
 
     def _terminate(self, number: int, grace: float, target: SignalTarget = "all") -> None:

@@ -11,7 +11,7 @@ import socket
 
 from duetto.platform.launch import processes
 from duetto.platform.launch.channel import Channel
-from duetto.platform.launch.job_folder import JobFolder, remove_folder
+from duetto.platform.launch.job_folder import JobFolder
 from duetto.platform.launch.spawning import Spawner
 from duetto.platform.launch.supervised_attempt import SupervisedAttempt
 
@@ -34,7 +34,7 @@ def main(listener_descriptor: int, worker_descriptor: int, folder_path: str) -> 
         processes.never_stay_suspended()
         os.waitpid(child, 0)
         processes.kill_descendants()
-        remove_folder(folder_path)
+        folder.remove()
         return
     processes.become_subreaper()
     channel, spawner = Channel(listener, worker), Spawner()
@@ -44,7 +44,5 @@ def main(listener_descriptor: int, worker_descriptor: int, folder_path: str) -> 
         if message and "claim" in message:
             channel.running, channel.status = message["claim"]["key"], None
             SupervisedAttempt(message, channel, spawner, folder).run()
-        elif message and "remove" in message:
-            remove_folder(message["remove"])
         elif message and "stdin" in message:  # Its job has just ended.
             os.close(message["stdin"])

@@ -62,19 +62,17 @@ def test_a_forked_command_that_cannot_start_says_why(machine):
     assert (int(blocked, 16), int(ignored, 16) & 0x7FFFFFFF, descriptors) == (0, 0, ["0", "1", "2", "3"])
 
 
-def test_stored_files_last_for_the_attempt_and_a_work_folder_until_it_is_deleted(machine):
+def test_stored_files_last_for_the_attempt_alone(machine):
     (machine.folder / "upload").write_text("copied\n")
-    script = b'#!/bin/sh\ncat "$1" "$DATA"; cd "$DUETTO_JOB_DIR"; mkdir -p a/b; chmod 0 a; echo $PWD $DUETTO_WORK_DIR'
+    script = b'#!/bin/sh\ncat "$1" "$DATA"; cd "$DUETTO_JOB_DIR"; mkdir -p a/b; chmod 0 a; echo $PWD'
     _, log = machine.run(
         (JOB_FOLDER + b"script", JOB_FOLDER + b"copy"),
         files=((b"script", script), (b"data", b"stored\n")),
         variables=((b"DATA", JOB_FOLDER + b"data"),),
-        member={"copies": ((b"copy", str(machine.folder / "upload")),), "work_folder": True},
+        member={"copies": ((b"copy", str(machine.folder / "upload")),)},
     )
-    copied, stored, private, work = log.decode().split()
-    assert (copied, stored, list(Path(private).iterdir()), Path(work).is_dir()) == ("copied", "stored", [], True)
-    machine.loop.run_until_complete(machine.executor.delete_work_folders([1]))
-    machine.until(lambda: not Path(work).exists())
+    copied, stored, private = log.decode().split()
+    assert (copied, stored, list(Path(private).iterdir())) == ("copied", "stored", [])
     assert "plain name" in machine.run("true", files=((b"../x", b""),))[0].reason
     machine.run('rmdir "$DUETTO_JOB_DIR"')
     assert machine.run('test -d "$DUETTO_JOB_DIR"')[0].outcome is Outcome.SUCCEEDED

@@ -12,6 +12,11 @@ from duetto.platform.home import Home
 
 PANEL = "Service"
 
+UserOption = Annotated[
+    str | None,
+    typer.Option(metavar="ACCOUNT", help="Started as root, run as this account. Only the small launcher keeps root."),
+]
+
 
 def command(
     overrides: Overrides = None,
@@ -27,11 +32,14 @@ def command(
     ray_address: Annotated[str | None, typer.Option(help="Use this Ray cluster, HOST:PORT or auto.")] = None,
     config: Annotated[Path | None, typer.Option(help="Settings in YAML. Default: config.yaml in DUETTO_HOME.")] = None,
     config_dir: ConfigDirOption = None,
+    user: UserOption = None,
     detached: Annotated[bool, typer.Option("--detached", hidden=True)] = False,
 ) -> None:
     """Run the service in the foreground, until SIGTERM. Running jobs outlive it."""
+    from duetto.platform.launch.launcher_client import as_service_account
+
     home = Home()
-    with home.lock():
+    with as_service_account(user, home.root), home.lock():
         from duetto.actors.scheduler.logs import PrivateFile, log_to
         from duetto.actors.scheduler.settings import load_config
 

@@ -3,7 +3,7 @@
 import inspect
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 from duetto.cli.commands import info, serve
@@ -17,15 +17,19 @@ PANEL = "Service"
 
 def command(as_json: JsonFlag = False, **serve_options: Any) -> None:
     """Start the service in the background. Returns when jobs can run."""
-    home = Home()
-    home.create()
-    if (holder := home.holder()) is not None:
-        raise HomeInUseError(f"a service is already running in {home.root}, as process {holder}")
-    if warning := home.network_warning():
-        warn(warning)
-    words = [word for word in sys.argv[2:] if word != "--json"]
+    from duetto.platform.launch.launcher_client import acting_as, service_account
+
+    home, user = Home(), serve_options["user"]
     output = home.root / "service.out"
-    with open(output, "wb", opener=private_opener) as file:
+    with ExitStack() as stack:
+        with acting_as(service_account(user, home.root), home.root) if user else nullcontext():
+            home.create()
+            if (holder := home.holder()) is not None:
+                raise HomeInUseError(f"a service is already running in {home.root}, as process {holder}")
+            file = stack.enter_context(open(output, "wb", opener=private_opener))
+        if warning := home.network_warning():
+            warn(warning)
+        words = [word for word in sys.argv[2:] if word != "--json"]
         service = subprocess.Popen(
             [sys.executable, "-P", "-m", "duetto", "serve", "--detached", *words],
             stdin=subprocess.DEVNULL,
