@@ -1,10 +1,11 @@
 """What each user holds and has held: quotas, and the decaying usage behind fair share."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from duetto.platform.core.jobs import Job, Request
+from duetto.platform.core.machines import Pool, totals_held
 from duetto.platform.core.rules import EACH_USER, Amounts, FairShare, Quota
 from duetto.platform.units import MILLI, format_size
 
@@ -19,28 +20,58 @@ def format_amount(resource: str, amount: float) -> str:
     return f"{amount / MILLI:,.10g} {resource.removesuffix('s') if amount == MILLI else resource}"
 
 
-def _as_totals(amounts: Amounts, missing: float) -> list[float]:
-    scaled = ((amounts.cpus, MILLI), (amounts.memory, 1), (amounts.gpus, MILLI), (amounts.fpgas, MILLI))
+def _as_totals(amounts: Amounts, models: Sequence[str], missing: float) -> list[float]:
+    scaled = [(amounts.cpus, MILLI), (amounts.memory, 1), (amounts.gpus, MILLI), (amounts.fpgas, MILLI)]
+    scaled += [(amounts.gpu_models.get(model), MILLI) for model in models]
     return [missing if amount is None else round(amount * scale) for amount, scale in scaled]
 
 
-@dataclass
+def _gpus_held(request: Request, pool: Pool, model: str) -> int:
+    if request.exclusive:
+        return sum(each.site.size for each in pool.machine.pools if each.kind == "gpu" and each.site.model == model)
+    return request.milligpus if pool.site.model == model else 0
+
+
 class Account:
-    name: str
-    own: list[float]
-    ceiling: list[float]  # with all that it may borrow
-    used: list[int] = field(default_factory=lambda: [0] * len(RESOURCES))
+    """One quota and its use. Each list has an entry for each of `resources`: the four totals, then the GPU models."""
+
+    def __init__(self, name: str, quota: Quota) -> None:
+        self.name = name
+        self.models = tuple(quota.gpu_models)
+        self.resources = (*RESOURCES, *(f"{model} GPUs" for model in self.models))
+        self.own = _as_totals(quota, self.models, math.inf)
+        borrowed = _as_totals(quota.borrow, self.models, 0)
+        self.ceiling = [own + more for own, more in zip(self.own, borrowed, strict=True)]
+        self.used = [0] * len(self.resources)
 
     def left(self, borrowing: bool) -> list[float]:
-        return [most - used for most, used in zip(self.ceiling if borrowing else self.own, self.used, strict=True)]
-
-    def excess(self, request: Request, borrowing: bool) -> int | None:
-        """The position of a resource of which the request would take more than is left."""
+        """In the order of `Request.totals`."""
         limits = self.ceiling if borrowing else self.own
-        for position, amount in enumerate(request.totals):
+        return [limits[position] - self.used[position] for position in range(len(RESOURCES))]
+
+    def depends_on_site(self, request: Request) -> bool:
+        """Whether `Request.totals` alone cannot tell if the quota allows the request."""
+        return request.exclusive or bool(self.models and request.milligpus)
+
+    def amounts(self, request: Request, pools: Sequence[Pool]) -> list[int]:
+        by_model = (sum(_gpus_held(request, pool, model) for pool in pools) for model in self.models)
+        return [*totals_held(request, pools), *by_model]
+
+    def amounts_like(self, request: Request, pool: Pool) -> list[int]:
+        """If all of the request's nodes were like this one. A gang that passes on each of its sites passes on all."""
+        return [amount * request.nodes for amount in self.amounts(request, (pool,))]
+
+    def excess(self, amounts: Sequence[int], borrowing: bool) -> int | None:
+        """The position of a resource of which these amounts would take more than is left."""
+        limits = self.ceiling if borrowing else self.own
+        for position, amount in enumerate(amounts):
             if amount and self.used[position] + amount > limits[position]:
                 return position
         return None
+
+    def add(self, amounts: Sequence[int], sign: int) -> None:
+        for position, amount in enumerate(amounts):
+            self.used[position] += sign * amount
 
 
 class Quotas:
@@ -49,27 +80,30 @@ class Quotas:
         self._accounts: dict[str, Account] = {}
         for name, quota in quotas.items():
             if name != EACH_USER:
-                self._accounts.update(dict.fromkeys(quota.users or (name,), self._open(name, quota)))
-        self.lends = any(any(_as_totals(quota.borrow, 0)) for quota in quotas.values())
-
-    @staticmethod
-    def _open(name: str, quota: Quota) -> Account:
-        own = _as_totals(quota, math.inf)
-        return Account(name, own, [a + b for a, b in zip(own, _as_totals(quota.borrow, 0), strict=True)])
+                self._accounts.update(dict.fromkeys(quota.users or (name,), Account(name, quota)))
+        self.lends = any(any(_as_totals(quota.borrow, tuple(quota.gpu_models), 0)) for quota in quotas.values())
+        self.has_models = any(quota.gpu_models for quota in quotas.values())
+        self.charges: dict[int, tuple[Account, list[int]]] = {}  # by running job
 
     def account(self, user: str) -> Account | None:
         if self._default is not None and user not in self._accounts:
-            self._accounts[user] = self._open(user, self._default)
+            self._accounts[user] = Account(user, self._default)
         return self._accounts.get(user)
 
     def affords(self, user: str, request: Request, borrowing: bool) -> bool:
         account = self.account(user)
-        return account is None or account.excess(request, borrowing) is None
+        return account is None or account.excess(request.totals, borrowing) is None
 
-    def charge(self, job: Job, sign: int) -> None:
+    def charge(self, job: Job, pools: Sequence[Pool]) -> None:
         if account := self.account(job.user):
-            for position, amount in enumerate(job.request.totals):
-                account.used[position] += sign * amount
+            amounts = account.amounts(job.request, pools)
+            account.add(amounts, 1)
+            self.charges[job.id] = (account, amounts)
+
+    def release(self, job: int) -> None:
+        if job in self.charges:
+            account, amounts = self.charges.pop(job)
+            account.add(amounts, -1)
 
 
 @dataclass
@@ -92,6 +126,11 @@ class Usage:
         self._jobs_seen = 0
         self._rates: dict[int, float] = {}  # by job, since the cluster may change size while it runs
 
+    def set_settings(self, settings: FairShare, now: float) -> None:
+        for use in (*self._users.values(), self._everybody):
+            self._advance(use, now)
+        self.settings, self._lifetime = settings, settings.half_life / math.log(2)
+
     def _at(self, user: str, now: float) -> _Use:
         use = self._users.get(user)
         if use is None:
@@ -105,9 +144,11 @@ class Usage:
             use.at = now
         return use
 
-    def started(self, job: Job, cluster_size: Iterable[int], now: float) -> None:
+    def started(self, job: Job, totals: Iterable[int], cluster_size: Iterable[int], now: float) -> None:
+        if job.id in self._rates:  # the running jobs are counted again when the rules change
+            return
         rate = 0.0
-        for amount, size in zip(job.request.totals, cluster_size, strict=True):
+        for amount, size in zip(totals, cluster_size, strict=True):
             if size and amount > rate * size:
                 rate = amount / size
         self._rates[job.id] = rate

@@ -10,6 +10,7 @@ from duetto.platform.core.events import (
     AttemptEnded,
     AttemptKey,
     Finished,
+    NewLimit,
     Progressed,
     Recall,
     Requeued,
@@ -19,6 +20,7 @@ from duetto.platform.core.events import (
 )
 from duetto.platform.core.jobs import Job, JobState, Outcome, Request, Run, Share
 from duetto.platform.core.lifecycle import JobLifecycle
+from duetto.platform.core.machines import totals_held
 from duetto.platform.core.policy import View
 from duetto.platform.core.progress import JobHistory
 from duetto.platform.core.reservations import Reservations, ReservedRoom
@@ -26,7 +28,8 @@ from duetto.platform.core.state import Attempt, Entry, Phase, State
 
 LONGEST_BACKOFF = 86400.0
 
-_RUN_AGAIN = (Outcome.PREEMPTED, Outcome.STOPPED)  # and use no retry
+_RUN_AGAIN = (Outcome.PREEMPTED, Outcome.STOPPED, Outcome.REQUEUED)  # and use no retry
+_ON_REQUEST = (Outcome.CANCELLED, Outcome.REQUEUED)  # these count however the attempt ends
 _OWN_FAILURES = (Outcome.FAILED, Outcome.OUT_OF_MEMORY)
 _FINAL_STATE = {
     Outcome.SUCCEEDED: JobState.SUCCEEDED,
@@ -124,6 +127,7 @@ class Attempts:
             attempt.outcome, attempt.detail = Outcome.LOST, "its node is no longer known"
             self._end(entry, attempt, None)
             return
+        self._lifecycle.note_adopted(job)
         self._rejoin_prefetch_queue(attempt, underway.prefetch_queue)
         if attempt.prefetch_queue is None or self.prefetch_queues[attempt.prefetch_queue][0] == job.id:
             self._occupy(entry, attempt.run)
@@ -157,15 +161,46 @@ class Attempts:
         for member, site in enumerate(run.sites):
             state.cluster.take(job, state.cluster.pools[site], run.shares[member])
         state.running[job.id] = run
-        if state.quotas:
-            state.quotas.charge(job, 1)
-        if state.usage:
-            state.usage.started(job, state.cluster.size, state.now)
-        if job.preemptible and state.rules.preemption:
-            state.preemptible.setdefault(job.priority, {})[job.id] = run
+        if state.counts_runs:
+            self._count(run)
         if job.resumable:
             self.review_stoppable(entry)
+        if self._lifecycle.start_awaited:
+            self._lifecycle.note_start(job)
         self._lifecycle.policy.started(run, self._view)
+
+    def _count(self, run: Run) -> None:
+        state, job = self._state, run.job
+        if state.quotas:
+            state.quotas.charge(job, state.pools_of(run))
+        if state.usage:
+            totals = totals_held(job.request, state.pools_of(run)) if job.request.exclusive else job.request.totals
+            state.usage.started(job, totals, state.cluster.size, state.now)
+        if job.preemptible and state.rules.preemption:
+            state.preemptible.setdefault(job.priority, {})[job.id] = run
+
+    def count_again(self) -> None:
+        """Call after `State.set_rules`. What was sent in advance under the former rules is taken back."""
+        for job, run in self._state.running.items():
+            self._count(run)
+            self.review_stoppable(self._state.entries[job])
+        for jobs in self.prefetch_queues.values():
+            for follower in jobs[1:]:
+                self.recall(self._state.entries[follower])
+
+    def follow_limit(self, entry: Entry) -> None:
+        """Give the present attempt its job's limit, if that has changed."""
+        state, attempt = self._state, entry.attempt
+        if attempt is None or attempt.run.job.limit == entry.job.limit:
+            return
+        run = attempt.run = structs.replace(attempt.run, job=structs.replace(attempt.run.job, limit=entry.job.limit))
+        nodes = tuple(share.node for share in run.shares if share.node not in attempt.done)
+        state.commands.append(NewLimit(run.job.id, run.attempt, nodes, run.limit))
+        if entry.phase is Phase.RUNNING:
+            state.running[run.job.id] = run
+            if run.job.id in state.preemptible.get(run.job.priority, ()):
+                state.preemptible[run.job.priority][run.job.id] = run
+            self._lifecycle.policy.limit_changed(run, self._view)
 
     def _vacate(self, run: Run) -> None:
         state, job = self._state, run.job
@@ -174,7 +209,7 @@ class Attempts:
         del state.running[job.id]
         state.stoppable.discard(job.id)
         if state.quotas:
-            state.quotas.charge(job, -1)
+            state.quotas.release(job.id)
         if state.usage:
             state.usage.ended(job, run.started, state.now)
         if job.preemptible and state.rules.preemption:
@@ -213,10 +248,12 @@ class Attempts:
                 state.stoppable.discard(event.job)
 
     def stop(self, entry: Entry, outcome: Outcome, reason: str = "") -> None:
-        """Ask for the attempt to be stopped, once. Only a cancel overrides an earlier reason."""
+        """Ask for the attempt to be stopped, once. A user's request overrides an earlier reason, except a cancel."""
         attempt = entry.attempt
         assert attempt is not None
-        if attempt.stopping is None or (outcome is Outcome.CANCELLED and attempt.stopping is not outcome):
+        if attempt.stopping is None or (
+            outcome in _ON_REQUEST and attempt.stopping not in (outcome, Outcome.CANCELLED)
+        ):
             attempt.stopping, attempt.stop_reason = outcome, reason
             self._state.stopping.add(entry.job.id)
             self._state.stoppable.discard(entry.job.id)
@@ -256,8 +293,8 @@ class Attempts:
 
     def _end(self, entry: Entry, attempt: Attempt, seconds: float | None) -> None:
         state, run, outcome = self._state, attempt.run, attempt.outcome
-        # A cancel always counts. Otherwise an attempt that finished its work before the signal came has succeeded.
-        if attempt.stopping is Outcome.CANCELLED or (attempt.stopping and outcome is not Outcome.SUCCEEDED):
+        # Unless a user asked for the stop, an attempt that finished its work before the signal came has succeeded.
+        if attempt.stopping and (attempt.stopping in _ON_REQUEST or outcome is not Outcome.SUCCEEDED):
             outcome = attempt.stopping
         if outcome is Outcome.STOPPED and attempt.outcome is Outcome.TIMED_OUT:
             outcome = Outcome.TIMED_OUT  # another run would have no time left
@@ -281,7 +318,7 @@ class Attempts:
                 state.note_runtime(state.now - run.started + run.used)
                 if self._lifecycle.overdue:
                     self._lifecycle.overdue.work.note_success(run.job, state.now - run.started + run.used)
-            elif run.job.resumable or entry.history:
+            elif (run.job.resumable or entry.history) and outcome is not Outcome.RETURNED:
                 history = entry.history = entry.history or JobHistory()
                 progress.close_run(history, attempt.reports, run, state.pace(run), state.now, outcome, attempt.killed)
             self._lifecycle.policy.ended(run, outcome, self._view)
@@ -301,8 +338,12 @@ class Attempts:
         job, now = entry.job, self._state.now
         if outcome is Outcome.RETURNED:
             entry.attempts -= 1
+        elif job.renewable and outcome is Outcome.TIMED_OUT and self._may_renew(entry, attempt):
+            entry.history = entry.history or JobHistory()
+            entry.history.renewals += 1
         elif outcome not in _RUN_AGAIN:
-            if outcome in _FINAL_STATE or entry.failures >= job.retries:
+            may_retry = entry.failures < job.retries and (outcome is Outcome.LOST or not job.retry_lost_only)
+            if outcome in _FINAL_STATE or not may_retry:
                 self._lifecycle.end(
                     entry, _FINAL_STATE.get(outcome, JobState.FAILED), attempt.exit_code, attempt.detail
                 )
@@ -315,6 +356,18 @@ class Attempts:
         self._lifecycle.review(entry, stopped=outcome is Outcome.STOPPED)
         if entry.phase is not Phase.READY:
             self._reservations.drop(job.id)  # it may have been on its way to other sites
+
+    def _may_renew(self, entry: Entry, attempt: Attempt) -> bool:
+        """Whether a job that has reached its limit goes back in the queue. If not, the attempt's detail says why."""
+        most, reports = self._state.rules.resume.most_renewals, attempt.reports
+        if (entry.history.renewals if entry.history else 0) >= most:
+            cause = f"it may go back in the queue only {most} times"
+        elif reports and reports.done <= reports.done_before:
+            cause = "it does not go back in the queue, because this run reported no further progress"
+        else:
+            return True
+        attempt.detail = f"{attempt.detail}; {cause}" if attempt.detail else cause
+        return False
 
     def on_node(self, name: str) -> list[Run]:
         """Attempts with an unfinished member on the node; those of a prefetch queue in the order sent."""

@@ -24,8 +24,8 @@ class ShapeSites:
 
     __slots__ = ("any_room", "any_room_version", "few", "mask", "need", "room", "room_version")
 
-    def __init__(self, layout: SiteLayout, request: Request, open_sites: Mask) -> None:
-        self.mask = self.room = layout.suited(request) & open_sites
+    def __init__(self, layout: SiteLayout, request: Request, mask: Mask) -> None:
+        self.mask = self.room = mask
         self.need = layout.need(request)
         indices = self.mask.nonzero()[0]
         self.few = [layout.pools[index] for index in indices.tolist()] if len(indices) <= _FEW_SITES else None
@@ -81,16 +81,17 @@ class Cluster:
         self._free[machine.pools[0].index : len(self.pools)] = [pool.site.size for pool in machine.pools]
         self.free = self._free[: len(self.pools)]
         self.free.flags.writeable = False
-        for derived in ("layout", "_table", "size"):
+        for derived in ("layout", "_table", "size", "size_by_kind"):
             self.__dict__.pop(derived, None)
         self.layout_changed()
         return machine
 
     def layout_changed(self) -> None:
-        """Call when a machine has opened or closed."""
+        """Call when a machine has opened or closed, or its maintenance has changed."""
         self.layout_version += 1
         self.version += 1
         self.__dict__.pop("open_sites", None)
+        self.__dict__.pop("closing_times", None)
         self._shapes.clear()
         self._jobs.clear()
 
@@ -103,6 +104,18 @@ class Cluster:
         return np.array([pool.machine.open for pool in self.pools], np.bool_)
 
     @cached_property
+    def closing_times(self) -> NDArray[np.float64]:
+        """When each site's present or next maintenance window begins."""
+        return np.array([pool.machine.closes_at for pool in self.pools], np.float64)
+
+    def suited(self, request: Request) -> Mask:
+        """Sites that could hold the request if they were empty, without those whose maintenance it would run into."""
+        mask = self.layout.suited(request)
+        if request.runs_past is not None:
+            mask &= self.closing_times > request.runs_past
+        return mask
+
+    @cached_property
     def size(self) -> tuple[int, int, int, int]:
         """Of all known machines together, in the order of `Request.totals`."""
         rooms = [machine.capacity for machine in self.machines.values()]
@@ -112,6 +125,12 @@ class Cluster:
             sum(room.whole("gpu") for room in rooms) * MILLI,
             sum(room.whole("fpga") for room in rooms) * MILLI,
         )
+
+    @cached_property
+    def size_by_kind(self) -> dict[str, int]:
+        """Thousandths of a CPU or of a device, on all known machines together."""
+        npus = sum(machine.capacity.whole("npu") for machine in self.machines.values()) * MILLI
+        return {"cpu": self.size[0], "gpu": self.size[2], "fpga": self.size[3], "npu": npus}
 
     @cached_property
     def _table(self) -> RoomTable:
@@ -150,7 +169,7 @@ class Cluster:
         room = machine.free
         room.change(request, pool, share, sign)
         self._free[machine.pools[0].index] = room.cpus
-        if pool.numbers:
+        if pool.numbers or request.exclusive:
             for each in machine.pools[1:]:
                 self._free[each.index] = sum(room.parts(each))
         self._unwritten.add(machine)
@@ -162,7 +181,7 @@ class Cluster:
             if len(self._shapes) > self._cache_limit():
                 self._shapes.clear()
                 self._jobs.clear()
-            shape = self._shapes[request] = ShapeSites(self.layout, request, self.open_sites)
+            shape = self._shapes[request] = ShapeSites(self.layout, request, self.suited(request) & self.open_sites)
         return shape
 
     def job_sites(self, job: Job) -> JobSites:
@@ -181,6 +200,8 @@ class Cluster:
         shape = self.shape_sites(request)
         if shape.room_version != self.version:
             shape.room = self.table().holds(request, shape.need, shape.mask)
+            if request.exclusive:
+                shape.room &= self.layout.on_empty_machines(self.table())
             shape.room.flags.writeable = False
             shape.room_version = self.version
         return shape.room

@@ -12,6 +12,7 @@ from duetto.platform.core.arrays import Array
 from duetto.platform.core.attempts import Attempts
 from duetto.platform.core.events import (
     Cancelled,
+    Changed,
     Command,
     Drained,
     Event,
@@ -20,15 +21,18 @@ from duetto.platform.core.events import (
     NodeJoined,
     NodeLost,
     Progressed,
+    PutBack,
     Released,
+    Reopened,
     Reprioritised,
     Restored,
     Resumed,
+    RulesChanged,
     Submitted,
     Tick,
 )
 from duetto.platform.core.explain import Explainer
-from duetto.platform.core.jobs import Job, JobState, Outcome, Run
+from duetto.platform.core.jobs import Dependency, Job, JobState, Outcome, Run
 from duetto.platform.core.lifecycle import JobLifecycle
 from duetto.platform.core.nodes import Nodes, NodeStatus, status_of
 from duetto.platform.core.policy import Policy, Proposal, StopProposal, View
@@ -47,6 +51,7 @@ from duetto.platform.errors import InputError
 
 _MOST_REFUSALS = 1000  # in one turn, after which a policy is no longer listened to
 _MOST_SHAPES_PASSED = 100_000
+_SOON = 1e-3
 
 
 class Core:
@@ -64,15 +69,16 @@ class Core:
         attempts = self._attempts = Attempts(state, lifecycle, reservations, view)
         nodes = self._nodes = Nodes(state, attempts)
         self._planner = ReservationPlanner(state, lifecycle.overdue, reservations, attempts, view)
-        self._tiers = Tiers(
-            state, lifecycle, reservations, self._planner, Preempter(state, reservations, attempts, view), view
-        )
-        self._prefetcher = Prefetcher(state, rules.lanes, lifecycle, reservations, attempts) if rules.lanes else None
-        self._explainer = Explainer(state, lifecycle, reservations, self._tiers, view)
+        self._follow_rules()
+        self._has_more_to_mark = False
         self._shapes_passed: set[object] = set()
         self._handlers: dict[type[Event], Callable[[Any], None]] = {
             Submitted: self._submit,
             Restored: self._restore,
+            Reopened: self._reopen,
+            Changed: self._change,
+            PutBack: self._put_back,
+            RulesChanged: self._change_rules,
             Finished: self._finish,
             Progressed: attempts.report,
             Cancelled: self._cancel,
@@ -90,9 +96,58 @@ class Core:
         self.refused = 0
         """Proposals that were turned down."""
 
-    def check(self, job: Job, settled: Mapping[int, JobState] | None = None) -> None:
-        """Raise `InputError` if the job could never run. `settled` has those of its dependencies that have ended."""
+    def _follow_rules(self) -> None:
+        """Make the parts that read the rules only once."""
+        state, lifecycle, reservations, view = self._state, self._lifecycle, self._reservations, self._view
+        preempter, lanes = Preempter(state, reservations, self._attempts, view), state.rules.lanes
+        self._tiers = Tiers(state, lifecycle, reservations, self._planner, preempter, view)
+        self._prefetcher = Prefetcher(state, lanes, lifecycle, reservations, self._attempts) if lanes else None
+        self._explainer = Explainer(state, lifecycle, reservations, self._tiers, view)
+        self._has_limits = state.rules.limits != NO_RULES.limits
+
+    @property
+    def rules(self) -> Rules:
+        return self._state.rules
+
+    def check(self, job: Job, settled: Mapping[int, JobState] | None = None, exempt: bool = False) -> None:
+        """Raise `InputError` if the job could never run, or asks for more than `rules.limits` and is not `exempt`.
+
+        `settled` has those of its dependencies that have ended.
+        """
         admission.check_numbers(job)
+        if self._has_limits and not exempt:
+            self.rules.limits.check_time(job.limit)
+            self.rules.limits.check_priority(job.priority)
+        self._check_request(job)
+        if job.after:
+            self._check_dependencies(job, job.after, settled)
+
+    def check_change(self, job: Job, settled: Mapping[int, JobState] | None = None, exempt: bool = False) -> None:
+        """Raise `InputError` unless the job of this id may become `job`. What stays the same is not checked again."""
+        former = self.job(job.id)
+        if former is None:
+            raise InputError(f"job {job.id} has ended")
+        changes, entry = admission.changes_between(former, job), self._state.entries.get(job.id) or Entry(former)
+        job = structs.replace(former, **changes)
+        family = (entry, *self._lifecycle.tasks_of(entry))
+        admission.check_change(entry, any(each.attempts for each in family), changes)
+        admission.check_numbers(job)
+        if "priority" in changes and job.priority > former.priority and not exempt:
+            self.rules.limits.check_priority(job.priority)
+        if "limit" in changes:
+            if not exempt and (job.limit or math.inf) > (former.limit or math.inf):
+                self.rules.limits.check_time(job.limit)
+            for each in family:
+                admission.check_new_limit(self._state, each, job.limit)
+        if "request" in changes or "speeds" in changes:
+            self._check_request(job)
+        self._check_dependencies(job, [each for each in job.after if each not in former.after], settled)
+
+    def check_rules(self, rules: Rules, former: Rules | None = None) -> None:
+        """Raise `InputError` if they name a node or model that the cluster lacks, unless the `former` rules did."""
+        admission.check_rules(rules, former or self.rules, self._state.cluster.layout)
+
+    def _check_request(self, job: Job) -> None:
         shape = (job.request, job.speeds) if job.speeds else job.request
         if shape not in self._shapes_passed:
             admission.check_shape(job, self._state.cluster.layout)
@@ -100,10 +155,16 @@ class Core:
                 self._shapes_passed.clear()
             self._shapes_passed.add(shape)
         if self._state.quotas:
-            admission.check_quota(job, self._state.quotas)
-        for dependency in job.after:
+            admission.check_quota(job, self._state.quotas, self._state.cluster.layout)
+
+    def _check_dependencies(
+        self, job: Job, dependencies: Iterable[Dependency], settled: Mapping[int, JobState] | None
+    ) -> None:
+        for dependency in dependencies:
             if dependency.job not in self and dependency.job not in (settled or ()):
                 raise InputError(f"the job depends on job {dependency.job}, which does not exist")
+            if dependency.on == "task":
+                admission.check_corresponding(job, self.job(dependency.job), dependency.offset)
 
     def step(self, events: Iterable[Event]) -> list[Command]:
         for event in events:
@@ -112,8 +173,12 @@ class Core:
         return self.commands()
 
     def apply(self, event: Event) -> None:
-        if self._state.now < event.time < math.inf:
-            self._state.now = self._view.now = event.time
+        state = self._state
+        if state.now < event.time < math.inf:
+            state.now = self._view.now = event.time
+            if state.restricted and state.now >= state.maintenance.next_change:
+                state.maintenance.advance(state.now)
+                state.review_restricted()
         self._handlers[type(event)](event)
 
     def decide(self) -> None:
@@ -142,10 +207,16 @@ class Core:
         lifecycle = self._lifecycle
         if lifecycle.backoffs:
             lifecycle.end_backoffs()
-        if lifecycle.arrays_to_expand:
-            lifecycle.expand_arrays()
-        if self._state.ready.count or self._tiers.may_stop():
-            yield from self._tiers.turns()
+        self._has_more_to_mark = bool(self._state.maintenance.windows) and lifecycle.mark_overlapping()
+        while True:
+            if lifecycle.may_have_begun:
+                lifecycle.release_after_starts()
+            if lifecycle.arrays_to_expand:
+                lifecycle.expand_arrays()
+            if self._state.ready.count or self._tiers.may_stop():
+                yield from self._tiers.turns()
+            if not lifecycle.may_have_begun:
+                break
         self._finish_decision()
 
     def _finish_decision(self) -> None:
@@ -158,6 +229,8 @@ class Core:
             times.append(self._planner.wake_at())
         if lifecycle.backoffs:
             times.append(lifecycle.backoffs[0][0])
+        if self._state.restricted:
+            times.append(now + _SOON if self._has_more_to_mark else self._state.maintenance.next_change)
         for_policy = lifecycle.policy.wake_at(self._view)
         if for_policy is not None and isinstance(for_policy, (float, Real)):
             times.append(float(for_policy))
@@ -211,7 +284,7 @@ class Core:
 
     def job(self, job: int) -> Job | None:
         if entry := self._state.entries.get(job):
-            return entry.job
+            return entry.job.running_past(None)
         array = self._lifecycle.array_holding(job)
         return None if array is None else self._state.entries[array].job.task(job)
 
@@ -297,7 +370,16 @@ class Core:
             if event.underway:
                 self._attempts.adopt(entry, event.underway)
             else:
-                self._lifecycle.review(entry, since=None if event.attempts or job.after else job.submitted)
+                has_waited = not (event.attempts or job.after or job.singleton or isinstance(event, Reopened))
+                since = max(job.submitted, job.earliest_start or -math.inf) if has_waited else None
+                self._lifecycle.review(entry, since)
+
+    def _reopen(self, event: Reopened) -> None:
+        if event.job.id not in self:
+            if event.job.array is not None and event.job.array in self._lifecycle.arrays:
+                self._lifecycle.arrays[event.job.array].worst = event.worst
+            history = event.history and structs.replace(event.history, used=0.0, losses=0, renewals=0)
+            self._restore(structs.replace(event, failures=0, not_before=0.0, underway=None, history=history))
 
     def _finish(self, event: Finished) -> None:
         attempt = self._attempts.awaited(event.job, event.attempt, event.node)
@@ -322,24 +404,61 @@ class Core:
             else:
                 self._lifecycle.end(each, JobState.CANCELLED)
 
+    def _put_back(self, event: PutBack) -> None:
+        if entry := self._state.entries.get(event.job):
+            for each in (entry, *self._lifecycle.tasks_of(entry)):
+                if each.attempt:
+                    self._attempts.stop(each, Outcome.REQUEUED, "to be put back in the queue")
+                    self._reservations.drop(each.job.id)
+
     def _hold(self, event: Held | Released) -> None:
-        if entry := self._lifecycle.find(event.job):
-            self._lifecycle.set_held(entry, isinstance(event, Held))
-            self._review_attempts(entry, undo_plans=isinstance(event, Held))
+        held = isinstance(event, Held)
+        if (entry := self._lifecycle.find(event.job)) and entry.job.held != held:
+            self._apply_changes(entry, {"held": held}, undo_plans=held)
 
     def _reprioritise(self, event: Reprioritised) -> None:
-        if entry := self._lifecycle.find(event.job):
-            self._lifecycle.set_priority(entry, event.priority)
-            self._review_attempts(entry, undo_plans=True)
+        entry = self._lifecycle.find(event.job)
+        if entry and (entry.job.tasks or entry.job.priority != event.priority):
+            self._apply_changes(entry, {"priority": event.priority})
 
-    def _review_attempts(self, entry: Entry, undo_plans: bool) -> None:
-        """After a change of hold or priority, for a job or all the tasks of an array."""
-        for each in (entry, *self._lifecycle.tasks_of(entry)):
-            if each.attempt:
-                self._attempts.review_stoppable(each)
-                if undo_plans:
-                    self._attempts.recall(each)
-                    self._reservations.drop(each.job.id)
+    def _change(self, event: Changed) -> None:
+        entry = self._lifecycle.find(event.job.id)
+        if entry and (changes := admission.changes_between(entry.job, event.job)):
+            self._apply_changes(entry, changes, event.settled)
+
+    def _apply_changes(
+        self,
+        entry: Entry,
+        changes: Mapping[str, Any],
+        settled: Mapping[int, JobState] | None = None,
+        undo_plans: bool = True,
+    ) -> None:
+        under_way = [each for each in (entry, *self._lifecycle.tasks_of(entry)) if each.attempt]
+        self._lifecycle.change(entry, changes, settled)
+        for each in under_way:
+            self._attempts.follow_limit(each)
+            self._attempts.review_stoppable(each)
+            if undo_plans:
+                self._attempts.recall(each)
+                self._reservations.drop(each.job.id)
+
+    def _change_rules(self, event: RulesChanged) -> None:
+        state, lifecycle, former = self._state, self._lifecycle, self.rules
+        if event.rules == former:
+            return
+        overdue = lifecycle.overdue
+        lifecycle.set_rules(event.rules)
+        self._attempts.count_again()
+        if event.rules.quotas != former.quotas:
+            state.cluster.layout_changed()  # policies may have kept what the former quotas permitted
+        if lifecycle.overdue is not overdue:
+            for reservation in list(self._reservations.by_job.values()):
+                if not reservation.preempting:
+                    self._reservations.drop(reservation.job.id)
+            self._planner = ReservationPlanner(state, lifecycle.overdue, self._reservations, self._attempts, self._view)
+        if event.rules.set_aside_after != former.set_aside_after:
+            self._nodes.reset_health()
+        self._follow_rules()
 
     def _join(self, event: NodeJoined) -> None:
         self._shapes_passed.clear()

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from duetto.platform.core.jobs import Job, JobState, Outcome, Run, Share
 from duetto.platform.core.progress import JobHistory
+from duetto.platform.core.rules import Rules
 from duetto.platform.topology import Node
 
 AttemptKey = tuple[int, int]
@@ -26,7 +27,9 @@ class Submitted(Event):
     """A job, or an array, that has passed `Core.check`."""
 
     job: Job
-    settled: Mapping[int, JobState] | None = None  # those of its dependencies that have ended; the core forgets them
+    # The states of its dependencies that have ended, since the core forgets them. A dependency on corresponding
+    # tasks also needs that array's tasks that have ended without success.
+    settled: Mapping[int, JobState] | None = None
 
 
 class Underway(Struct, frozen=True):
@@ -55,6 +58,26 @@ class Restored(Event):
     taken: Collection[int] = ()  # of an array: the ids of tasks that have ended, or are restored separately
     worst: JobState = JobState.SUCCEEDED  # of an array: `worst_state` of its ended tasks
     history: JobHistory | None = None  # from its latest `Requeued`
+
+
+class Reopened(Restored):
+    """A job that had ended waits again, under its id, with its whole limit and all its retries.
+
+    An array that had ended is sent before its tasks. Each task gives its array's `worst`, without the reopened tasks.
+    """
+
+
+class Changed(Event):
+    """A job, task or array as it is to be from now on. It has passed `Core.check_change`."""
+
+    job: Job
+    settled: Mapping[int, JobState] | None = None
+
+
+class PutBack(Event):
+    """Stop a running job, or an array's running tasks, and queue them again. This uses no retry."""
+
+    job: int
 
 
 class Finished(Event):
@@ -129,6 +152,12 @@ class Resumed(Event):
     node: str
 
 
+class RulesChanged(Event):
+    """Jobs that have been accepted keep their limits and priorities, and running jobs go on."""
+
+    rules: Rules
+
+
 class Tick(Event):
     """Time has passed; send it at `Core.wake_at`."""
 
@@ -150,7 +179,7 @@ class Stop(Struct, gc=False):
     job: int
     attempt: int
     nodes: tuple[str, ...]
-    outcome: Outcome  # CANCELLED, PREEMPTED, STOPPED, LOST (a stale attempt), or how another member of its gang ended
+    outcome: Outcome  # why it is stopped; LOST for a stale attempt, or else how another member of its gang ended
     reason: str = ""  # for the user, if the job is to run again
 
 
@@ -160,6 +189,15 @@ class Recall(Struct, gc=False):
     job: int
     attempt: int
     node: str
+
+
+class NewLimit(Struct, gc=False):
+    """The attempt has another time limit, which counts from its beginning as the first one did."""
+
+    job: int
+    attempt: int
+    nodes: tuple[str, ...]
+    limit: float | None
 
 
 class AttemptEnded(Struct, gc=False):
@@ -201,4 +239,4 @@ class SetAside(Struct, gc=False):
     reason: str
 
 
-Command = Start | Stop | Recall | AttemptEnded | Requeued | Ended | SetAside
+Command = Start | Stop | Recall | NewLimit | AttemptEnded | Requeued | Ended | SetAside

@@ -1,18 +1,21 @@
 """Why a job waits, and when it is expected to start."""
 
 from collections import Counter
+from collections.abc import Sequence
 from heapq import nlargest
 from itertools import islice
 from operator import attrgetter
 
-from duetto.platform.core.accounts import RESOURCES, format_amount
+from duetto.platform.core.accounts import Account, format_amount
 from duetto.platform.core.admission import describe
 from duetto.platform.core.backlog import JobQueue
 from duetto.platform.core.jobs import Job
 from duetto.platform.core.lifecycle import JobLifecycle
+from duetto.platform.core.machines import Pool
 from duetto.platform.core.nodes import status_of
 from duetto.platform.core.reasons import Explanation, Reason
 from duetto.platform.core.reservations import Reservations
+from duetto.platform.core.restrictions import account_by_site, longest_run, permitted_later, site_refusal
 from duetto.platform.core.state import Entry, Phase, State
 from duetto.platform.core.tiers import Tiers
 from duetto.platform.core.vacancy import find_opening
@@ -71,15 +74,26 @@ class Explainer:
         if job.held:
             return Explanation(Reason.HELD, "it is held until it is released")
         if entry.unmet:
-            awaited = [dependency.job for dependency in job.after if dependency.job in state.entries]
-            start = self._last_end(awaited)
+            unmet = self._lifecycle.awaited_by(job)
+            to_end = [each.job for each in unmet if each.on != "start"]
+            awaited = to_end or [each.job for each in unmet]
+            start = self._last_end(to_end) if len(to_end) == len(unmet) else None
             names = [str(each) for each in dict.fromkeys(awaited)]
             which = f"job {names[0]}, which has" if len(names) == 1 else f"jobs {_some(names)}, which have"
-            return Explanation(Reason.DEPENDENCY, f"it depends on {which} not ended", start)
+            return Explanation(
+                Reason.DEPENDENCY, f"it depends on {which} not {'ended' if to_end else 'started'}", start
+            )
+        if job.earliest_start is not None and job.earliest_start > max(state.now, entry.not_before):
+            detail = f"its earliest start is in {format_duration(job.earliest_start - state.now)}"
+            return Explanation(Reason.EARLIEST_START, detail, job.earliest_start)
         if entry.not_before > state.now:
             wait = format_duration(entry.not_before - state.now)
             detail = f"attempt {entry.attempts} failed; retry {entry.failures} of {job.retries} is due in {wait}"
             return Explanation(Reason.BACKOFF, detail, entry.not_before)
+        namesakes = self._lifecycle.namesakes
+        if job.singleton and namesakes and (other := namesakes.next_to_run(job)) != job.id:
+            detail = f"jobs named {job.name!r} run one at a time, and job {other} has not ended"
+            return Explanation(Reason.SINGLETON, detail, self._last_end([other]))
         return None
 
     def _last_end(self, jobs: list[int]) -> float | None:
@@ -117,6 +131,10 @@ class Explainer:
             first = Explanation(Reason.THROTTLE, detail, min(ends, default=None))
         elif other := next((each for each in tasks if each.attempt is None and each.job.id != task), None):
             return self._why_blocked(other) or Explanation(Reason.POLICY, "it has not been considered yet")
+        elif array.unmade and (followed := [str(each.job) for each in job.after if each.on == "task"]):
+            return Explanation(
+                Reason.DEPENDENCY, f"each task waits for the corresponding task of job {_some(followed)}"
+            )
         elif array.unmade or array.deferred:
             return Explanation(Reason.POLICY, "it has not been considered yet")
         else:
@@ -134,10 +152,13 @@ class Explainer:
                 return Explanation(Reason.PREEMPTING, f"jobs on {nodes} are being stopped for it", state.now)
             detail = f"it needs {describe(request)}; room is reserved for it on {nodes}"
             return Explanation(Reason.RESOURCES, detail, max(reservation.start, state.now))
+        if state.restricted and (restricted := self._why_restricted(job)):
+            return restricted
         opening = find_opening(state.cluster, state.running, job, state.now, state.expected_end)
         if opening is None:
             return Explanation(Reason.NO_NODE, self._absent_nodes(job))
-        if over_quota := self._why_quota(job):
+        account = state.quotas.account(job.user) if state.quotas else None
+        if account and (over_quota := self._why_quota(account, request.totals)):
             return over_quota
         ahead, seconds = self._ahead(job)
         start = opening.start + seconds
@@ -149,7 +170,7 @@ class Explainer:
         pools = (state.cluster.pools[site] for site in room.nonzero()[0].tolist())
         borrowing = not state.affords(job, False)
         admitted = {pool.machine for pool in pools if self._reservations.admits(job, pool, borrowing)}
-        if len(admitted) < request.nodes:
+        if len(admitted) < request.nodes and self._reservations.by_job:
             reservation = max(self._reservations.by_job.values(), key=lambda each: each.urgency)
             detail = (
                 f"the free room is reserved for job {reservation.job.id}; a short enough time limit would let it in"
@@ -163,10 +184,13 @@ class Explainer:
     def _shortage(self, job: Job, nodes_with_room: int) -> str:
         if nodes_with_room:
             return f"that is free on only {nodes_with_room:,}"
+        if job.request.exclusive:
+            return "every node that suits it has other jobs"
         request, table, usable = job.request, self._state.cluster.table(), self._view.speeds(job) > 0
         for resource, amount, free in (
             ("GPUs", request.milligpus, table.largest),
             ("FPGAs", request.fpgas * MILLI, table.fpgas * MILLI),
+            ("NPUs", request.npus * MILLI, table.largest),
             ("CPU units", request.cpu_units * MILLI, table.units * MILLI),
             ("CPUs", request.millicpus, table.cpus),
             ("memory", request.memory, table.memory),
@@ -183,16 +207,58 @@ class Explainer:
         absent = [f"{each.name} is {status_of(each).state}" for each in machines if not each.open]
         return f"too few nodes that could hold it are in service: {_some(absent) or 'the cluster has shrunk'}"
 
-    def _why_quota(self, job: Job) -> Explanation | None:
-        state, quotas = self._state, self._state.quotas
-        account = quotas.account(job.user) if quotas else None
-        if quotas is None or account is None or (position := account.excess(job.request, True)) is None:
+    def _why_restricted(self, job: Job) -> Explanation | None:
+        """If the job would have room, or enough nodes, but for maintenance or a quota that depends on the site."""
+        state, request, layout = self._state, job.request, self._state.cluster.layout
+        usable = (layout.pools[site] for site in layout.speeds(job, layout.suited(request)).nonzero()[0].tolist())
+        pools = [pool for pool in usable if pool.machine.present and pool.machine.drained is None]
+        refusals = {pool: reason for pool in pools if (reason := site_refusal(state, job, pool, borrowing=True))}
+        for among in ([pool for pool in pools if pool.machine.free.holds(request, pool)], pools):
+            permitted = {pool.machine for pool in among if pool not in refusals}
+            if len(permitted) < request.nodes <= len({pool.machine for pool in among}):
+                break
+        else:
             return None
-        resource, most = RESOURCES[position], account.ceiling[position]
-        excess, start = account.used[position] + job.request.totals[position] - most, None
-        theirs = [run for run in state.running.values() if quotas.account(run.job.user) is account]
-        for run in sorted(theirs, key=state.expected_end):
-            excess -= run.job.request.totals[position]
+        refused = [pool for pool in among if pool in refusals]
+        account = account_by_site(state, job)
+        if account and (pool := next((each for each in refused if refusals[each] is Reason.QUOTA), None)):
+            return self._why_quota(account, account.amounts_like(request, pool))
+        return self._why_maintenance(job, pools, refused)
+
+    def _why_maintenance(self, job: Job, usable: list[Pool], refused: list[Pool]) -> Explanation:
+        state, maintenance, seconds = self._state, self._state.maintenance, longest_run(self._state, job)
+        last = max(refused, key=lambda pool: pool.machine.closes_at).machine  # it has the most time left
+        window = maintenance.next_on(last)
+        assert window is not None
+        nodes = _some(list(dict.fromkeys(pool.machine.name for pool in refused if window.covers(pool.machine))))
+        if window.begins <= state.now:
+            detail = f"{window.description} on {nodes} ends in {format_duration(window.ends - state.now)}"
+        else:
+            cause = f"its time limit is {format_duration(job.limit)}" if job.limit else "it has no time limit"
+            left = format_duration(window.begins - state.now)
+            detail = (
+                f"{cause}, and {window.description} on {nodes} begins in {left}; "
+                "a time limit that ends before then would let it use those nodes"
+            )
+        gaps = [maintenance.first_gap(each, state.now, seconds) for each in {pool.machine for pool in usable}]
+        after_window = sorted(gaps)[job.request.nodes - 1]
+        if after_window <= state.now:  # enough nodes have no maintenance ahead, but they are busy
+            after_window = min(gap for gap in gaps if gap > state.now)
+        permitted = permitted_later(state, job, borrowing=True)
+        elsewhere = find_opening(state.cluster, state.running, job, state.now, state.expected_end, 0.0, permitted)
+        return Explanation(
+            Reason.MAINTENANCE, detail, min(after_window, elsewhere.start) if elsewhere else after_window
+        )
+
+    def _why_quota(self, account: Account, amounts: Sequence[int]) -> Explanation | None:
+        state, position = self._state, account.excess(amounts, borrowing=True)
+        if state.quotas is None or position is None:
+            return None
+        resource, most = account.resources[position], account.ceiling[position]
+        excess, start = account.used[position] + amounts[position] - most, None
+        held = {job: each[position] for job, (payer, each) in state.quotas.charges.items() if payer is account}
+        for run in sorted(map(state.running.__getitem__, held), key=state.expected_end):
+            excess -= held[run.job.id]
             if excess <= 0:
                 start = state.expected_end(run)
                 break

@@ -1,11 +1,14 @@
 """The cluster as arrays with one entry for each site, so that a request is matched against all of them at once."""
 
+from typing import get_args
+
 import numpy as np
 from numpy.typing import NDArray
 
 from duetto.platform.core.jobs import Job, Request
 from duetto.platform.core.machines import Machine, Pool, Room
 from duetto.platform.devices.models import is_mig_instance
+from duetto.platform.topology import DeviceKind
 from duetto.platform.units import MILLI
 
 Mask = NDArray[np.bool_]
@@ -50,6 +53,7 @@ class SiteLayout:
         for machine in machines.values():
             self.capacity.write(machine.capacity)
         self.known = np.array([machines[pool.machine.name] is pool.machine for pool in pools], np.bool_)
+        self.longest_setup = max((max(each.reconfiguration, default=0.0) for each in machines.values()), default=0.0)
         self.machine = np.array([pool.machine.number for pool in pools], np.int64)
         self.speed = np.array([pool.site.speed for pool in pools], np.float64)
         self.device_memory = np.array([pool.memory for pool in pools], np.int64)
@@ -65,7 +69,9 @@ class SiteLayout:
             for label in pool.site.node.labels.items():
                 self.labels.setdefault(label, []).append(pool.index)
         self.of_model = {model: self.mask(sites) for model, sites in self.models.items()}
-        self._of_kind: dict[str, Mask] = {kind: self.known & (self.kind == kind) for kind in ("", "cpu", "gpu", "fpga")}
+        self._of_kind: dict[str, Mask] = {
+            kind: self.known & (self.kind == kind) for kind in ("", *get_args(DeviceKind))
+        }
         self.is_gpu = self._of_kind["gpu"]
         self.is_mig = np.array([pool.kind == "gpu" and is_mig_instance(pool.site.model) for pool in pools], np.bool_)
 
@@ -76,7 +82,7 @@ class SiteLayout:
         return mask
 
     def of_kind(self, request: Request) -> Mask:
-        return self._of_kind[request.kind if request.milligpus or request.fpgas or request.cpu_units else ""]
+        return self._of_kind[request.kind if request.kind != "cpu" or request.cpu_units else ""]
 
     def need(self, request: Request) -> int | NDArray[np.int64]:
         """`Pool.need` for all sites at once."""
@@ -96,6 +102,8 @@ class SiteLayout:
             mask &= self.mask(*(self.models.get(model, []) for model in request.models))
         if request.hosts:
             mask &= self.mask(*(self.hosts.get(host, []) for host in request.hosts))
+        if request.excluded_hosts:
+            mask &= ~self.mask(*(self.hosts.get(host, []) for host in request.excluded_hosts))
         for label in request.labels:
             mask &= self.mask(self.labels.get(label, []))
         return mask
@@ -107,6 +115,11 @@ class SiteLayout:
                 speeds[self.of_model[model]] = speed
         speeds *= among
         return speeds
+
+    def on_empty_machines(self, table: RoomTable) -> Mask:
+        in_use = np.bincount(self.machine, table.largest != self.capacity.largest)
+        empty: Mask = in_use[self.machine] == 0
+        return empty
 
     def count_machines(self, among: Mask) -> int:
         return len(np.unique(self.machine[among]))

@@ -1,5 +1,6 @@
 """One node's resources: what it has, what is free, and which devices a request gets."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec import structs
@@ -60,6 +61,8 @@ class Room:
         """Whether one node's worth of the request is free, given that the pool suits it."""
         if request.millicpus > self.cpus or request.memory > self.memory:
             return False
+        if request.exclusive:  # every job takes some CPU or device, so only an empty machine has all of them free
+            return self.largest == pool.machine.capacity.largest
         return not pool.numbers or (
             pool.need(request) <= self.largest[pool.position]
             and (not request.fpgas or request.fpgas <= self.whole("fpga"))
@@ -73,6 +76,10 @@ class Room:
             return machine.plain_share
         gpus = fpgas = units = _NONE
         preferred = request.device if device is None else device
+        if request.npus:
+            return Share(
+                machine.name, pool.site.model, npus=self._first(self._unused("npu", pool), request.npus, preferred)
+            )
         if request.milligpus >= MILLI:
             gpus = self._first(self._unused("gpu", pool), request.milligpus // MILLI, preferred)
         elif request.milligpus:
@@ -102,6 +109,9 @@ class Room:
 
     def change(self, request: Request, pool: Pool, share: Share, sign: int) -> None:
         """Take the share (sign -1), or give it back (sign 1)."""
+        if request.exclusive:
+            self._change_all(pool.machine.capacity, sign)
+            return
         self.cpus += sign * request.millicpus
         self.memory += sign * request.memory
         self.largest[0] = self.cpus
@@ -115,6 +125,15 @@ class Room:
             self._change_devices("fpga", share.fpgas, sign * MILLI)
         if share.cpu_units:
             self._change_devices("cpu", share.cpu_units, sign * MILLI)
+        if share.npus:
+            self._change_devices("npu", share.npus, sign * MILLI)
+
+    def _change_all(self, capacity: "Room", sign: int) -> None:
+        self.cpus += sign * capacity.cpus
+        self.memory += sign * capacity.memory
+        self.largest[0] = self.cpus
+        for kind, devices in capacity.devices.items():
+            self._change_devices(kind, tuple(range(len(devices))), sign * MILLI)
 
     def _change_devices(self, kind: DeviceKind, numbers: tuple[int, ...], amount: int) -> None:
         free = self.devices.get(kind, [])
@@ -150,6 +169,8 @@ class Machine:
         self.holdings: dict[int, tuple[Pool, Share]] = {}  # by job
         self.present = True
         self.drained: str | None = None  # the reason
+        self.closes_at = math.inf  # when its present or next maintenance window begins
+        self.maintenance: str | None = None  # the description of the window that it is in
         self.stale: set[tuple[int, int]] = set()  # given-up attempts that may still use its devices
 
         self.pools: list[Pool] = []
@@ -167,7 +188,7 @@ class Machine:
 
     @property
     def open(self) -> bool:
-        return self.present and self.drained is None and not self.stale
+        return self.present and self.drained is None and self.maintenance is None and not self.stale
 
     def setup(self, request: Request, share: Share) -> float:
         """Seconds to load the request's bitstream into the share's FPGAs, which load side by side."""
@@ -178,11 +199,24 @@ class Machine:
 
     def pool_of(self, request: Request, share: Share) -> Pool:
         """The pool that a stored share was taken from, or the nearest that the node has now."""
-        main = share.gpus or share.fpgas or share.cpu_units
+        main = share.gpus or share.fpgas or share.cpu_units or share.npus
         if not main:
             return self.pools[0]
         of_kind = [pool for pool in self.pools[1:] if pool.kind == request.kind]
         return next((pool for pool in of_kind if main[0] in pool.numbers), (of_kind or self.pools)[0])
+
+
+def totals_held(request: Request, pools: Sequence[Pool]) -> Sequence[int]:
+    """What the request keeps from others on these sites, in the order of `Request.totals`."""
+    if not request.exclusive:
+        return [amount // request.nodes * len(pools) for amount in request.totals]
+    rooms = [pool.machine.capacity for pool in pools]
+    return (
+        sum(room.cpus for room in rooms),
+        sum(request.memory if room.memory == UNLIMITED else room.memory for room in rooms),
+        sum(room.whole("gpu") for room in rooms) * MILLI,
+        sum(room.whole("fpga") for room in rooms) * MILLI,
+    )
 
 
 def as_told(node: Node) -> Node:

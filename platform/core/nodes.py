@@ -12,10 +12,12 @@ from duetto.platform.core.machines import Machine, as_told
 from duetto.platform.core.state import Attempt, State
 from duetto.platform.topology import Node
 
+NodeState = Literal["up", "draining", "drained", "maintenance", "fenced", "down"]
+
 
 class NodeStatus(Struct, frozen=True):
     node: Node
-    state: Literal["up", "draining", "drained", "fenced", "down"]
+    state: NodeState
     reason: str
     free_millicpus: int
     free_memory: int | None  # None: not limited
@@ -24,15 +26,18 @@ class NodeStatus(Struct, frozen=True):
     free_cpu_units: tuple[int, ...]
     jobs: tuple[int, ...]
     bitstreams: tuple[str | None, ...]
+    free_npus: tuple[int, ...] = ()
 
 
 def status_of(machine: Machine) -> NodeStatus:
-    state: Literal["up", "draining", "drained", "fenced", "down"] = "up"
+    state: NodeState = "up"
     reason = machine.drained or ""
     if not machine.present:
         state = "down"
     elif machine.drained is not None:
         state = "draining" if machine.holdings else "drained"
+    elif machine.maintenance is not None:
+        state, reason = "maintenance", machine.maintenance
     elif machine.stale:
         state, reason = "fenced", "attempts that were given up are being stopped"
     free = machine.free
@@ -47,6 +52,7 @@ def status_of(machine: Machine) -> NodeStatus:
         tuple(free.devices.get("cpu", ())),
         tuple(machine.holdings),
         tuple(machine.bitstreams),
+        tuple(free.devices.get("npu", ())),
     )
 
 
@@ -55,14 +61,23 @@ class Nodes:
         self._state = state
         self._cluster = state.cluster
         self._attempts = attempts
-        self._health = Health(state.rules.set_aside_after) if state.rules.set_aside_after else None
         self._fenced: dict[str, Machine] = {}
+        self.reset_health()
+
+    def reset_health(self) -> None:
+        limit = self._state.rules.set_aside_after
+        self._health = Health(limit) if limit else None
+
+    def _add(self, node: Node) -> Machine:
+        machine = self._cluster.add(node)
+        self._state.maintenance.apply_to(machine, self._state.now)
+        return machine
 
     def join(self, event: NodeJoined) -> None:
         node = as_told(event.node)
         machine = self._cluster.machines.get(node.name)
         if machine is None:
-            machine = self._cluster.add(node)
+            machine = self._add(node)
         elif machine.node != node:
             machine = self._replace(machine, node)
         was_open = machine.open
@@ -80,7 +95,7 @@ class Nodes:
     def _replace(self, former: Machine, node: Node) -> Machine:
         """The node has come back with other resources; its attempts move to its new sites."""
         runs = self._attempts.on_node(node.name)
-        machine = self._cluster.add(node)
+        machine = self._add(node)
         for job in dict.fromkeys([*former.holdings, *(run.job.id for run in runs)]):
             attempt = self._state.attempt_of(job)
             run = attempt.run

@@ -46,7 +46,8 @@ class Shape(Protocol):
 
     def __len__(self) -> int: ...
 
-    def by_arrival(self) -> Iterator[Job]: ...
+    def by_arrival(self) -> Iterator[Job]:
+        """In rising order of id."""
 
     def by_rank(self) -> Iterator[Job]:
         """In rising order of `Policy.rank`, then of arrival."""
@@ -55,11 +56,13 @@ class Shape(Protocol):
 class Backlog(Shape, Protocol):
     """The jobs that a policy may start now. Its iterators are lazy, and void once a job has started."""
 
-    def shapes(self) -> Mapping[Request, Shape]: ...
+    def shapes(self) -> Mapping[Request, Shape]:
+        """The jobs grouped by request."""
 
     def __contains__(self, job: Job) -> bool: ...
 
-    def only(self, wanted: Callable[[Request], bool]) -> "Backlog": ...
+    def only(self, wanted: Callable[[Request], bool]) -> "Backlog":
+        """The jobs whose requests are wanted."""
 
 
 class Vacancy(Protocol):
@@ -82,7 +85,8 @@ class View(Protocol):
     """The scheduler's state, to be read only. Arrays have one entry per site."""
 
     @property
-    def now(self) -> float: ...
+    def now(self) -> float:
+        """Seconds: Unix time in a service, and the trace's own time in a simulation."""
 
     @property
     def sites(self) -> Sequence[Site]:
@@ -90,7 +94,7 @@ class View(Protocol):
 
     @property
     def layout_version(self) -> int:
-        """Changes when a node comes, goes, is drained or is resumed."""
+        """Changes when a node comes, goes, is drained or is resumed, and when its maintenance changes."""
 
     @property
     def free(self) -> NDArray[np.int64]:
@@ -101,7 +105,8 @@ class View(Protocol):
         """The core asks once for each tier, most urgent first; these are the jobs of the present tier."""
 
     @property
-    def running(self) -> Mapping[int, Run]: ...
+    def running(self) -> Mapping[int, Run]:
+        """The attempts that hold devices now, by job id."""
 
     def speeds(self, job: Job) -> NDArray[np.float64]:
         """The job's known speed; 0 where it could not run even if the node were empty, or the node is away."""
@@ -110,7 +115,7 @@ class View(Protocol):
         """Where one node's worth of the request is free now."""
 
     def fits(self, job: Job) -> NDArray[np.bool_]:
-        """Where the core would start one of the job's members now: room, speed above 0, quotas and reservation."""
+        """Where the core would start one of the job's members now, given room, speed and all of its rules."""
 
     def refusal(self, proposal: Proposal | StopProposal) -> Reason | None:
         """Why the core would turn the proposal down; None if it would start the job."""
@@ -184,6 +189,16 @@ class View(Protocol):
     def admits(self, job: Job, site: int) -> bool:
         """Whether the reservations on the site's node would let the job start there."""
 
+    @property
+    def restricted(self) -> bool:
+        """Whether `permitted` could give a mask for any job."""
+
+    def permitted(self, job: Job) -> NDArray[np.bool_] | None:
+        """Where maintenance, quotas by model and exclusive use let the job start now, if they narrow its `speeds`.
+
+        `fits` includes this. A policy that books jobs for later should book them only on these sites.
+        """
+
 
 class Policy(ABC):
     """Chooses which waiting jobs start, and where."""
@@ -216,8 +231,11 @@ class Policy(ABC):
     def ended(self, run: Run, outcome: Outcome, view: View) -> None:  # noqa: B027
         """An attempt ended, at `view.now`."""
 
+    def limit_changed(self, run: Run, view: View) -> None:  # noqa: B027
+        """A running job has been given another time limit."""
+
     def withdrawn(self, job: Job, view: View) -> None:  # noqa: B027
-        """A job that was ranked stopped waiting without starting: it was cancelled, held or re-prioritised."""
+        """A job that was ranked stopped waiting without starting: it was cancelled, held or changed."""
 
     def wake_at(self, view: View) -> float | None:
         """When to be asked again if nothing happens before; read after each decision."""

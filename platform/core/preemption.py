@@ -8,6 +8,7 @@ from duetto.platform.core.attempts import Attempts
 from duetto.platform.core.jobs import Job, Outcome, Run
 from duetto.platform.core.machines import Machine, Pool
 from duetto.platform.core.reservations import Reservations, ReservedRoom
+from duetto.platform.core.restrictions import meets_maintenance
 from duetto.platform.core.state import State
 from duetto.platform.core.view import CoreView
 
@@ -63,9 +64,9 @@ class Preempter:
             return borrowers
         returned: Counter[tuple[str, int]] = Counter()
         for run in runs:
-            account = quotas.account(run.job.user)
+            account, amounts = quotas.charges.get(run.job.id, (None, []))
             if account is not None and account is not quotas.account(job.user):
-                totals = list(enumerate(run.job.request.totals))
+                totals = list(enumerate(amounts))
                 if any(held and account.used[n] - returned[account.name, n] > account.own[n] for n, held in totals):
                     borrowers.add(run.job.id)
                     returned.update({(account.name, n): held for n, held in totals})
@@ -74,6 +75,11 @@ class Preempter:
     def _victims(self, job: Job, pool: Pool, candidates: list[Run]) -> list[Run] | None:
         """The runs whose end makes room in the pool, with those that are already stopping."""
         machine = pool.machine
+        if self._state.restricted and (
+            meets_maintenance(self._state, job, pool, self._state.now)
+            or not self._reservations.quota_allows(job, (pool,))
+        ):
+            return None
         stopping = [self._state.running[each] for each in machine.holdings if self._state.attempt_of(each).stopping]
         leaving = {run.job.id for run in stopping}
         # A more urgent reservation is left alone. One of equal urgency is not, since it could preempt too.

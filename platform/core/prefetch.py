@@ -12,6 +12,7 @@ from duetto.platform.core.backlog import JobQueue
 from duetto.platform.core.jobs import Job
 from duetto.platform.core.lifecycle import JobLifecycle
 from duetto.platform.core.reservations import Reservations
+from duetto.platform.core.restrictions import meets_maintenance
 from duetto.platform.core.rules import Prefetch
 from duetto.platform.core.state import Attempt, State
 
@@ -100,7 +101,10 @@ class Prefetcher:
             job = next(queue.by_rank())
             if not (_same_turn(job, sample) and self._is_short(job)):
                 return
-            if not state.cluster.job_sites(job).speeds[leader.run.sites[0]]:
+            site, latest = leader.run.sites[0], state.now + self._length(leader) * self._longest_run
+            if not state.cluster.job_sites(job).speeds[site] or (
+                state.restricted and meets_maintenance(state, job, state.cluster.pools[site], latest)
+            ):
                 leaders.remove(leader)
                 continue
             self._attempts.prefetch(state.entries[job.id], leader)

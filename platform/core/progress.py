@@ -25,6 +25,7 @@ class JobHistory(Struct, gc=False, omit_defaults=True):
     losses: int = 0  # stops in a row that lost its work
     checkpoint_due: float | None = None  # after a stop: its next run has lost its work if it starts below this share
     killed: bool = False  # its latest stop had to kill it, which counts as a loss unless its reports show otherwise
+    renewals: int = 0  # times that it went back in the queue at its limit
 
 
 class Reports(Struct, gc=False):

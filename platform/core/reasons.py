@@ -8,10 +8,13 @@ from msgspec import Struct
 class Reason(StrEnum):
     HELD = "held"
     DEPENDENCY = "dependency"
+    EARLIEST_START = "earliest_start"
+    SINGLETON = "singleton"  # another job with its user and name has not ended
     BACKOFF = "backoff"  # before a retry
     THROTTLE = "throttle"  # of its array
     QUOTA = "quota"
     NO_NODE = "no_node"  # the nodes that could hold it are away or drained
+    MAINTENANCE = "maintenance"  # it could still be running when a maintenance window begins
     RESOURCES = "resources"
     RESERVATION = "reservation"  # the room is kept for another job
     PREEMPTING = "preempting"  # it starts when the jobs that were told to make way have stopped

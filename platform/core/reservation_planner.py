@@ -7,6 +7,7 @@ from duetto.platform.core.ageing import OverdueJobs
 from duetto.platform.core.attempts import Attempts
 from duetto.platform.core.newcomers import kept_out
 from duetto.platform.core.reservations import Reservations, ReservedRoom
+from duetto.platform.core.restrictions import permitted_later, site_refusal
 from duetto.platform.core.state import Entry, Phase, State
 from duetto.platform.core.vacancy import find_opening
 from duetto.platform.core.view import CoreView
@@ -117,7 +118,8 @@ class ReservationPlanner:
     def _reserve(self, overdue: OverdueJobs, entry: Entry, postponed: bool) -> bool:
         state, job = self._state, entry.job
         work = state.expected_work(job)
-        opening = find_opening(state.cluster, state.running, job, state.now, state.expected_end, work)
+        permitted = permitted_later(state, job, borrowing=False)
+        opening = find_opening(state.cluster, state.running, job, state.now, state.expected_end, work, permitted)
         if (held := self._held.get(job.request.kind)) and (opening or held.job.id == job.id):
             self._reservations.drop(held.job.id)
         if opening is None:
@@ -157,7 +159,9 @@ class ReservationPlanner:
         """Its own sites if they are free, or others where it would end no later."""
         job = reservation.job
         if all(
-            pool.machine.free.holds(job.request, pool) and self._reservations.admits(job, pool, False)
+            pool.machine.free.holds(job.request, pool)
+            and self._reservations.admits(job, pool, False)
+            and not (self._state.restricted and site_refusal(self._state, job, pool, False))
             for pool in reservation.pools
         ):
             return reservation.sites

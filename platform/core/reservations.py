@@ -1,6 +1,7 @@
 """Room that is kept for a job: one that has waited too long, or one for which others are being preempted."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from duetto.platform.core.jobs import Job, Run
@@ -55,21 +56,25 @@ class Reservations:
     def is_preempting(self, job: int) -> bool:
         return job in self.by_job and self.by_job[job].preempting
 
-    def quota_allows(self, job: Job) -> bool:
+    def quota_allows(self, job: Job, pools: Sequence[Pool] = ()) -> bool:
         """Whether jobs may be stopped for this one. Other reserved jobs count, or some could then not start."""
         quotas, running = self._state.quotas, self._state.running
-        if quotas is None:
+        account = quotas.account(job.user) if quotas else None
+        if quotas is None or account is None:
             return True
         changes = [
-            (each.job, 1) for each in self.by_job.values() if each.job.id not in running and each.job.id != job.id
+            (account.amounts(each.job.request, each.pools), 1)
+            for each in self.by_job.values()
+            if each.job.id not in running and each.job.id != job.id and quotas.account(each.job.user) is account
         ]
         if job.id in running:
-            changes.append((running[job.id].job, -1))
-        for other, sign in changes:
-            quotas.charge(other, sign)
-        allowed = quotas.affords(job.user, job.request, False)
-        for other, sign in changes:
-            quotas.charge(other, -sign)
+            changes.append((quotas.charges[job.id][1], -1))
+        for amounts, sign in changes:
+            account.add(amounts, sign)
+        wanted = [job.request.totals, *(account.amounts_like(job.request, pool) for pool in pools)]
+        allowed = all(account.excess(amounts, False) is None for amounts in wanted)
+        for amounts, sign in changes:
+            account.add(amounts, -sign)
         return allowed
 
     def binding(self, machine: Machine, priority: float) -> list[ReservedRoom]:

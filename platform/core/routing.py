@@ -61,6 +61,9 @@ class Router(Policy):
         if self.task_policy:
             self.task_policy.ended(run, outcome, view)
 
+    def limit_changed(self, run: Run, view: View) -> None:
+        self.job_policy.limit_changed(run, view)
+
     def withdrawn(self, job: Job, view: View) -> None:
         self._waiting_tasks.discard(job.id)
         if policy := self.task_policy if job.request.alternatives else self.job_policy:

@@ -9,6 +9,7 @@ from random import Random
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from duetto.platform.core.backlog import JobQueue, ReadyJobs
@@ -31,8 +32,8 @@ _AMOUNT, _CPUS, _MEMORY, _GPU_MEMORY, _NODES, _GPUS, _FPGAS, _QUEUE, _FAMILY = r
 def _family(request: Request) -> Request:
     """The request without its amounts. Those of one family suit the same sites, if their amounts fit there."""
     milligpus = 2 * MILLI if request.milligpus > MILLI else min(request.milligpus, 1)
-    return Request(
-        1, 0, 0, milligpus, 0, request.fpgas, request.cpu_units, None, request.models, request.labels, request.hosts
+    return structs.replace(
+        request, nodes=1, millicpus=0, memory=0, milligpus=milligpus, gpu_memory=0, bitstream=None, device=None
     )
 
 
@@ -103,7 +104,7 @@ class _ShapeTable:
             number = self._families[family] = len(self._families)
             if number == self._suits.shape[1]:
                 self._suits = _doubled(self._suits)
-            bits = np.packbits(self._cluster.layout.suited(family), bitorder="little")
+            bits = np.packbits(self._cluster.suited(family), bitorder="little")
             self._suits[: len(bits), number] = bits
         return number
 
@@ -224,6 +225,13 @@ class ShapeIndex:
         self._ready = ready
         self._table: _ShapeTable | None = None
 
+    def follow(self, ready: ReadyJobs) -> None:
+        self._ready, self._table = ready, None
+
+    def reset(self) -> None:
+        """Call when the sites that suit a request may have changed."""
+        self._table = None
+
     def _current_table(self) -> _ShapeTable:
         table, ready = self._table, self._ready
         if (
@@ -274,10 +282,12 @@ class ShapeIndex:
             if table.is_current(hopeful) and len(rows) < _SORTED_AT_ONCE:
                 return
 
-    def within(self, queue: JobQueue, most: Sequence[float], beyond: Sequence[float] | None) -> list[JobQueue]:
+    def within(
+        self, queue: JobQueue, most: Sequence[float], beyond: Sequence[float] | None, by_shape: bool = False
+    ) -> list[JobQueue]:
         """A user's shapes whose totals are within `most`, and not within `beyond`.
 
-        If that is not all of them, the first few are given, and the first few that may have room.
+        If that is not all of them, or `by_shape` is set, the first few are given, and the first few that may have room.
         """
         table = self._current_table()
 
@@ -286,7 +296,7 @@ class ShapeIndex:
             return rows if beyond is None else rows[~table.within(rows, beyond)]
 
         rows = allowed(table.of_queue(queue))
-        if len(rows) == len(queue.shapes()):
+        if len(rows) == len(queue.shapes()) and not by_shape:
             return [queue]
         chosen, hopeful = table.first(rows, _SORTED_AT_ONCE).tolist(), None
         while hopeful is None or not table.is_current(hopeful):

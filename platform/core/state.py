@@ -10,6 +10,8 @@ from duetto.platform.core.backlog import ReadyJobs
 from duetto.platform.core.cluster import Cluster
 from duetto.platform.core.events import AttemptKey, Command
 from duetto.platform.core.jobs import Job, Outcome, Run
+from duetto.platform.core.machines import Pool
+from duetto.platform.core.maintenance import Maintenance
 from duetto.platform.core.progress import JobHistory, Pace, Progress, Reports, progress_of, work_in
 from duetto.platform.core.rules import Rules
 from duetto.platform.core.shape_index import ShapeIndex
@@ -20,7 +22,7 @@ _RECENT_RUNS = 50
 
 
 class Phase(Enum):
-    BLOCKED = auto()  # by a hold, a dependency, a back-off or its array; an array itself stays here
+    BLOCKED = auto()  # by a hold, another job, a time or its array; an array itself stays here
     READY = auto()  # a policy may start it
     PREFETCHED = auto()  # sent to a worker in advance, where it waits in a prefetch queue
     RUNNING = auto()
@@ -72,10 +74,45 @@ class State:
         self.speeds = ProgramSpeeds()
         self.quotas = Quotas(rules.quotas) if rules.quotas else None
         self.usage = Usage(rules.fair_share) if rules.fair_share else None
+        self.counts_runs = bool(rules.quotas or rules.fair_share or rules.preemption)
+        self.maintenance = Maintenance(self.cluster, self.shapes.reset)
+        self.maintenance.set_windows(rules.maintenance, self.now)
+        self._has_had_exclusive = False
+        self.restricted = False  # whether `restrictions.py` could keep any job from a site
+        self.review_restricted()
         self.accepted: object = None  # a proposal that has been checked, with nothing changed since
         self.commands: list[Command] = []
         self.typical_runtime = float(rules.default_runtime)
         self._runs_seen = 0
+
+    def set_rules(self, rules: Rules) -> None:
+        """The caller then counts the running jobs again. If `ready` has been replaced, it fills that too."""
+        former, self.rules = self.rules, rules
+        by_user = bool(rules.fair_share or rules.quotas)
+        if by_user != self.ready.by_user:
+            self.ready = ReadyJobs(by_user)
+            self.shapes.follow(self.ready)
+        self.stoppable, self.preemptible = StoppableJobs(by_user), {}
+        self.quotas = Quotas(rules.quotas) if rules.quotas else None
+        if self.usage and rules.fair_share:
+            self.usage.set_settings(rules.fair_share, self.now)
+        else:
+            self.usage = Usage(rules.fair_share) if rules.fair_share else None
+        self.counts_runs = bool(by_user or rules.preemption)
+        if rules.maintenance != former.maintenance:
+            self.maintenance.set_windows(rules.maintenance, self.now)
+        if not self._runs_seen:
+            self.typical_runtime = float(rules.default_runtime)
+        self.review_restricted()
+
+    def review_restricted(self, exclusive: bool = False) -> None:
+        """Call when the windows or quotas have changed, and with `exclusive` for a job that wants whole nodes."""
+        self._has_had_exclusive |= exclusive
+        has_models = self.quotas is not None and self.quotas.has_models
+        self.restricted = bool(self.maintenance.windows) or has_models or self._has_had_exclusive
+
+    def pools_of(self, run: Run) -> list[Pool]:
+        return [self.cluster.pools[site] for site in run.sites]
 
     def attempt_of(self, job: int) -> Attempt:
         attempt = self.entries[job].attempt

@@ -9,6 +9,7 @@ from duetto.platform.core.machines import Pool
 from duetto.platform.core.policy import StopProposal
 from duetto.platform.core.reasons import Reason
 from duetto.platform.core.reservations import Reservations
+from duetto.platform.core.restrictions import meets_maintenance
 from duetto.platform.core.state import Entry, State
 
 INTEGERS = (int, np.integer)
@@ -35,6 +36,11 @@ def room_refusal(
     state: State, reservations: Reservations, job: Job, pools: Sequence[Pool], stops: Sequence[int]
 ) -> Reason | None:
     """Whether the job fits once these jobs, and those that are being stopped already, have gone."""
+    if state.restricted:
+        if any(meets_maintenance(state, job, pool, state.now) for pool in pools):
+            return Reason.MAINTENANCE
+        if not reservations.quota_allows(job, pools):
+            return Reason.QUOTA
     in_the_way = {job.id}
     for pool in pools:
         machine = pool.machine

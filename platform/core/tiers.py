@@ -17,6 +17,7 @@ from duetto.platform.core.lifecycle import JobLifecycle
 from duetto.platform.core.preemption import Preempter
 from duetto.platform.core.reservation_planner import ReservationPlanner
 from duetto.platform.core.reservations import Reservations
+from duetto.platform.core.restrictions import within_quota
 from duetto.platform.core.state import State
 from duetto.platform.core.view import NO_JOBS, CoreView
 
@@ -86,7 +87,7 @@ class Tiers:
         state, lifecycle = self._state, self._lifecycle
         if self._has_rules or len(state.ready.levels) != 1 or lifecycle.backoffs or lifecycle.arrays:
             return False
-        if self._reservations.by_job or self.may_stop():
+        if self._reservations.by_job or state.restricted or lifecycle.start_awaited or self.may_stop():
             return False
         ((self._view.priority, level),) = state.ready.levels.items()
         self._view.waiting = level[""]
@@ -191,22 +192,35 @@ class Tiers:
             return [] if borrowing else [queue]
         shapes = queue.shapes()
         if len(shapes) > _MOST_SHAPES:
-            return self._state.shapes.within(queue, account.left(borrowing), account.left(False) if borrowing else None)
+            by_model = bool(account.models)
+            beyond = account.left(False) if borrowing and not by_model else None
+            parts = self._state.shapes.within(queue, account.left(borrowing), beyond, by_model)
+            return list(filter(self._quota_leaves_sites, parts)) if by_model else parts
         allowed = [
             shape
             for request, shape in shapes.items()
             if any(
-                quotas.affords(user, each, borrowing) and not (borrowing and quotas.affords(user, each, False))
+                quotas.affords(user, each, borrowing)
+                and (not borrowing or account.depends_on_site(each) or not quotas.affords(user, each, False))
                 for each in request.alternatives or (request,)
             )
+            and (not account.depends_on_site(request) or self._quota_leaves_sites(shape))
         ]
         return [queue] if len(allowed) == len(shapes) else allowed
+
+    def _quota_leaves_sites(self, shape: JobQueue) -> bool:
+        """Whether the quota allows the shape on some site that has room or, if none has, on any site."""
+        job, cluster = next(shape.by_rank()), self._state.cluster
+        request = job.request
+        sites = cluster.has_room(request) if cluster.any_room(request) else cluster.shape_sites(request).mask
+        return bool(request.alternatives or within_quota(self._state, job, sites, self._view.borrowing).any())
 
     def note_start(self, job: Job) -> None:
         """End the turn if the job's user has run out of quota, or has left the tier."""
         state = self._state
-        if state.quotas and state.quotas.account(job.user) and not state.affords(job, self._view.borrowing):
-            self.turn_is_over = True
+        if state.quotas and job.id in state.quotas.charges:
+            account, amounts = state.quotas.charges[job.id]
+            self.turn_is_over |= account.excess(amounts, self._view.borrowing) is not None
         if (
             state.usage
             and self._rivals

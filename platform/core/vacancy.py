@@ -47,10 +47,12 @@ def find_opening(
     now: float,
     expected_end: Callable[[Run], float],
     work: float = 0.0,
+    permitted: Callable[[Pool, float], bool] | None = None,
 ) -> Opening | None:
     """The earliest opening or, given a one-node job's `work` in seconds at speed 1, the one where it ends first.
 
-    In the second case only the opening's start and sites are meaningful.
+    In the second case only the opening's start and sites are meaningful. `permitted` tells whether the job may
+    start on a site at a given time.
     """
     request, pools, speeds = job.request, cluster.pools, cluster.job_sites(job).speeds
     work *= request.nodes == 1
@@ -60,7 +62,7 @@ def find_opening(
 
     def offer(pool: Pool, start: float) -> None:
         nonlocal horizon
-        if speed := speeds.item(pool.index):
+        if (speed := speeds.item(pool.index)) and (permitted is None or permitted(pool, start)):
             option = (start + work / speed, -speed, pool.accelerators_per_cpu, pool.index, start)
             if pool.machine not in found or option < found[pool.machine]:
                 found[pool.machine] = option

@@ -17,6 +17,7 @@ from duetto.platform.core.policy import Proposal, Reservation, Site, StopProposa
 from duetto.platform.core.progress import Progress
 from duetto.platform.core.reasons import Reason
 from duetto.platform.core.reservations import Reservations
+from duetto.platform.core.restrictions import is_restricted, permitted_later, permitted_sites, site_refusal
 from duetto.platform.core.state import Entry, Phase, State
 from duetto.platform.core.stops import INTEGERS, is_being_stopped, room_refusal, stops_refusal
 from duetto.platform.core.vacancy import Opening, find_opening
@@ -107,6 +108,8 @@ class CoreView:
             return np.zeros_like(mask)
         if job.speeds and (runs_on := self._cluster.job_sites(job).runs_on) is not None:
             mask = mask & runs_on
+        if self._state.restricted:
+            mask = permitted_sites(self._state, job, mask, self.borrowing)
         if self._reservations.by_machine:
             mask = mask.copy()
             for machine in self._reservations.by_machine:
@@ -165,6 +168,16 @@ class CoreView:
     def admits(self, job: Job, site: int) -> bool:
         return self._reservations.admits(job, self._cluster.pools[site], self.borrowing)
 
+    @property
+    def restricted(self) -> bool:
+        return self._state.restricted
+
+    def permitted(self, job: Job) -> Mask | None:
+        if not (self._state.restricted and is_restricted(self._state, job)):
+            return None
+        sites = self.has_room(job.request) if job.request.exclusive else self._cluster.shape_sites(job.request).mask
+        return permitted_sites(self._state, job, sites, self.borrowing)
+
     def refusal(self, proposal: Proposal | StopProposal) -> Reason | None:
         if proposal is self._state.accepted:  # the policy, its guard and the core may each ask
             return None
@@ -202,6 +215,8 @@ class CoreView:
         for pool in pools:
             if not pool.machine.free.holds(job.request, pool):
                 return Reason.RESOURCES
+            if self._state.restricted and (reason := site_refusal(self._state, job, pool, self.borrowing)):
+                return reason
             if pool.machine in self._reservations.by_machine and not self._reservations.admits(
                 job, pool, self.borrowing
             ):
@@ -233,7 +248,7 @@ class CoreView:
         if self._state.quotas and not self._state.affords(job, self.borrowing):
             return None
         few = self._cluster.job_sites(job).fastest_first
-        if few is not None and request.nodes == 1 and request.bitstream is None:
+        if few is not None and request.nodes == 1 and request.bitstream is None and not self._state.restricted:
             return self._place_among(few, job, allowed)
         if not self._cluster.any_room(request):
             return None
@@ -297,4 +312,5 @@ class CoreView:
         return narrowed
 
     def vacancy(self, job: Job, expected_end: Callable[[Run], float]) -> Opening | None:
-        return find_opening(self._cluster, self.running, job, self.now, expected_end)
+        permitted = permitted_later(self._state, job, self.borrowing)
+        return find_opening(self._cluster, self.running, job, self.now, expected_end, 0.0, permitted)

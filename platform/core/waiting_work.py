@@ -1,12 +1,12 @@
 """How much work is waiting, as a measure of the wait that order of arrival would give a new job."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from duetto.platform.core.jobs import Job
 from duetto.platform.core.state import Entry, State
+from duetto.platform.topology import DeviceKind
 
-_POSITIONS = {"cpu": 0, "gpu": 2, "fpga": 3}  # in `Cluster.size`
 _PEAK_HALF_LIFE = 20  # times the wait at the peak
 _FADE = 0.995  # the weight that earlier jobs keep in a mean, at each new one
 _LONGEST_BY_LIMIT = 20  # typical run times; a limit far beyond that says little about the job
@@ -47,7 +47,7 @@ class _Demand:
 class WaitingWork:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._demands = {kind: _Demand() for kind in _POSITIONS}
+        self._demands = {kind: _Demand() for kind in get_args(DeviceKind)}
         self._jobs: dict[int, tuple[_Demand, float, int]] = {}  # what each adds to `known_work` and `unknown_size`
         self._estimates, self._limits = _FadingRatio(), _FadingRatio()  # what jobs took, over what they told
 
@@ -67,7 +67,7 @@ class WaitingWork:
         demand, work, unknown = self._jobs[job.id] = (self._demands[kind], size * seconds, 0 if seconds else size)
         demand.known_work += work
         demand.unknown_size += unknown
-        capacity = state.cluster.size[_POSITIONS[kind]] or 1
+        capacity = state.cluster.size_by_kind[kind] or 1
         wait, peak = ExpectedWait(demand.known_work / capacity, demand.unknown_size / capacity + 1.0), self.peak(kind)
         if wait.in_seconds(typical) < peak.in_seconds(typical):
             return peak

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from heapq import heappop, heappush
 from operator import attrgetter
 
+from msgspec import structs
+
 from duetto.platform.core.core import Core
 from duetto.platform.core.events import (
     AttemptEnded,
@@ -54,6 +56,8 @@ class Simulation:
         self.core = Core(policy, rules, self._send_reports if any_reports else None)
         for node in topology.machines:
             self.core.apply(NodeJoined(self.now, node))
+        self.core.check_rules(rules, NO_RULES)
+        self._default_limit = rules.limits.time_limit(None)
         self.world = World(topology, self.core.view.sites)
         self.ended: list[JobRecord] = []  # in the order of their ends
         self._progress = progress
@@ -61,6 +65,9 @@ class Simulation:
         self._skipped: list[tuple[str, str]] = []
         self._live: dict[int, tuple[TraceJob, list[RunRecord]]] = {}  # by job, array and task
         self._awaited = {dependency.job for traced in self._to_come for dependency in traced.job.after}
+        if any(each.on == "task" for traced in self._to_come for each in traced.job.after):
+            arrays = [traced.job for traced in self._to_come if traced.job.id in self._awaited]
+            self._awaited.update(*(range(job.id + 1, job.id + job.tasks + 1) for job in arrays))
         self._settled: dict[int, JobState] = {}
         self._ends: list[tuple[float, int, Finished]] = []
         self._ends_made = 0
@@ -144,6 +151,8 @@ class Simulation:
         job = traced.job
         if job.id in self._live:
             raise InputError(f"jobs {self._live[job.id][0].id} and {traced.id} of the trace have the same number")
+        if self._default_limit and job.limit is None:
+            job = structs.replace(job, limit=self._default_limit)
         try:
             self.core.check(job, self._settled)
         except InputError as error:

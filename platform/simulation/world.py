@@ -51,7 +51,7 @@ def hourly_price(run: Run, sites: Sequence[Site]) -> float:
     for index, share in zip(run.sites, run.shares, strict=True):
         site = sites[index]
         price += site.node.cpu_price * request.millicpus / MILLI
-        if share.gpus or share.fpgas or share.cpu_units:
+        if share.gpus or share.fpgas or share.cpu_units or share.npus:
             price += site.price * request.amount / MILLI
         if share.fpgas or share.cpu_units:
             for kind, numbers in (("fpga", share.fpgas), ("cpu", share.cpu_units)):

@@ -21,7 +21,7 @@ MAX_DEVICES = 20_000
 
 RESOURCE_KINDS = ("core", "memory", "pcie")
 WORST_SLOWDOWN = {"core": 1.4, "memory": 2.6, "pcie": 1.8}
-"""The slowdown of a task of intensity 1 on a saturated resource. docs/workflows.md names the sources."""
+"""The slowdown of a task of intensity 1 on a saturated resource. docs/research/workflows.md names the sources."""
 
 INTENSITY_SHAPES = np.array([[1.0, 1.0], [0.58, 2.06], [1.0, 1.0]])
 """Beta distributions of a kernel's intensity: how much it uses each kind of resource, and so suffers on it."""
@@ -56,11 +56,16 @@ class DeviceTable:
     """
 
     def __init__(self, sites: Sequence[Site], links: Links) -> None:
-        """`sites` are the core's. If a node has come back changed, only its latest sites get devices."""
+        """`sites` are the core's. If a node has come back changed, only its latest sites get devices.
+
+        No task can use an NPU, so those sites get none either.
+        """
         self.sites = list(sites)
         latest = {site.node.name: site.node for site in sites}
         self.nodes = list(latest.values())
-        counts = [site.size // MILLI if site.node is latest[site.node.name] else 0 for site in sites]
+        counts = [
+            site.size // MILLI if site.node is latest[site.node.name] and site.kind in KINDS else 0 for site in sites
+        ]
         self.size = sum(counts)
         if self.size > MAX_DEVICES:
             raise InputError(f"workflows can be planned on at most {MAX_DEVICES:,} CPUs and devices")
@@ -79,7 +84,7 @@ class DeviceTable:
         self.class_size: list[int] = np.bincount(self.class_of, minlength=len(classes)).tolist()
         node_index = {name: index for index, name in enumerate(latest)}
         self.node_of: Indices = np.array([node_index[site.node.name] for site in sites])[self.site_of]
-        self.kind_of: Indices = np.array([KINDS.index(site.kind) for site in sites])[self.site_of]
+        self.kind_of: Indices = np.array([KINDS.index(sites[site].kind) for site in self.site_of.tolist()], np.intp)
         self.kind_count = np.maximum(1, np.bincount(self.kind_of, minlength=len(KINDS)))
         speeds = np.array([site.speed for site in sites])[self.site_of]
         self.relative_speed: Floats = speeds / speeds.max(initial=1e-18)

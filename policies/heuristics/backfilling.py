@@ -57,6 +57,9 @@ class Easy(Policy):
         self._spans[job.id] = (begins + self._guess(job, speed), begins + self._longest(job, speed))
         self._reserved = None
 
+    def limit_changed(self, run: Run, view: View) -> None:
+        self.started(run, view)
+
     def ended(self, run: Run, outcome: Outcome, view: View) -> None:
         self._spans.pop(run.job.id, None)
         self._reserved = None
@@ -116,7 +119,7 @@ class Easy(Policy):
                 yield Proposal(job, sites)
                 if not (may_fit := still_with_room(view, may_fit)):
                     return
-            elif too_long and not job.speeds:
+            elif too_long and not job.speeds and not view.restricted:
                 blocked[rest] = request.memory
 
 

@@ -150,6 +150,8 @@ class Planner(Policy):
         """Returns the job's sites, if it can be booked, its start, and whether its best free sites refused it."""
         amount = job.request.amount
         starts, durations = timeline.ready(amount), self.durations(job, view)
+        if (permitted := view.permitted(job)) is not None:
+            starts = np.where(permitted, starts, np.inf)
         sites, start, duration = self._choose(job, starts, durations, timeline, view)
         blocked = start <= view.now and not view.fits(job)[list(sites)].all()
         if blocked:
@@ -207,6 +209,10 @@ class Planner(Policy):
     def started(self, run: Run, view: View) -> None:
         self._new_runs[run.job.id] = run
         self._ranking.remove(run.job)
+
+    def limit_changed(self, run: Run, view: View) -> None:
+        self._table.remove(run.job.id)
+        self._new_runs[run.job.id] = run
 
     def withdrawn(self, job: Job, view: View) -> None:
         self._ranking.remove(job)

@@ -138,8 +138,10 @@ class Booker:
         view, costs = self._view, free.by_model
         if min(costs) < free.cost:
             idle = view.fits(prices.candidate.job)[group.sites] & (view.free[group.sites] >= group.size)
-            with_idle = set(group.model[idle].tolist())
-            costs = [math.inf if model in with_idle else cost for model, cost in enumerate(costs)]
+            ruled_out = set(group.model[idle].tolist())
+            if (permitted := view.permitted(prices.candidate.job)) is not None:
+                ruled_out.update(set(range(len(costs))).difference(group.model[permitted[group.sites]].tolist()))
+            costs = [math.inf if model in ruled_out else cost for model, cost in enumerate(costs)]
         booking = self._models[group].book_if_cheaper(prices, costs, free.cost, view.now)
         if booking:
             prices.candidate.booked_model, wait = booking

@@ -168,6 +168,10 @@ class BookingPolicy(Policy):
             self.beliefs.learn(run, outcome, view.now)
             self._ranking.learnt_from(run.job)
 
+    def limit_changed(self, run: Run, view: View) -> None:
+        self._survey(view)
+        self.releases.add(run, None, view.now)
+
     def withdrawn(self, job: Job, view: View) -> None:
         self._stop_waiting(job)
 

@@ -50,6 +50,8 @@ class SiteChooser:
             fixed = np.array(prices.fixed)
             fixed[with_room] *= self._fragmentation_factors(request, group.sites[with_room], view)
             prices = prices._replace(fixed=fixed.tolist())
+        if (permitted := view.permitted(job)) is not None:
+            prices = prices._replace(fixed=np.where(permitted[group.sites], prices.fixed, np.inf).tolist())
         return prices
 
     def best_free(self, prices: PriceList, group: SiteGroup, view: View, reserved: list[int]) -> FreeSite | None:
@@ -88,7 +90,9 @@ class SiteChooser:
         worth_waiting = (may_wait or len(free) < count) and better.any()
         busy = (better[group.model] & ~fits).nonzero()[0] if worth_waiting else free[:0]
         if len(busy):
-            busy = busy[view.speeds(job)[group.sites[busy]] > 0]
+            permitted = view.permitted(job)
+            usable = view.speeds(job) > 0 if permitted is None else permitted & (view.speeds(job) > 0)
+            busy = busy[usable[group.sites[busy]]]
         if len(busy):
             cost = fixed[group.model[busy]] + prices.wait * self._waits(job.request, group, busy, view)
             busy = busy[_least(cost, group.sites[busy], reserved, count)]

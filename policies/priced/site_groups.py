@@ -13,7 +13,10 @@ from duetto.policies.estimators.node_speeds import Floats
 from duetto.policies.priced.arrivals import ArrivalStatistics
 
 GROUPS = ("gpu", "fpga", "unit", "cpu")
-"""In the order of booking. Accelerators come first, so that CPU jobs do not take the CPUs that their jobs need."""
+"""In the order of booking. Accelerators come first, so that CPU jobs do not take the CPUs that their jobs need.
+
+A unit is a cluster of cores or an NPU.
+"""
 
 UNUSABLE = 1e7
 """A site where a job cannot run counts as this many times slower than its best, which keeps the arithmetic finite."""
@@ -26,11 +29,19 @@ _CACHED_NUMBERS = 2_000_000
 
 
 def group_of(request: Request) -> str:
-    return "gpu" if request.milligpus else "fpga" if request.fpgas else "unit" if request.cpu_units else "cpu"
+    return (
+        "gpu"
+        if request.milligpus
+        else "fpga"
+        if request.fpgas
+        else "unit"
+        if request.cpu_units or request.npus
+        else "cpu"
+    )
 
 
 def _group_of_site(site: Site) -> str:
-    return "unit" if site.kind == "cpu" and site.model != CPU_MODEL else site.kind
+    return "unit" if site.kind in ("cpu", "npu") and site.model != CPU_MODEL else site.kind
 
 
 class GroupSpeeds(NamedTuple):

@@ -1,6 +1,7 @@
 """Drives a core as a service would, keeps its own books from the commands alone, and checks every step against them."""
 
 import json
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -45,6 +46,7 @@ class Record:
     cancelled: bool = False
     history: JobHistory | None = None
     stop_reason: str = ""
+    has_begun: bool = False
 
     @property
     def ended(self):
@@ -62,15 +64,44 @@ class Rig:
         self.last_id = 0
         self.log = []
         self._failures_kept = {}
+        self._reopened = set()  # jobs that have been reopened or changed so that an earlier check may no longer hold
+        self._over_quota = set()  # jobs that ran when the quotas were changed
         self.send(*(ev.NodeJoined(0.0, each) for each in nodes))
 
     def submit(self, decide=True, **fields):
         new = job(self.last_id + 1, self.now, **fields)
+        new.limit = self.rules.limits.time_limit(new.limit)
         self.core.check(new, self.settled(new))
         self.last_id += 1 + new.tasks
         self.records[new.id] = Record(new)
         self.send(ev.Submitted(self.now, new, self.settled(new)), decide=decide)
         return new.id
+
+    def change(self, number, **fields):
+        """Takes the fields of a job or of its request."""
+        former = self.core.job(number) or job(number)
+        shape = {name: fields.pop(name) for name in Request.__struct_fields__ if name in fields}
+        new = structs.replace(former, request=structs.replace(former.request, **shape), **fields)
+        self.core.check_change(new, self.settled(new))
+        return self.send(ev.Changed(self.now, new, self.settled(new)))
+
+    def change_rules(self, **rules):
+        """The rules that are not named stay as they are."""
+        given = validate(rules, Rules, "test")
+        new = structs.replace(self.rules, **{name: getattr(given, name) for name in rules})
+        self.core.check_rules(new)
+        return self.send(ev.RulesChanged(self.now, new))
+
+    def reopen(self, number):
+        """For an ended job, or an ended task of an array that has not ended."""
+        record = self.records[number]
+        self.core.check(record.job, self.settled(record.job))
+        others = [each for each in self._family(record.job.array or number)[1:] if each is not record]
+        worst = worst_state(each.state for each in others if each.ended)
+        self.records[number] = Record(record.job, attempts=record.attempts, has_begun=record.has_begun)
+        self._reopened.add(number)
+        self._failures_kept.pop(number, None)
+        return self.send(ev.Reopened(self.now, record.job, self.settled(record.job), record.attempts, worst=worst))
 
     def finish(self, number, outcome=Outcome.SUCCEEDED, **fields):
         return self.send(ev.Finished(self.now, number, self.records[number].attempts, outcome, **fields))
@@ -145,6 +176,11 @@ class Rig:
 
     def settled(self, new):
         records = {each.job: self.records.get(each.job) for each in new.after}
+        for array in (each.job for each in new.after if each.on == "task"):
+            records.update((number, each) for number, each in self.records.items() if each.job.array == array)
+            if array in self.records and self.records[array].ended:  # tasks that it never came to ended with it
+                for task in range(array + 1, array + 1 + self.records[array].job.tasks):
+                    records.setdefault(task, Record(None, JobState.CANCELLED))
         return {number: record.state for number, record in records.items() if record and record.ended}
 
     def record(self, number):
@@ -174,9 +210,25 @@ class Rig:
         elif isinstance(event, ev.Reprioritised) and event.job in self.core:
             for record in self._family(event.job):
                 record.job = structs.replace(record.job, priority=event.priority)
+        elif isinstance(event, ev.Changed) and event.job.id in self.core:
+            self._note_change(event.job)
+        elif isinstance(event, ev.RulesChanged):
+            if event.rules.quotas != self.rules.quotas:
+                self._over_quota = {number for number, record in self.records.items() if record.run}
+            self.rules = event.rules
         elif isinstance(event, ev.Held | ev.Released) and event.job in self.core:
             record = self.record(event.job)
             record.job = structs.replace(record.job, held=isinstance(event, ev.Held))
+
+    def _note_change(self, new):
+        first, *tasks = self._family(new.id)
+        changes = {name: value for name, value in structs.asdict(new).items() if value != getattr(first.job, name)}
+        first.job = new
+        if "name" in changes or "singleton" in changes:
+            self._reopened.add(new.id)
+        for task in tasks:
+            kept = {"after", "held", "throttle", "earliest_start", "singleton", *(("request",) if task.run else ())}
+            task.job = structs.replace(task.job, **{name: changes[name] for name in changes.keys() - kept})
 
     def _take_commands(self):
         commands = self.core.commands()
@@ -194,10 +246,16 @@ class Rig:
             elif isinstance(command, ev.Recall):
                 assert self.records[command.job].run
                 self.records[command.job].recalled = True
+            elif isinstance(command, ev.NewLimit):
+                record = self.records[command.job]
+                assert record.run.attempt == command.attempt
+                assert command.limit == record.job.limit or record.run.resumed
             elif isinstance(command, ev.AttemptEnded):
                 record = self.records[command.run.job.id]
                 assert record.run.attempt == command.run.attempt
-                if command.outcome is Outcome.STOPPED:
+                assert record.stopping is not Outcome.REQUEUED or command.outcome is Outcome.REQUEUED
+                record.has_begun |= command.outcome is not Outcome.RETURNED
+                if command.outcome in (Outcome.STOPPED, Outcome.REQUEUED, Outcome.TIMED_OUT):
                     self._failures_kept[record.job.id] = record.failures
                 record.attempts -= command.outcome is Outcome.RETURNED
                 record.run, record.prefetch_queue, record.stopping, record.recalled = None, None, None, False
@@ -205,6 +263,7 @@ class Rig:
                 record = self.records[command.job]
                 assert not record.cancelled and command.failures <= record.job.retries
                 assert command.failures == self._failures_kept.pop(command.job, command.failures), "a stop is no retry"
+                assert not command.history or command.history.renewals <= self.rules.resume.most_renewals
                 record.state, record.failures = JobState.PENDING, command.failures
                 record.not_before, record.history = command.not_before, command.history
             elif isinstance(command, ev.Ended):
@@ -231,10 +290,16 @@ class Rig:
         assert record.state is JobState.PENDING and run.attempt == record.attempts + 1
         assert not (record.cancelled or record.job.held or parent.job.held) and record.not_before <= self.now
         assert run.job.priority == record.job.priority
-        for dependency in parent.job.after:
-            other = self.records[dependency.job]
-            assert other.ended
-            assert dependency.on == "any" or (dependency.on == "success") == (other.state is JobState.SUCCEEDED)
+        assert (run.job.limit, run.job.request.excluded_hosts) == (record.job.limit, record.job.request.excluded_hosts)
+        if not record.attempts:
+            assert (parent.job.earliest_start or 0) <= self.now
+            self._check_dependencies(record, parent)
+        if parent.job.singleton and not (self._reopened or record.attempts):
+            earlier = (each for number, each in self.records.items() if number < parent.job.id and not each.job.array)
+            assert all(each.ended for each in earlier if (each.job.user, each.job.name) == (run.job.user, run.job.name))
+        for window in self.rules.maintenance.values():
+            if any(not window.hosts or share.node in window.hosts for share in run.shares):
+                assert window.ends <= self.now or self.now + run.setup + (run.limit or math.inf) <= window.begins + 1e-9
         assert len({share.node for share in run.shares}) == len(run.shares) == run.job.request.nodes
         for share in run.shares:
             self._check_suits(run.job, share)
@@ -247,6 +312,21 @@ class Rig:
         if parent.job.throttle:
             assert sum(bool(each.run) for each in self._family(parent.job.id)) <= parent.job.throttle
 
+    def _check_dependencies(self, record, parent):
+        for dependency in parent.job.after:
+            on, number = dependency.on, dependency.job
+            if on == "task":
+                on, number = "success", number + record.job.id - parent.job.id + dependency.offset
+            other = self.records[number]
+            if number in self._reopened or (on == "start" and self._reopened):
+                continue
+            if on == "start":
+                tasks = [self.records.get(number + 1 + at) for at in range(other.job.tasks)] or [other]
+                assert other.ended or other.cancelled or all(each.ended or each.has_begun or each.run for each in tasks)
+            else:
+                assert other.ended
+                assert on == "any" or (on == "success") == (other.state is JobState.SUCCEEDED)
+
     def _devices(self, name, kind):
         return [group for group in self.nodes[name].devices if group.kind == kind for _ in range(group.count)]
 
@@ -254,6 +334,7 @@ class Rig:
         request = started.request
         assert share.node not in self.away and share.node not in self.drained
         assert not request.hosts or share.node in request.hosts
+        assert share.node not in request.excluded_hosts and len(set(share.npus)) == request.npus
         assert set(request.labels) <= set(self.nodes[share.node].labels.items())
         assert share.model in (request.models or [share.model]) and dict(started.speeds).get(share.model, 1) > 0
         assert len(set(share.gpus)) == -(-request.milligpus // 1000)
@@ -270,14 +351,21 @@ class Rig:
         for run in holders.values():
             request = run.job.request
             for share in run.shares:
-                by_user[run.job.user].update(cpus=request.millicpus, gpus=request.milligpus)
-                used[share.node, "cpus"] += request.millicpus
+                held = Counter({"cpus": request.millicpus, "gpus": request.milligpus, share.model: request.milligpus})
+                if request.exclusive:
+                    assert sum(share.node in [each.node for each in other.shares] for other in holders.values()) == 1
+                    models = [group.model for group in self._devices(share.node, "gpu")]
+                    held = Counter(1000 * [*models, *["gpus"] * len(models)], cpus=self.nodes[share.node].cpus * 1000)
+                if run.job.id not in self._over_quota:
+                    by_user[run.job.user].update(held)
+                used[share.node, "cpus"] += held["cpus"]
                 used[share.node, "memory"] += request.memory
                 for number in share.gpus:
                     used[share.node, "gpu", number] += min(request.milligpus, 1000)
                     used[share.node, "gpu memory", number] += request.gpu_memory
                 used.update({(share.node, "fpga", number): 1000 for number in share.fpgas})
                 used.update({(share.node, "cpu", number): 1000 for number in share.cpu_units})
+                used.update({(share.node, "npu", number): 1000 for number in share.npus})
         for (name, resource, *number), amount in used.items():
             if resource == "gpu memory":
                 assert amount <= (self._devices(name, "gpu")[number[0]].memory or amount)
@@ -289,7 +377,8 @@ class Rig:
         for status in self.core.nodes():
             assert status.free_millicpus == status.node.cpus * 1000 - used[status.node.name, "cpus"]
         for name, quota in self.rules.quotas.items():
-            for resource in ("cpus", "gpus"):
-                if (own := getattr(quota, resource)) is not None:
+            own, more = ({"cpus": each.cpus, "gpus": each.gpus, **each.gpu_models} for each in (quota, quota.borrow))
+            for resource, amount in own.items():
+                if amount is not None:
                     held = sum(by_user[user][resource] for user in quota.users or [name])
-                    assert held <= 1000 * (own + (getattr(quota.borrow, resource) or 0))
+                    assert held <= 1000 * (amount + (more.get(resource) or 0))
