@@ -27,20 +27,25 @@ class RayFolder:
         return self.path / _FOR_RAY
 
     @classmethod
-    def create(cls) -> tuple["RayFolder", IO[bytes]]:
-        """A new folder, and the lock that marks it as in use. The folders of nodes that were killed are removed."""
+    def create(cls, storage: Path | None = None) -> tuple["RayFolder", IO[bytes]]:
+        """A new folder, and the lock that marks it as in use. The folders of nodes that were killed are removed.
+
+        With `storage`, Ray's files are kept there, and the folder only gives them a short path.
+        """
         parent = Path(tempfile.gettempdir())
         if len(bytes(parent / f"{_PREFIX}12345678" / _FOR_RAY)) > _LONGEST_PATH:
             parent = Path("/tmp")
         for old in parent.glob(f"{_PREFIX}*"):
             with suppress(OSError):
-                if old.lstat().st_uid == os.getuid() and (old / _FOR_RAY).exists():
+                if old.lstat().st_uid == os.getuid() and os.path.lexists(old / _FOR_RAY):
                     with (old / "lock").open("rb") as abandoned:
                         fcntl.flock(abandoned, fcntl.LOCK_EX | fcntl.LOCK_NB)
                         shutil.rmtree(old)
         path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         lock = (path / "lock").open("wb")
         fcntl.flock(lock, fcntl.LOCK_EX)
+        if storage:
+            (path / _FOR_RAY).symlink_to(tempfile.mkdtemp(prefix="ray-", dir=storage))
         return cls(path), lock
 
     def remove(self) -> None:

@@ -10,7 +10,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from unittest import mock
 
 import psutil
@@ -37,6 +37,10 @@ NAME_LABEL = "duetto-node"
 """The Ray label that gives a node its name in a topology, in place of its host name."""
 HOME_VARIABLE = "DUETTO_NODE_HOME"
 """Tells the worker on a joined node where to keep its records and logs."""
+OBJECT_STORE_SHARE = 0.3
+"""The part of a node's memory that holds Ray's objects. It is Ray's own default."""
+STORAGE_VARIABLE = "RAY_gcs_storage"
+"""Only a head reads it, and none starts if it names no kind of storage."""
 
 _SYSTEM_CONFIG: dict[str, Any] = {
     "enable_metrics_collection": False,
@@ -50,6 +54,15 @@ _NO_TASK_EVENTS: dict[str, Any] = {"task_events_report_interval_ms": 0}
 _OUTPUT_POLL_SECONDS = 0.1  # a driver waits 0.5 s at its exit for the last output
 _stock_start_process = services.start_ray_process
 _stock_find_accelerator = ResourceAndLabelSpec._get_current_node_accelerator
+
+
+class NodeCapacity(NamedTuple):
+    """What a node offers. Ray takes from the machine whatever is None."""
+
+    cpus: int | None = None
+    gpus: int | None = None
+    memory: int | None = None
+    resources: dict[str, float] | None = None
 
 
 class RayNode:
@@ -72,18 +85,26 @@ class RayNode:
     def is_alive(self) -> bool:
         return not self._node.dead_processes() and bool(self.pids())
 
+    def has_left(self) -> bool:
+        """Whether it has ended in good order, as it does after being drained."""
+        return not any(process.returncode for _, process in self._node.dead_processes())
+
+    @property
+    def gcs(self) -> Any:
+        """A client of the head."""
+        return self._node.get_gcs_client()
+
     def is_in_cluster(self, timeout: float = 5) -> bool:
         """Whether the head answers and counts this node as alive."""
         try:
-            return self.is_alive() and all(
-                self._node.get_gcs_client().check_alive([ray.NodeID.from_hex(self.node_id)], timeout)
-            )
+            return self.is_alive() and all(self.gcs.check_alive([ray.NodeID.from_hex(self.node_id)], timeout))
         except RayError:
             return False
 
     def add_node(self, name: str, *, cpus: int = 1, home: Path | None = None) -> "RayNode":
         """Another node on this machine, which stops with this one."""
-        node = start_node(self.address, self._node.node_ip_address, name=name, cpus=cpus, home=home or self.folder.path)
+        capacity, home = NodeCapacity(cpus), home or self.folder.path
+        node = start_node(self.address, self._node.node_ip_address, name=name, capacity=capacity, home=home)
         self._others.append(node)
         return node
 
@@ -123,17 +144,24 @@ def start_node(
     port: int = 0,
     name: str | None = None,
     labels: dict[str, str] | None = None,
-    cpus: int | None = None,
+    capacity: NodeCapacity | None = None,
     home: Path | None = None,
+    storage: Path | None = None,
     task_events: bool = False,
 ) -> RayNode:
     """Starts a head if there is no `head_address`. With `task_events`, it records tasks for Ray's state API."""
-    folder, lock = RayFolder.create()
+    folder, lock = RayFolder.create(storage)
+    cpus, gpus, memory, resources = capacity or NodeCapacity()
+    object_store = memory and _object_store_bytes(memory)
     parameters = RayParams(
         gcs_address=head_address,
         gcs_server_port=None if head_address else port,
         node_ip_address=node_address,
         num_cpus=cpus,
+        num_gpus=gpus,
+        memory=memory and int(memory * (1 - OBJECT_STORE_SHARE)),
+        object_store_memory=object_store,
+        resources=resources,
         labels=(labels or {}) | ({NAME_LABEL: name} if name else {}),
         env_vars={HOME_VARIABLE: str(home.resolve())} if home else {},
         temp_dir=str(folder.for_ray),
@@ -155,8 +183,16 @@ def start_node(
         raise DuettoError(f"Ray did not start: {first_line(error)} (its logs are in {folder.path})") from error
 
 
+def _object_store_bytes(memory: int) -> int:
+    """Ray refuses a store that is tiny, or that is larger than the shared memory that is free."""
+    most = ray._private.utils.get_shared_memory_bytes() * 0.9
+    return int(max(ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES, min(memory * OBJECT_STORE_SHARE, most)))
+
+
 def _start_process(command: list[str], kind: str, **options: Any) -> Any:
     """Start one of Ray's processes; a raylet gets no dashboard agent, and its other agent only on demand."""
+    if kind == ray_constants.PROCESS_TYPE_GCS_SERVER:  # In a job, the variable keeps any other head from starting.
+        options["env_updates"] = (options.get("env_updates") or {}) | {STORAGE_VARIABLE: "memory"}
     if kind == ray_constants.PROCESS_TYPE_RAYLET:
         flags = dict(word.split("=", 1) for word in command if "=" in word)
         for port in (METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME, DASHBOARD_AGENT_LISTEN_PORT_NAME):

@@ -22,7 +22,8 @@ from ray._private.gcs_utils import create_gcs_channel
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
-from duetto.actors.ray_node import RayNode, first_line, start_node
+from duetto.actors.job_site._duetto_ray_init import ON_DEMAND
+from duetto.actors.ray_node import STORAGE_VARIABLE, NodeCapacity, RayNode, first_line, start_node
 from duetto.platform.errors import DuettoError, InputError
 
 LOOPBACK = "127.0.0.1"
@@ -56,7 +57,9 @@ def head(
             token_file.write_text(secrets.token_hex(32))
         stack.enter_context(_quiet(token_file))
         _check_bindable(node_address, port)
-        node = start_node(None, node_address, port=port, name=name, cpus=cpus, task_events=task_events)
+        node = start_node(
+            None, node_address, port=port, name=name, capacity=NodeCapacity(cpus), task_events=task_events
+        )
         stack.callback(node.stop)
         _connect(node.address, node_address, _temp_dir=str(node.folder.for_ray))
         yield node
@@ -115,11 +118,44 @@ def attached(address: str, *, token_file: Path | None = None, node_address: str 
             ray.shutdown()
 
 
-def job_environment() -> dict[str, str]:
-    """What a job needs for its `ray.init()` to join this cluster, and never to start a stock head."""
+@contextmanager
+def job_node(
+    head_address: str | None,
+    token_file: Path,
+    *,
+    node_address: str,
+    capacity: NodeCapacity,
+    labels: dict[str, str],
+    storage: Path,
+) -> Iterator[RayNode]:
+    """A node of a job's own cluster, or its head if there is no `head_address`. This process does not connect to it."""
+    with _quiet(token_file):
+        if head_address:
+            _check_head(head_address)
+        node = start_node(
+            head_address, node_address, capacity=capacity, labels=labels, storage=storage, task_events=True
+        )
+        try:
+            yield node
+        finally:
+            node.stop()
+
+
+def job_environment(run_as: str = "service") -> dict[str, str]:
+    """What a job needs for its `ray.init()` to find a cluster, and never to start a stock head.
+
+    Whoever has this cluster's token can run code as the service, so a job that runs as its submitter starts its own.
+    """
+    variables = {
+        **QUIET,
+        STORAGE_VARIABLE: "a Duetto job cannot start a stock Ray head; submit it with --ray",
+        "PYTHONPATH": str(Path(__file__).with_name("job_site")),
+        "DUETTO_NODE_ADDRESS": ray.util.get_node_ip_address(),
+    }
+    if run_as == "submitter":
+        return {**variables, "RAY_AUTH_MODE": "token", "RAY_ADDRESS": ON_DEMAND}
     token = {key: value for key, value in os.environ.items() if key.startswith("RAY_AUTH_")}
-    site = str(Path(__file__).with_name("job_site"))
-    return {**QUIET, **token, "RAY_ADDRESS": ray.get_runtime_context().gcs_address, "PYTHONPATH": site}
+    return {**variables, **token, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
 
 
 def cluster_warnings() -> list[str]:

@@ -39,16 +39,20 @@ def require_token(sign_in: Handler) -> Middleware:
         except DuettoError as error:
             if request.writer.output_size and request.transport:
                 request.transport.abort()  # a reply that has begun must not look complete
-            status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-            reason = str(error).encode(errors="backslashreplace")
-            response: web.StreamResponse = web.Response(body=reason, content_type="text/plain", charset="utf-8")
-            if status == 401:
+            response: web.StreamResponse = refusal(error)
+            if response.status == 401:
                 response = await sign_in(request) if request.path == "/" else response
                 response.headers["WWW-Authenticate"] = "Bearer"
-            response.set_status(status)
+                response.set_status(401)
             return response
 
     return middleware
+
+
+def refusal(error: DuettoError) -> web.Response:
+    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    reason = str(error).encode(errors="backslashreplace")
+    return web.Response(status=status, body=reason, content_type="text/plain", charset="utf-8")
 
 
 async def add_headers(request: web.Request, response: web.StreamResponse) -> None:

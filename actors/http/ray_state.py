@@ -1,6 +1,6 @@
 """Ray's state API (`ray.util.state`, `ray list`), which a stock cluster serves from its dashboard.
 
-The answers come from Ray's own code. They can hold any job's `runtime_env`, so they need Ray's token, which jobs have.
+The answers come from Ray's own code. They can hold any job's `runtime_env`, so they need the cluster's token.
 """
 
 import asyncio
@@ -30,7 +30,9 @@ def is_state_call_with_ray_token(request: web.Request) -> bool:
 
 
 class RayState:
-    def __init__(self) -> None:
+    def __init__(self, gcs: Any = None) -> None:
+        """`gcs` is a client of the cluster's head. By default it is that of the cluster that this process is in."""
+        self._gcs = gcs
         self._manager: Any = None
 
     def routes(self) -> list[web.RouteDef]:
@@ -38,7 +40,9 @@ class RayState:
 
     async def answer(self, request: web.Request) -> web.StreamResponse:
         if not is_state_call_with_ray_token(request):
-            raise PermissionDeniedError("Ray's state API needs Ray's own token, the file `ray-token` in DUETTO_HOME")
+            raise PermissionDeniedError(
+                "Ray's state API needs the token of that Ray cluster, which Duetto's tokens are not"
+            )
         what = request.match_info["what"]
         kind, _, action = what.partition("/")
         if what not in _LISTS and not (kind in _SUMMARIES and action == "summarize"):
@@ -59,6 +63,6 @@ class RayState:
         except ImportError as error:
             raise DuettoError('Ray\'s state API needs `pip install "ray[default]"` where the service runs') from error
         if not self._manager:
-            gcs = ray._private.worker.global_worker.gcs_client  # type: ignore[attr-defined]
+            gcs = self._gcs or ray._private.worker.global_worker.gcs_client  # type: ignore[attr-defined]
             source = aggregator.StateDataSourceClient(create_gcs_channel(gcs.address, aio=True), gcs)
             self._manager = aggregator.StateAPIManager(source, ThreadPoolExecutor(1))

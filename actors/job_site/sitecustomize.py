@@ -7,7 +7,7 @@ Any version of Python may run this file, so it keeps to the oldest syntax.
 import os
 import sys
 
-if sys.version_info >= (3, 11):  # an older Python cannot join the cluster
+if sys.version_info >= (3, 6):
     __import__("_duetto_ray_init").install()
 
 _folder = os.path.dirname(__file__)

@@ -7,6 +7,7 @@ from functools import lru_cache
 import msgspec
 from google.protobuf.message import DecodeError
 
+from duetto.actors.job_ray.commands import with_ray_cluster
 from duetto.platform.api.core_jobs import as_run
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.output_paths import expand_path
@@ -62,6 +63,8 @@ def launch_of(row: JobRow, run: Run, environment: dict[bytes, bytes], prefetch_q
     if spec.script:
         command = (JOB_FOLDER + SCRIPT.encode(), *command[1:])
         files.append((SCRIPT.encode(), spec.script))
+    if spec.HasField("ray"):
+        command = with_ray_cluster(command)
     return Launch(
         job=row.id,
         attempt=run.attempt,

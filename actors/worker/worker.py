@@ -89,7 +89,8 @@ class Worker:
                 node = structs.replace(node, cpus=node.cpus * share, memory=Bytes((node.memory or 0) * share) or None)
             nodes.append(node)
         own = {"DUETTO_PYTHON": sys.executable, HOME_VARIABLE: str(self._home)}
-        self._executor.configure(found, nodes, settings, environment | ray_start.job_environment() | own)
+        own |= ray_start.job_environment(settings.run_as)
+        self._executor.configure(found, nodes, settings, environment | own)
         return session, nodes
 
     async def adopt(self, session: str, expected: list[MemberKey]) -> list[MemberKey]:
