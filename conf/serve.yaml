@@ -28,6 +28,12 @@ rules:
   lanes: {}
 node: {}
 
+# Where jobs may send notifications. Each URL is in Apprise's form, and users never see it.
+notifications:
+  mail_url: null # the mail server, such as mailtos://smtp.example.org?from=duetto@example.org
+  mail_domains: [] # that users may send mail to; the destination `mail` is the user's name at the first
+  destinations: {} # NAME: {url: URL, users: [...]}; without `users`, everybody may use it
+
 # Settings for client programs. The service only passes them on.
 clients:
   slurm:

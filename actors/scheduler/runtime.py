@@ -16,6 +16,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from duetto.actors.http.server import HttpServer
+from duetto.actors.job_ray.in_service import cancel_orphaned_nodes, check_ray_cluster
+from duetto.actors.notifications.notifier import Notifier
 from duetto.actors.scheduler.loop import SchedulerLoop, steady_clock
 from duetto.actors.scheduler.policies import PolicyChoice, PolicySwitch
 from duetto.actors.scheduler.queue import Queue
@@ -80,6 +82,8 @@ class Runtime:
         callers[token_hash(admin_secret(home))] = Caller(_unix_user(), admin=True)
         authenticator = Authenticator(callers, settings.calls_per_second, time.monotonic)
         self.queue = Queue(self._loop, self._workers, authenticator, self._policies)
+        self._parts.push_async_callback(Notifier(settings.notifications, scheduler).close)
+        scheduler.spec_checks.append(check_ray_cluster)
         scheduler.recover(same_topology=same_topology)
         self._workflows = WorkflowCalls(self._loop, self._workers, config.topology)
         gc.freeze()  # A full collection would otherwise walk every module, and every job restored.
@@ -104,6 +108,7 @@ class Runtime:
         await server.start()
         self._parts.push_async_callback(server.stop)
         self._parts.callback(asyncio.create_task(self._maintain()).cancel)
+        self._parts.callback(asyncio.create_task(cancel_orphaned_nodes(self.queue)).cancel)
         self._parts.callback(self._workflows.close)
         await self._workflows.start()
         self._loop.wake()

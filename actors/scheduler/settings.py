@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
+from duetto.actors.notifications.settings import NotificationSettings
 from duetto.platform.core.rules import LIVE_RULES, Rules
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data, parse_yaml, validate
@@ -45,6 +46,7 @@ class ServiceSettings(Document, frozen=True):
     keep_jobs: Annotated[int, Meta(ge=0)]
     rules: Rules
     node: NodeSettings
+    notifications: NotificationSettings
     clients: dict[str, dict[str, bool | int | float | str]]
 
     @property
