@@ -1,4 +1,4 @@
-# `duetto serve` and `duetto up`. docs/queue.md explains each setting.
+# `duetto serve` and `duetto up`. The reference of settings explains each one.
 defaults:
   - topology: local
   - policy: dual

@@ -28,25 +28,26 @@ _FILES = ("tls_cert", "tls_key", "tls_ca", "ray_token_file")
 
 
 class ServiceSettings(Document, frozen=True):
-    listen: str
-    advertise: str | None
-    port: Port | None
-    http_port: Port | None
-    tls_cert: str | None
-    tls_key: str | None
-    tls_ca: str | None
-    insecure: bool
-    run_as: RunAs
-    ray_address: str | None
-    ray_port: Port | None
-    ray_token_file: str | None
-    decision_deadline: Seconds
-    calls_per_second: Positive
-    keep_for: Seconds
-    keep_jobs: Annotated[int, Meta(ge=0)]
-    rules: Rules
-    node: NodeSettings
+    listen: str  # The IPv4 address or host name to listen on.
+    advertise: str | None  # The name by which clients reach the service, if it differs from `listen`.
+    port: Port | None  # For gRPC. By default it is the last one used, or else 7470, or else any free one.
+    http_port: Port | None  # For HTTP, likewise, with 7471.
+    tls_cert: str | None  # A certificate chain in PEM, for both ports.
+    tls_key: str | None  # Its private key, without a password.
+    tls_ca: str | None  # The certificate that jobs and local clients trust. By default it is `tls_cert`.
+    insecure: bool  # Whether to listen beyond loopback without TLS.
+    run_as: RunAs  # Whose Unix account runs a job: that of the `service`, or that of its `submitter`.
+    ray_address: str | None  # An existing Ray cluster to use, as HOST:PORT or `auto`.
+    ray_port: Port | None  # For `duetto join`. By default it is 6379, or any free one on loopback.
+    ray_token_file: str | None  # The file that holds Ray's token.
+    decision_deadline: Seconds  # When the policy takes longer than this, `planner` takes the decision.
+    calls_per_second: Positive  # How many calls each user may make.
+    keep_for: Seconds  # How long ended jobs are kept, with their logs.
+    keep_jobs: Annotated[int, Meta(ge=0)]  # How many ended jobs are kept.
+    rules: Rules  # Ageing, fair share, quotas, limits, preemption, stops and prefetching.
+    node: NodeSettings  # How every node runs jobs.
     notifications: NotificationSettings
+    # Settings that the service only passes on to client programs.
     clients: dict[str, dict[str, bool | int | float | str]]
 
     @property

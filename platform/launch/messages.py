@@ -150,13 +150,18 @@ class AttemptResult(Struct, frozen=True, gc=False):
 class NodeSettings(Document, frozen=True):
     """How every node runs jobs."""
 
-    max_log_bytes: Bytes = Bytes(1024**3)  # for each attempt on each of its nodes
-    pin_cpus: bool = True
-    bitstream_command: tuple[str, ...] = ()  # words with {device} and {bitstream}; by default, XRT's own command
+    # The most that one attempt's log holds on each node. Past it, only the last 64 KiB are kept.
+    max_log_bytes: Bytes = Bytes(1024**3)
+    pin_cpus: bool = True  # Whether each job is held to CPUs of its own.
+    # The command that loads a bitstream, as a list of words with {device} and {bitstream}. By default it is XRT's.
+    bitstream_command: tuple[str, ...] = ()
     lost_after: Seconds = Seconds(120)  # When a node has been out of reach for this long, its attempts are lost.
-    ray_share: Annotated[float, Meta(ge=0, le=1)] = 0.0  # the part of each node of a shared Ray cluster to use
-    job_folders: Annotated[str, Meta(pattern="^/")] = "/tmp"  # where users' jobs get their private folders
-    check_before: tuple[str, ...] = ()  # a command; if it fails, the node is drained and the job goes elsewhere
-    check_after: tuple[str, ...] = ()
-    check_limit: Seconds = Seconds(60)
-    run_as: RunAs = "service"  # a copy of the service's setting
+    # The part of each node of an existing Ray cluster to reserve and use. With 0, Duetto reserves nothing and uses all.
+    ray_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    # Where each job gets its private folder under `run_as=submitter`. All users must be able to write and run there.
+    job_folders: Annotated[str, Meta(pattern="^/")] = "/tmp"
+    # A command, as a list of words, that runs before each job. If it fails, the node is drained and the job requeued.
+    check_before: tuple[str, ...] = ()
+    check_after: tuple[str, ...] = ()  # A command that runs after each job. If it fails, the node is drained.
+    check_limit: Seconds = Seconds(60)  # A check that takes longer has failed.
+    run_as: RunAs = "service"  # Duetto copies this from the setting of the same name at the top level.

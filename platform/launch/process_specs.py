@@ -165,6 +165,7 @@ class ProcessSpecBuilder:
             "DUETTO_ATTEMPT": str(launch.attempt),
             "DUETTO_NODE": share.node,
             "DUETTO_FPGAS": ",".join(map(str, share.fpgas)),
+            "DUETTO_NPUS": ",".join(map(str, share.npus)),
             **({"DUETTO_USER": launch.user} if launch.user else {}),
             **drivers.gpus.variables(share.gpus),
             **drivers.fpgas.variables(share.fpgas),
