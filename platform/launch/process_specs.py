@@ -96,6 +96,7 @@ class ProcessSpecBuilder:
         own = {
             **described,
             "DUETTO_CPUS": str(len(cpus) or max(1, math.ceil(request.millicpus / MILLI))),
+            "DUETTO_CPU_SHARE": f"{len(cpus) if share.cpu_units and cpus else request.millicpus / MILLI:g}",
             "DUETTO_GPU_SHARE": f"{min(request.milligpus, MILLI) / MILLI:g}",
             "DUETTO_MEMORY": str(int(request.memory)),
             "DUETTO_JOB_DIR": supervisor.folder,
