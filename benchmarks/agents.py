@@ -9,9 +9,6 @@ half their load, `easy`. All are simulated.
 import argparse
 import fnmatch
 import json
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -19,8 +16,9 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from benchmarks import unseen
-from benchmarks.baselines import GPU_TRACES, REFERENCES, SCENARIOS_PER_FAMILY, read_scenario, refereed
-from benchmarks.data import SHARED
+from benchmarks.baselines import REFERENCES
+from benchmarks.referee import referee_folder, refereed
+from benchmarks.scenarios import NODES_PER_MODEL, RESUMABLE_KINDS, SCENARIOS_PER_FAMILY
 from duetto.cli.output import print_table
 from duetto.config import compose
 from duetto.platform.core.rules import LIVE_RULES, NO_RULES
@@ -31,9 +29,8 @@ from duetto.policies.guard import guarded_in_simulation
 from duetto.policies.loading import build_policy
 
 PACKAGED = ("cloud", "embedded")
-RESUMABLE_KINDS = ("resume", "blind", "progress")
 HALF_LOAD = ("half-kth", "half-mira")
-RESUMABLE = tuple(f"{kind}-{trace}" for kind in RESUMABLE_KINDS for trace in GPU_TRACES)
+RESUMABLE = tuple(f"{kind}-{trace}" for kind in RESUMABLE_KINDS for trace in NODES_PER_MODEL)
 REFEREED = (*REFERENCES, *RESUMABLE)
 SIZES = dict.fromkeys((*REFEREED, *HALF_LOAD, *PACKAGED), SCENARIOS_PER_FAMILY)
 SIZES |= {family: size for family, (_, size) in unseen.FAMILIES.items()}
@@ -41,19 +38,14 @@ RATIOS = ("mean_jct", "p99_jct", "mean_fee", "mean_bounded_slowdown", "max_wait"
 WITHOUT_RULES = ",no-rules"
 
 
-def measure(scenario: str, policy: str, folder: Path) -> dict[str, float]:
+def measure(scenario: str, policy: str, folder: Path | None) -> dict[str, float]:
     name, *overrides = policy.removesuffix(WITHOUT_RULES).split(",")
     built = guarded_in_simulation(build_policy(compose("simulate", overrides, policy=name)["policy"]))
     rules = NO_RULES if policy.endswith(WITHOUT_RULES) else LIVE_RULES
     family, number = scenario.rsplit("-", 1)
-    if family in REFEREED:
-        with tempfile.NamedTemporaryFile() as schedule:
-            return refereed(folder / scenario, built, Path(schedule.name), rules)
-    if family in HALF_LOAD:
-        topology, trace = read_scenario(folder / scenario.replace("half", "log"))
-        for each in trace:
-            each.job.submitted *= 2
-    elif family in PACKAGED:
+    if family in (*REFEREED, *HALF_LOAD):
+        return refereed(scenario, built, folder if family in REFEREED else None, rules)
+    if family in PACKAGED:
         topology = load_topology(family)
         trace = Sessions(jobs=1000, gangs=0.03, parts=0.1).generate(topology, int(number))
     else:
@@ -104,12 +96,11 @@ def main() -> None:
         if any(fnmatch.fnmatch(family, pattern) for pattern in options.families)
     }
     scenarios = [each for members in families.values() for each in members]
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
-        subprocess.run([sys.executable, SHARED / "tools/scenarios.py", folder], check=True)
+    with referee_folder() as folder, ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
         wanted = [(each, policy) for policy in options.policies for each in scenarios]
         wanted += [against(policy, each, figure) for each, policy in wanted for figure in RATIOS]
         runs = {
-            (scenario, policy): pool.submit(measure, scenario, policy, Path(folder))
+            (scenario, policy): pool.submit(measure, scenario, policy, folder)
             for scenario, policy in dict.fromkeys(wanted)
             if policy not in results.setdefault(scenario, {})
         }

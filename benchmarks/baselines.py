@@ -1,32 +1,21 @@
 """The baselines on the benchmark scenarios, beside their reference values: python -m benchmarks.baselines
 
-Every schedule is checked and scored by the independent referee. Figures are geometric means over a family.
+Figures are geometric means over a family.
 """
 
 import argparse
-import csv
 import json
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.data import SHARED
+from benchmarks.referee import referee_folder, refereed
+from benchmarks.scenarios import SCENARIOS_PER_FAMILY
 from duetto.cli.output import print_table
-from duetto.platform.core.policy import Policy
-from duetto.platform.core.rules import NO_RULES, Rules
-from duetto.platform.formats.topologies import load_topology
-from duetto.platform.formats.traces.reader import read_trace
-from duetto.platform.simulation.results import ScheduleRow
-from duetto.platform.simulation.simulator import simulate
-from duetto.platform.workloads.varied import Scenario
 from duetto.policies.heuristics.backfilling import Easy, Saf
 from duetto.policies.heuristics.greedy import Fifo, Sjf
 from duetto.policies.heuristics.planner import Planner
 
 POLICIES = {"fifo": Fifo, "sjf": Sjf, "planner": Planner, "easy": Easy, "saf": Saf}
-SCENARIOS_PER_FAMILY = 8
 
 # From separate implementations of the same rules: mean JCT in seconds or, for logs, mean bounded slowdown.
 REFERENCES = {
@@ -41,30 +30,6 @@ REFERENCES = {
 }
 
 
-GPU_TRACES = ("0e4a51", "11cb48", "6c71a0")
-
-
-def read_scenario(folder: Path) -> Scenario:
-    topology = load_topology(folder / "topology.yaml")
-    return topology, read_trace(folder / "trace.csv").jobs(topology)
-
-
-def refereed(scenario: Path, policy: Policy, schedule: Path, rules: Rules = NO_RULES) -> dict[str, float]:
-    """The simulator's figures, once the referee has accepted the schedule and agrees with them."""
-    topology, trace = read_scenario(scenario)
-    result = simulate(trace, topology, policy, rules)
-    with schedule.open("w", newline="") as file:
-        csv.writer(file).writerows([ScheduleRow._fields, *result.schedule()])
-    verdict = subprocess.run(
-        [sys.executable, SHARED / "tools/referee.py", scenario, schedule], check=True, stdout=subprocess.PIPE
-    )
-    metrics = result.metrics()
-    for name, value in json.loads(verdict.stdout).items():
-        if abs(metrics[name] - value) > 0.01:
-            raise SystemExit(f"{scenario.name}: {name} is {metrics[name]}, but the referee finds {value}")
-    return metrics
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("policies", nargs="*", default=list(POLICIES), help="by default, all")
@@ -74,17 +39,14 @@ def main() -> None:
     options = parser.parse_args()
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
     rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, SHARED / "tools/scenarios.py", folder], check=True)
+    with referee_folder() as folder:
         for family, references in REFERENCES.items():
             figure = "mean_bounded_slowdown" if family.startswith("log") else "mean_jct"
             names = [f"{family}-{number}" for number in range(SCENARIOS_PER_FAMILY)]
             for policy in filter(references.__contains__, options.policies):
                 for name in names:
                     if policy not in results.setdefault(name, {}):
-                        results[name][policy] = refereed(
-                            Path(folder, name), POLICIES[policy](), Path(folder, "schedule.csv")
-                        )
+                        results[name][policy] = refereed(name, POLICIES[policy](), folder)
                 if options.results:
                     options.results.write_text(json.dumps(results, indent=1))
                 mean, reference = geometric_mean(results[name][policy][figure] for name in names), references[policy]

@@ -10,6 +10,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from benchmarks.data import PROFILES, TRACES
+from benchmarks.scenarios import PRICES
 from duetto.platform.formats.traces.drafting import draft_topology
 from duetto.platform.formats.traces.reader import read_trace
 from duetto.platform.formats.traces.settings import TraceSettings
@@ -18,7 +19,6 @@ from duetto.platform.topology import DeviceGroup, Node, Topology
 from duetto.platform.units import MILLI
 from duetto.platform.workloads.varied import Scenario
 
-PRICES = {"v100": 0.74, "p100": 0.43, "k80": 0.135}
 PHILLY_CLUSTERS = ("6214e9", "7f04ca", "103959", "b436b2", "e13805", "ee9e8c", "ed69ec", "2869ce")  # not Gavel's three
 PHILLY_JOBS, LOG_JOBS = 1500, 5000
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import baselines
+from benchmarks.referee import refereed
 from duetto.config import compose
 from duetto.platform.core import events as ev
 from duetto.platform.core.core import Core
@@ -23,15 +24,15 @@ from tests.core.rig import Rig, job, node
 
 
 @pytest.mark.parametrize(("policy", "reference"), [("easy", 92.7), ("saf", 48.1)])
-def test_slowdown_on_the_kth_log(scenarios, tmp_path, policy, reference):
-    metrics = baselines.refereed(scenarios / "log-kth-0", baselines.POLICIES[policy](), tmp_path / "schedule.csv")
+def test_slowdown_on_the_kth_log(scenarios, policy, reference):
+    metrics = refereed("log-kth-0", baselines.POLICIES[policy](), scenarios)
     assert metrics["mean_bounded_slowdown"] == pytest.approx(reference, abs=0.05)
 
 
 @pytest.mark.parametrize(("policy", "jct"), [("fifo", 1_609_168), ("sjf", 1_032_522), ("planner", 571_794)])
-def test_completion_time_on_mixed_gpus(scenarios, tmp_path, policy, jct):
+def test_completion_time_on_mixed_gpus(scenarios, policy, jct):
     """One member of a family whose mean equals its reference value; the benchmark runs them all."""
-    metrics = baselines.refereed(scenarios / "known-0e4a51-0", baselines.POLICIES[policy](), tmp_path / "schedule.csv")
+    metrics = refereed("known-0e4a51-0", baselines.POLICIES[policy](), scenarios)
     assert round(metrics["mean_jct"]) == jct
 
 
