@@ -130,6 +130,10 @@ class Guarded(Policy):
         self._planner.ended(run, outcome, view)
         self._try("ended", lambda: self.policy.ended(run, outcome, view), None)
 
+    def limit_changed(self, run: Run, view: View) -> None:
+        self._planner.limit_changed(run, view)
+        self._try("limit_changed", lambda: self.policy.limit_changed(run, view), None)
+
     def withdrawn(self, job: Job, view: View) -> None:
         self._planner.withdrawn(job, view)
         self._try("withdrawn", lambda: self.policy.withdrawn(job, view), None)

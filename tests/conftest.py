@@ -23,6 +23,14 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in first)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_saved_login(tmp_path_factory):
+    """A developer's own `duetto login` must not lead a test to a real service."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def slow():
     """Whether to run the checks that take minutes too."""

@@ -4,11 +4,11 @@ from libc.math cimport INFINITY
 from libc.stdlib cimport free, realloc
 
 KINDS = ("gpu", "fpga", "unit", "cpu")
-"""Jobs compete for devices within these kinds. A unit is a group of cores that works as one device."""
+"""Jobs compete for devices within these kinds. A unit is an NPU, or a group of cores that works as one device."""
 
 
 def kind_of(request):
-    return 0 if request.milligpus else 1 if request.fpgas else 2 if request.cpu_units else 3
+    return 0 if request.milligpus else 1 if request.fpgas else 2 if request.cpu_units or request.npus else 3
 
 
 cdef class Expectation:

@@ -41,7 +41,7 @@ class GroupTraits(NamedTuple):
 
     @classmethod
     def of(cls, site: Site) -> "GroupTraits":
-        kind = site.kind if site.kind != "cpu" else "unit" if site.numbers else "cpu"
+        kind = site.kind if site.kind in ("gpu", "fpga") else "unit" if site.numbers else "cpu"
         return cls(KINDS.index(kind), site.model, site.speed, site.price)
 
 
@@ -102,6 +102,22 @@ class Expectations:
 
     def refresh(self, candidate: RoundJob, view: View) -> None:
         self._expect_waiting(candidate, view.progress(candidate.job), view)
+
+    def restrict(self, candidate: RoundJob, view: View) -> RoundJob:
+        """The job for one round, with only the sites that maintenance, quotas by model and exclusive use leave it."""
+        job, permitted = candidate.job, view.permitted(candidate.job)
+        if permitted is None:
+            return candidate
+        progress = view.progress(job)
+        if not candidate.sites:  # A waiting job shares its expectation with others.
+            candidate = RoundJob(job, Expectation())
+            self._expect_waiting(candidate, progress, view)
+        speeds, usable = self._speeds(job, self._factors(job, progress), view)
+        sites = np.frombuffer(usable, np.bool_) & permitted
+        sites[list(candidate.sites)] = True
+        has_sites = np.bincount(self._group_of_site[sites], minlength=len(speeds)) > 0
+        candidate.expectation.set_speeds((has_sites * speeds).tolist(), sites.tobytes())
+        return candidate
 
     def add_run(self, run: Run, view: View) -> None:
         job, before = run.job, self.waiting.pop(run.job.id, None)

@@ -112,6 +112,9 @@ class RoundPolicy(Policy):
             promised = {each.id for each, _, start in reserved if start is None or not each.resumable}
             jobs = [job for job in jobs if job.id not in promised]
         waiting = [known.get(job.id) or add(job, view) for job in jobs]
+        if view.restricted:
+            waiting = [self.expectations.restrict(candidate, view) for candidate in waiting]
+            movable = [self.expectations.restrict(candidate, view) for candidate in movable]
         plan = self.round.plan(
             self._scorer, view.now, view.free, waiting, movable, displaceable, reserved, unseen,
             self.expectations.fixed_runs > 0,
@@ -170,6 +173,11 @@ class RoundPolicy(Policy):
         self._ranking.remove(run.job)
         self._schedule.has_news |= run.job.id not in self._planned
         self._planned.discard(run.job.id)
+        self.expectations.add_run(run, view)
+
+    def limit_changed(self, run: Run, view: View) -> None:
+        self._follow_layout(view)
+        self._schedule.has_news = True
         self.expectations.add_run(run, view)
 
     def ended(self, run: Run, outcome: Outcome, view: View) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-PACKAGES = ("duetto", "platform", "actors", "policies", "conf")
+PACKAGES = ("duetto", "platform", "actors", "policies", "conf", "hydra_plugins")
 OFFLINE = ("--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check")
 
 
@@ -60,7 +60,7 @@ def test_an_installed_copy_is_whole_and_runs(way, slow, tmp_path):
     )
 
     files = [path.relative_to(source) for name in PACKAGES for path in (source / name).rglob("*") if path.is_file()]
-    places = [site / path if path.parts[0] == "duetto" else site / "duetto" / path for path in files]
+    places = [(site if path.parts[0] in ("duetto", "hydra_plugins") else site / "duetto") / path for path in files]
     assert {path.suffix for path in places} >= {".safetensors", ".yaml", ".proto", ".html"}
     assert [path for path in places if not path.is_file()] == []
     shutil.rmtree(source)
