@@ -52,7 +52,21 @@ class DiscretePolicy(_RanksOnly):
 
 
 class DiscreteSchedulingEnv(WorkloadEnv[Features, SupportsIndex]):
-    """A step starts one job, or waits for the next event. `rules` are the core's, such as `LIVE_RULES`."""
+    """A step starts one job, or waits for the next event. Its Gymnasium id is `duetto/DiscreteScheduling-v0`.
+
+    `reset(seed=N)` gives the jobs of `duetto simulate seed=N`. `overrides` change the workload, and `rules` are the
+    scheduler's, such as `LIVE_RULES`. The agent is shown up to eight waiting jobs that fit now: the four oldest, and
+    the shortest by what their submitters said. Instants at which no job can start are skipped.
+
+    - Action `3 × job + speed` starts that job on its fastest sites (0), its next fastest (1), or any slower ones (2).
+      Action 24 waits, and is allowed only while a job is running. An action that `action_masks()` forbids counts as
+      the first one that it allows, and `info["allowed"]` is then false.
+    - An observation has 178 numbers between -1 and 1. Each job has 22: whether it is present, its expected length,
+      whether its submitter gave that, its width, its age, and whether it needs a GPU or an FPGA; then, for each speed,
+      whether the action is allowed, the speed over its best, the share of devices that are free, the time to the next
+      expected end there, and the price. The last two are the numbers of waiting and running jobs.
+    - The reward is minus the time that jobs have spent in the system since the last step, over the total run time.
+    """
 
     def __init__(
         self,

@@ -24,7 +24,17 @@ _MAX_FEATURE = 2.0
 
 
 class SchedulingEnv(WorkloadEnv[Arrays, Arrays]):
-    """A step is one round of booking. `objective` has the weights of `task.objective` in training."""
+    """A step sets the order and the prices of one round of `priced`. Its Gymnasium id is `duetto/Scheduling-v0`.
+
+    `objective` has the weights of `task.objective` in training. `duetto.policies.priced.spaces` names every feature.
+
+    - In an observation, `jobs` and `sites` have a padded row of features for each candidate, with `job_mask` and
+      `site_mask`. `context` has features of the whole cluster.
+    - In an action, `ordering` and `placement` have a row for each job, and `sites` one for each site. Zeros give
+      hand-written prices. Stable-Baselines3 does not accept such dictionaries of actions.
+    - The reward is minus the time that jobs have spent in the system, over the total run time. The last step adds the
+      rest of the objective.
+    """
 
     def __init__(
         self,

@@ -14,7 +14,11 @@ Infos = dict[str, dict[str, Any]]
 
 
 class DualAgentsEnv(ParallelEnv):  # type: ignore[misc]
-    """Takes the arguments of `SchedulingEnv`. `pettingzoo.utils.parallel_to_aec` gives the turn-based form."""
+    """`SchedulingEnv` for PettingZoo, with the same arguments and one shared reward.
+
+    The agent `ordering` gives that part of the action, and the agent `placement` gives the other two.
+    `pettingzoo.utils.parallel_to_aec` gives the turn-based form.
+    """
 
     metadata: ClassVar[dict[str, Any]] = {"name": "duetto_dual_agents_v0", "render_modes": []}
     render_mode = None

@@ -27,32 +27,34 @@ class Workload(Protocol):
 
 
 class Habits(Document, frozen=True):
-    """How a cluster's users behave. docs/traces.md explains each setting."""
+    """How a cluster's users behave. A project has one user, one request and its own usual run time."""
 
-    jobs: Annotated[int, Meta(ge=1, le=10_000_000)] = 2000
-    load: Positive = 0.9  # work offered over capacity, for the busiest kind of device
+    jobs: Annotated[int, Meta(ge=1, le=10_000_000)] = 2000  # How many jobs to generate.
+    load: Positive = 0.9  # The work offered over the capacity, for the busiest kind of device.
+    # The weights of GPU, CPU and FPGA jobs.
     kinds: dict[DeviceKind, NonNegative] = field(default_factory=lambda: {"gpu": 0.65, "cpu": 0.25, "fpga": 0.1})
-    runtime: Seconds = Seconds(7200)  # the mean
-    projects: Annotated[int, Meta(ge=1, le=100_000)] = 60
-    users: Annotated[int, Meta(ge=1)] = 20
-    spread_between: Spread = 1.1  # of run times, between projects
-    spread_within: Spread = 0.9  # and within one
-    session_tail: Annotated[float, Meta(ge=0.3)] = 1.2  # Pareto shape of jobs per session; lower gives longer ones
-    scripted: Fraction = 0.6  # sessions whose jobs come seconds apart, rather than after some thought
-    clumping: Spread = 0.6  # 0 for sessions that begin as a Poisson process
-    narrowness: NonNegative = 1.0  # a size is drawn with weight size ** -narrowness
-    wide_runs: Annotated[float, Meta(ge=-2, le=2)] = -0.25  # a run time grows with size ** wide_runs
-    speed_spread: Spread = 0.35  # of a program's speed on a model, around the model's own
-    own_programs: Fraction = 0.7  # jobs that run their project's program, rather than any
-    speeds_told: bool = True
-    told: Literal["exact", "noisy", "limits", "nothing"] = "noisy"  # what submitters say of run times
-    crashes: Fraction = 0.0  # runs that end within a minute or so
-    gangs: Fraction = 0.0  # of GPU projects
-    parts: Fraction = 0.0  # GPU projects that take part of a GPU
-    urgent: Fraction = 0.0  # sessions with a raised priority
-    resumable: Fraction = 0.0  # projects whose jobs can stop and resume
-    restart: Seconds = Seconds(120)  # that each resumption takes
-    reports: Seconds | None = None  # between a resumable job's reports of its progress
+    runtime: Seconds = Seconds(7200)  # The mean run time.
+    projects: Annotated[int, Meta(ge=1, le=100_000)] = 60  # How many projects there are.
+    users: Annotated[int, Meta(ge=1)] = 20  # How many users share them.
+    spread_between: Spread = 1.1  # The standard deviation of the logarithm of run times, between projects.
+    spread_within: Spread = 0.9  # The same within one project.
+    session_tail: Annotated[float, Meta(ge=0.3)] = 1.2  # The Pareto shape of a session's length. Lower is longer.
+    scripted: Fraction = 0.6  # The share of sessions whose jobs come seconds apart.
+    clumping: Spread = 0.6  # How much sessions bunch together. With 0, they begin as a Poisson process.
+    narrowness: NonNegative = 1.0  # A job's size is drawn with the weight `size ** -narrowness`.
+    wide_runs: Annotated[float, Meta(ge=-2, le=2)] = -0.25  # A run time grows as `size ** wide_runs`.
+    speed_spread: Spread = 0.35  # How much a program's speed on a model varies around the model's own.
+    own_programs: Fraction = 0.7  # The share of jobs that run their project's program, rather than any.
+    speeds_told: bool = True  # Whether submitters know their jobs' speeds.
+    # What submitters say of run times: `exact`, `noisy`, `limits` or `nothing`.
+    told: Literal["exact", "noisy", "limits", "nothing"] = "noisy"
+    crashes: Fraction = 0.0  # The share of runs that end within a minute or so.
+    gangs: Fraction = 0.0  # The share of GPU projects that span several nodes.
+    parts: Fraction = 0.0  # The share of GPU projects that take part of a GPU.
+    urgent: Fraction = 0.0  # The share of sessions with a raised priority.
+    resumable: Fraction = 0.0  # The share of projects whose jobs can stop and resume.
+    restart: Seconds = Seconds(120)  # The time that each resumption takes.
+    reports: Seconds | None = None  # The time between a resumable job's reports of its progress.
 
 
 class _Project(NamedTuple):

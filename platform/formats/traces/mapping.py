@@ -56,12 +56,12 @@ def kind_of(field: str) -> Kind | None:
 class Column(Document, frozen=True):
     """Where a field's values come from."""
 
-    column: Name | None = None
-    value: str | None = None  # the same for every job, instead of a column
-    unit: Name | None = None  # of bare numbers, such as `ms` or `MiB`
-    scale: Positive = 1.0
-    times: Name | None = None  # another column to multiply by
-    missing: tuple[str, ...] = ()  # values that stand for none
+    column: Name | None = None  # The name of the file's column.
+    value: str | None = None  # One value for every job, instead of a column.
+    unit: Name | None = None  # The unit of bare numbers, such as `ms` or `MiB`.
+    scale: Positive = 1.0  # A factor on the values.
+    times: Name | None = None  # Another column to multiply by.
+    missing: tuple[str, ...] = ()  # Values that stand for none. A row without a submission or a run time is skipped.
 
     def __post_init__(self) -> None:
         if (self.column is None) == (self.value is None):
@@ -77,13 +77,15 @@ class Column(Document, frozen=True):
 
 
 class ColumnMapping(Document, frozen=True):
+    # Where each column of Duetto's CSV comes from. `start` and `end` can stand in for `runtime` and `wait`.
+    # `total_gpus`, `total_cpus` and `total_memory` are amounts over all of a job's nodes.
     columns: dict[str, Name | Column]
-    header: tuple[Name, ...] = ()  # the columns of a file that has no header
-    marks: tuple[Name, ...] = ()  # further columns by which a packaged mapping knows its files
-    gpus_per_node: Positive = 8  # to divide `total_gpus` among nodes, where the log does not give them
-    cpus_per_node: Positive | None = None  # likewise for `total_cpus`; without it, such a job has one node
-    topology: Topology | None = None  # the cluster that the log came from
-    notes: tuple[str, ...] = ()  # what a reader of the results should know
+    header: tuple[Name, ...] = ()  # The columns of a file that has no header.
+    marks: tuple[Name, ...] = ()  # Further columns by which a packaged mapping knows its files.
+    gpus_per_node: Positive = 8  # Divides `total_gpus` among nodes, where the log does not give their number.
+    cpus_per_node: Positive | None = None  # The same for `total_cpus`. Without it, such a job has one node.
+    topology: Topology | None = None  # The cluster that the log came from.
+    notes: tuple[str, ...] = ()  # Sentences to show with the results.
 
     def __post_init__(self) -> None:
         for field, source in self.sources().items():

@@ -10,17 +10,20 @@ from duetto.platform.topology import Document
 
 
 class TraceSettings(Document, frozen=True):
-    format: str | None = None  # a name, or a file with a column mapping; detected by default
-    where: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by column, the values of the rows to keep
-    fields: tuple[str, ...] = ()  # the columns of a file without a header
-    decimal: Literal["point", "comma"] | None = None
-    day_first: bool | None = None
-    date_format: str | None = None
-    time_unit: Literal["us", "ms", "s", "d"] | None = None  # of points in time that are given as bare numbers
-    arrival: Literal["eligible", "submit"] = "eligible"  # of a Slurm job that was held or had dependencies
-    shards_per_gpu: Annotated[int, Meta(ge=1)] | None = None  # for Slurm jobs that asked for `gres/shard`
-    gpu_tres: tuple[int, ...] | None = None  # the numbers under which Slurm's job table counts GPUs
-    throughputs: str | None = None  # Gavel's table
+    format: str | None = None  # A format's name, or a file with a column mapping. By default it is detected.
+    where: dict[str, tuple[str, ...]] = field(default_factory=dict)  # For each column, the values of the rows to keep.
+    fields: tuple[str, ...] = ()  # The columns of a file that has no header.
+    decimal: Literal["point", "comma"] | None = None  # `point` or `comma`, to settle what `1,234` means.
+    day_first: bool | None = None  # Settles `01/02/2025`, if no date in the file's first 8 MiB does.
+    date_format: str | None = None  # For dates in an unusual spelling, as in `%Y%m%d %H%M`.
+    # The unit of times that are bare numbers: `us`, `ms`, `s`, or `d` for a spreadsheet's dates.
+    time_unit: Literal["us", "ms", "s", "d"] | None = None
+    arrival: Literal["eligible", "submit"] = "eligible"  # With `submit`, a held Slurm job arrives when submitted.
+    # For Slurm jobs that asked for `gres/shard`. By default it comes from `sinfo`, or is the largest request.
+    shards_per_gpu: Annotated[int, Meta(ge=1)] | None = None
+    # The numbers under which Slurm's job table counts GPUs. `sacctmgr show tres` lists them.
+    gpu_tres: tuple[int, ...] | None = None
+    throughputs: str | None = None  # The path of Gavel's table of throughputs, for one of its traces.
 
     def spelling(self, layout: Layout) -> Spelling:
         return Spelling(self.decimal, self.date_format, self.day_first, semicolons=layout.separator == ";")
