@@ -86,6 +86,7 @@ def launch_of(row: JobRow, run: Run, environment: dict[bytes, bytes], prefetch_q
         input=_paths(spec.input, row, run)[0] if spec.input else b"",
         files=tuple(files),
         first_node_only=spec.first_node_only or spec.interactive,
+        interactive=spec.interactive,
         warning=_warning(spec.warning) if spec.HasField("warning") else None,
         limit_signal=_stop_signal(spec) if spec.requeue_at_limit else signal.SIGTERM.value,
     )

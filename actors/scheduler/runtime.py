@@ -18,11 +18,12 @@ from pathlib import Path
 from duetto.actors.http.server import HttpServer
 from duetto.actors.job_ray.in_service import cancel_orphaned_nodes, check_ray_cluster
 from duetto.actors.notifications.notifier import Notifier
+from duetto.actors.scheduler.exec_calls import PROCESSES, ExecCalls
 from duetto.actors.scheduler.loop import SchedulerLoop, steady_clock
 from duetto.actors.scheduler.policies import PolicyChoice, PolicySwitch
 from duetto.actors.scheduler.queue import Queue
 from duetto.actors.scheduler.scheduler import Scheduler
-from duetto.actors.scheduler.settings import ServiceConfig
+from duetto.actors.scheduler.settings import ServiceConfig, variables_for_jobs
 from duetto.actors.worker.manager import WorkerManager
 from duetto.actors.workflows.calls import WORKFLOWS, WorkflowCalls
 from duetto.platform.api.access import Authenticator, Caller, admin_secret, token_hash
@@ -88,12 +89,17 @@ class Runtime:
         self._workflows = WorkflowCalls(self._loop, self._workers, config.topology)
         gc.freeze()  # A full collection would otherwise walk every module, and every job restored.
 
-        server = GrpcServer(
-            authenticator, {pb.DESCRIPTOR.services_by_name["Queue"]: self.queue, WORKFLOWS: self._workflows}
-        )
+        commands = ExecCalls(scheduler, self._workers)
+        services = {
+            pb.DESCRIPTOR.services_by_name["Queue"]: self.queue,
+            WORKFLOWS: self._workflows,
+            PROCESSES: commands,
+        }
+        server = GrpcServer(authenticator, services)
         http = HttpServer(self.queue, authenticator, home, self._workflows)
         endpoint = await self._bind(server, http)
         job_environment["RAY_API_SERVER_ADDRESS"] = endpoint.http_address
+        job_environment.update(variables_for_jobs(endpoint))
         self._parts.callback(self._save)
         self._parts.push_async_callback(self._workers.close)
         await self._workers.start()
@@ -104,9 +110,11 @@ class Runtime:
         fixed_info.token_file, fixed_info.scheduler_pid = str(home.token), os.getpid()
         fixed_info.rules = json.dumps(as_plain_data(settings.rules))
         fixed_info.links = json.dumps(as_plain_data(config.topology.links if config.topology else ()))
+        fixed_info.clients = json.dumps(settings.clients)
         self.queue.fixed_info = fixed_info
         await server.start()
         self._parts.push_async_callback(server.stop)
+        self._parts.callback(commands.stop)
         self._parts.callback(asyncio.create_task(self._maintain()).cancel)
         self._parts.callback(asyncio.create_task(cancel_orphaned_nodes(self.queue)).cancel)
         self._parts.callback(self._workflows.close)

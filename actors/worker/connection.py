@@ -11,9 +11,10 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from duetto.actors.worker.relays import MOST_ON_A_MACHINE
 from duetto.actors.worker.roles import Host
 from duetto.actors.worker.worker import Role, Worker, WorkerBatch, WorkerReply
-from duetto.platform.launch.messages import Member, NodeSettings, StopRequest
+from duetto.platform.launch.messages import LimitChange, Member, NodeSettings, SignalRequest, StopRequest
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.topology import Node
 
@@ -58,10 +59,12 @@ class WorkerConnection:
         self._home = home if host.is_own else None
         self._folder = f"{'local' if host.is_own else host.name}-{cluster_id[:8]}"
         self._actor: Any = None
-        self._session = ""
+        self.session = ""
         self._acknowledged: list[MemberKey] = []
         self._launches: list[Member] = []
         self._stops: dict[MemberKey, StopRequest] = {}
+        self._requests: list[tuple[MemberKey, LimitChange | SignalRequest]] = []
+        self._launches_in_flight: list[Member] = []
         self._has_batch = asyncio.Event()
         self._task = asyncio.create_task(self._stay_connected())
 
@@ -73,6 +76,14 @@ class WorkerConnection:
         self._stops[key] = stop
         self._has_batch.set()
 
+    def request(self, key: MemberKey, request: LimitChange | SignalRequest) -> None:
+        self._requests.append((key, request))
+        self._has_batch.set()
+
+    def is_launching(self, key: MemberKey) -> bool:
+        """Whether the worker has yet to hear of this member."""
+        return any(member.key == key for member in (*self._launches, *self._launches_in_flight))
+
     def acknowledge(self, key: MemberKey) -> None:
         if not self._acknowledged:
             asyncio.get_running_loop().call_later(_ACKNOWLEDGE_SECONDS, self._has_batch.set)
@@ -80,6 +91,8 @@ class WorkerConnection:
         self._stops.pop(key, None)
 
     async def call(self, method: str, *arguments: object, seconds: float = _CALL_SECONDS) -> Any:
+        if not self._actor:
+            raise TimeoutError
         async with asyncio.timeout(seconds):
             return await getattr(self._actor, method).remote(*arguments)
 
@@ -122,10 +135,11 @@ class WorkerConnection:
     async def _connect(self) -> None:
         self._actor = self._actor or await asyncio.to_thread(self._find_or_make_actor)
         arguments = self.role, self._settings, self._environment
-        self._session, self.nodes = await self.call("open", *arguments, seconds=_START_SECONDS)
+        self.session, self.nodes = await self.call("open", *arguments, seconds=_START_SECONDS)
         expected = await self._owner.expected_on(self.nodes)
-        never_started = await self.call("adopt", self._session, expected, seconds=_START_SECONDS)
-        self._acknowledged, self._launches, self._stops, self.problem = [], [], {}, ""
+        never_started = await self.call("adopt", self.session, expected, seconds=_START_SECONDS)
+        self._take_batch()
+        self.problem = ""
         self._owner.connected(self, never_started)
         self._tried.set()
         self._connected.set()
@@ -137,6 +151,7 @@ class WorkerConnection:
             get_if_exists=True,
             lifetime="detached",
             enable_task_events=False,
+            max_concurrency=3 * MOST_ON_A_MACHINE,  # Each relay may have a read and a write waiting.
             num_cpus=self.host.cpus * share,
             num_gpus=int(self.host.gpus * share),
             scheduling_strategy=NodeAffinitySchedulingStrategy(self.host.node_id, soft=False),
@@ -147,14 +162,21 @@ class WorkerConnection:
         while True:
             await self._has_batch.wait()
             self._has_batch.clear()
-            batch = WorkerBatch(self._acknowledged, self._launches, list(self._stops.items()))
-            self._acknowledged, self._launches, self._stops = [], [], {}
-            if any(batch):
-                await self.call("apply", self._session, batch)
+            if any(batch := self._take_batch()):
+                self._launches_in_flight = batch.launches
+                try:
+                    await self.call("apply", self.session, batch)
+                finally:
+                    self._launches_in_flight = []
+
+    def _take_batch(self) -> WorkerBatch:
+        batch = WorkerBatch(self._acknowledged, self._launches, list(self._stops.items()), self._requests)
+        self._acknowledged, self._launches, self._stops, self._requests = [], [], {}, []
+        return batch
 
     async def _collect(self) -> None:
         while True:
-            self._owner.reported(await self.call("collect", self._session))
+            self._owner.reported(await self.call("collect", self.session))
 
 
 async def _first_failure(*loops: Awaitable[None]) -> None:

@@ -7,10 +7,9 @@ expects there. The worker stops the rest, and names those that never started. On
 import asyncio
 import json
 import logging
-import signal
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -20,19 +19,23 @@ from ray.exceptions import RayError
 
 from duetto.actors.worker.attempts import LaunchedAttempt
 from duetto.actors.worker.connection import WorkerConnection
+from duetto.actors.worker.remote_relay import RemoteRelay
 from duetto.actors.worker.roles import Host, assign_roles, live_hosts
 from duetto.actors.worker.worker import WorkerReply
+from duetto.platform.api.errors import UnavailableError
 from duetto.platform.core.jobs import Outcome
 from duetto.platform.errors import DuettoError
 from duetto.platform.home import write_private
 from duetto.platform.launch.messages import (
-    INTERRUPTIONS,
     AttemptResult,
     Launch,
+    LimitChange,
     Member,
     NodeSettings,
     ProgressReport,
+    SignalRequest,
     StopRequest,
+    UsageReport,
 )
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.topology import Node, Topology
@@ -52,6 +55,9 @@ class WorkerListener(Protocol):
 
     def progressed(self, reports: list[ProgressReport]) -> None:
         """An attempt's last report comes before its result."""
+
+    def measured(self, reports: list[UsageReport]) -> None:
+        """What running attempts have used so far, on all their nodes."""
 
     def ended(self, results: list[AttemptResult]) -> None:
         """Each result must be acknowledged once it is stored."""
@@ -124,6 +130,35 @@ class WorkerManager:
             if connection := self._up.get(attempt.launch.shares[rank].node):
                 connection.stop((stop.job, stop.attempt, rank), stop)
 
+    def change_limit(self, change: LimitChange) -> None:
+        if attempt := self._attempts.get((change.job, change.attempt)):
+            attempt.limit = change
+            for rank in attempt.unfinished():
+                if connection := self._up.get(attempt.launch.shares[rank].node):
+                    connection.request((change.job, change.attempt, rank), change)
+
+    def send_signal(self, request: SignalRequest) -> None:
+        """A node that is away gets each distinct signal once, when it is back."""
+        if attempt := self._attempts.get((request.job, request.attempt)):
+            for rank in attempt.unfinished():
+                if connection := self._up.get(attempt.launch.shares[rank].node):
+                    connection.request((request.job, request.attempt, rank), request)
+                elif request not in attempt.unsent_signals.setdefault(rank, []):
+                    attempt.unsent_signals[rank].append(request)
+
+    def running(self, job: int, attempt: int) -> Launch | None:
+        known = self._attempts.get((job, attempt))
+        return known.launch if known and not known.has_ended else None
+
+    def relay_on(self, node: str) -> RemoteRelay:
+        if node not in self._up:
+            raise UnavailableError(f"node {node} is out of reach")
+        return RemoteRelay(self._up[node])
+
+    def address(self, node: str) -> str:
+        """It is empty for a node that is away."""
+        return self._up[node].host.address if node in self._up else ""
+
     def acknowledge(self, job: int, attempt: int) -> None:
         """Call only once the result is stored: the nodes forget the attempt."""
         if (known := self._attempts.get((job, attempt))) and known.has_ended:
@@ -186,6 +221,8 @@ class WorkerManager:
                         connection.launch(self._member(attempt.launch, key[2]))
                     if attempt.stop:
                         connection.stop(key, attempt.stop)
+                    for request in filter(None, [attempt.limit, *attempt.unsent_signals.pop(key[2], ())]):
+                        connection.request(key, request)
         for node in connection.nodes:
             self._listener.node_up(node)
 
@@ -205,7 +242,17 @@ class WorkerManager:
                     reports.append(report)
         if reports:
             self._listener.progressed(reports)
+        self._note_usage(reply.usage)
         self._note_results(reply.results)
+
+    def _note_usage(self, usage: Mapping[MemberKey, UsageReport]) -> None:
+        measured = {}
+        for (job, number, rank), report in usage.items():
+            if (attempt := self._attempts.get((job, number))) and not attempt.has_ended:
+                attempt.usage[rank] = report
+                measured[job, number] = attempt
+        if measured:
+            self._listener.measured([attempt.total_usage() for attempt in measured.values()])
 
     def _note_results(self, results: dict[MemberKey, AttemptResult]) -> None:
         ended = []
@@ -216,16 +263,14 @@ class WorkerManager:
             attempt.results[rank] = result
             if attempt.has_ended:
                 ended.append(attempt.result())
-            elif result.outcome is not Outcome.SUCCEEDED and not attempt.stop:
-                launch = attempt.launch
-                sent = launch.stop_signal if result.outcome in INTERRUPTIONS else signal.SIGTERM.value
-                self.stop(StopRequest(job, number, result.outcome, launch.grace, sent))
+            elif stop := attempt.stop_after(rank):
+                self.stop(stop)
         if ended:
             self._listener.ended(ended)
 
     def _member(self, launch: Launch, rank: int) -> Member:
         first = launch.shares[0].node
-        return Member(launch, rank, self._up[first].host.address if first in self._up else first)
+        return Member(launch, rank, self.address(first) or first)
 
     async def _watch(self) -> None:
         while True:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import sys
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +14,23 @@ from msgspec import Struct, structs
 
 from duetto.actors import ray_start
 from duetto.actors.ray_node import HOME_VARIABLE
+from duetto.actors.worker.commands import as_started
+from duetto.actors.worker.relays import RelayRequest, Relays
+from duetto.platform.api.errors import UnavailableError
 from duetto.platform.devices.discovery import Inventory, take_inventory
 from duetto.platform.devices.gpus import Gpu
-from duetto.platform.errors import DuettoError
 from duetto.platform.home import Home
 from duetto.platform.launch.executor import Executor
-from duetto.platform.launch.messages import AttemptResult, Member, NodeSettings, ProgressReport, StopRequest
+from duetto.platform.launch.messages import (
+    AttemptResult,
+    LimitChange,
+    Member,
+    NodeSettings,
+    ProgressReport,
+    SignalRequest,
+    StopRequest,
+    UsageReport,
+)
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.launch.spool import Spool
 from duetto.platform.topology import Node
@@ -43,6 +55,7 @@ class WorkerBatch(NamedTuple):
     acknowledged: list[MemberKey]
     launches: list[Member]
     stops: list[tuple[MemberKey, StopRequest]]
+    requests: Sequence[tuple[MemberKey, LimitChange | SignalRequest]] = ()
 
 
 class WorkerReply(NamedTuple):
@@ -50,14 +63,15 @@ class WorkerReply(NamedTuple):
 
     progress: dict[MemberKey, ProgressReport]
     results: dict[MemberKey, AttemptResult]
+    usage: Mapping[MemberKey, UsageReport] = {}
 
 
-class Superseded(DuettoError):
+class Superseded(UnavailableError):
     """The call belongs to a session that a later one has replaced."""
 
 
 class Worker:
-    """Every call but `open` names its session, so a call that was delayed past a reconnection changes nothing."""
+    """Calls that change jobs name their session, so one that was delayed past a reconnection changes nothing."""
 
     def __init__(self, home: Path | None, folder: str) -> None:
         self._home = home or Path(os.environ.get(HOME_VARIABLE) or Home().root)
@@ -74,6 +88,10 @@ class Worker:
     @cached_property
     def _executor(self) -> Executor:
         return Executor(self._spool)
+
+    @cached_property
+    def _relays(self) -> Relays:
+        return Relays(self._folder / "relays", self._executor)
 
     async def open(self, role: Role, settings: NodeSettings, environment: dict[str, str]) -> tuple[str, list[Node]]:
         """Begin a session. Returns the nodes that this machine runs, with what it lacks marked as emulated."""
@@ -96,22 +114,42 @@ class Worker:
     async def adopt(self, session: str, expected: list[MemberKey]) -> list[MemberKey]:
         async with self._adopting:
             self._check(session)
-            return await self._executor.adopt(expected)
+            never_started = await self._executor.adopt(expected)
+            self._relays.reset(expected)
+            return never_started
 
     async def apply(self, session: str, batch: WorkerBatch) -> None:
         self._check(session)
         for key in batch.acknowledged:
             self._executor.acknowledge(key)
         for member in batch.launches:
-            self._executor.launch(member)
+            self._executor.launch(as_started(member))
         for key, stop in batch.stops:
             self._executor.stop(key, stop)
+        for key, request in batch.requests:
+            if isinstance(request, LimitChange):
+                self._executor.change_limit(key, request)
+            else:
+                self._executor.send_signal(key, request)
 
     async def collect(self, session: str) -> WorkerReply:
         """Returns as soon as there is something to report, or else as a heartbeat."""
         await self._executor.wait_for_change(HEARTBEAT_SECONDS)
         self._check(session)
-        return WorkerReply(self._executor.take_progress(), self._executor.take_results())
+        return WorkerReply(self._executor.take_progress(), self._executor.take_results(), self._executor.take_usage())
+
+    async def connect_relay(self, session: str, handle: str, request: RelayRequest) -> None:
+        self._check(session)
+        await self._relays.connect(request, handle)
+
+    async def read_relay(self, handle: str) -> bytes | None:
+        return await self._relays.read(handle)
+
+    async def write_relay(self, handle: str, frames: bytes) -> None:
+        await self._relays.write(handle, frames)
+
+    async def disconnect_relay(self, handle: str, hang_up: bool) -> None:
+        self._relays.disconnect(handle, hang_up=hang_up)
 
     async def read_log(self, key: MemberKey, offset: int, limit: int) -> bytes:
         return await asyncio.to_thread(self._spool.read_log, key, offset, limit)

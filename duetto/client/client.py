@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar, Unpack
 from google.protobuf.message import Message
 
 from duetto.client.job_options import JobId, JobOptions, Word, caller_context, job_id, job_ids, job_spec
+from duetto.client.process_calls import ProcessCalls
 from duetto.client.results import STATES, JobStatus, as_dict
 from duetto.platform.api import limits
 from duetto.platform.api.connection import Connection, Outage
@@ -23,7 +24,7 @@ Request = TypeVar("Request", bound=Message)
 _BATCH_JOBS = 2_000  # The service answers nobody else while it takes one batch.
 
 
-class Client:
+class Client(ProcessCalls):
     """A connection to a service; threads may share it.
 
     With no arguments it uses `DUETTO_ADDRESS`, `DUETTO_TOKEN` and `DUETTO_TLS_CA`, or else the service that runs in

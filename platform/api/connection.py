@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -87,7 +87,17 @@ class Connection:
     def stream(self, method: str, request: Message, reply: type[Reply]) -> Iterator[Reply]:
         """Try the call once. A caller that wants to go on after a failure uses `Outage`."""
         send: Any = self._open().unary_stream(_path(method))
-        call = send(request.SerializeToString(), metadata=self._metadata)
+        return self._replies(send(request.SerializeToString(), metadata=self._metadata), reply)
+
+    def exchange(
+        self, method: str, requests: Iterator[Message], reply: type[Reply]
+    ) -> tuple[Iterator[Reply], Callable[[], object]]:
+        """Try a call with many requests once. Returns its replies, and a function that cancels it from any thread."""
+        send: Any = self._open().stream_stream(_path(method))
+        call = send((request.SerializeToString() for request in requests), metadata=self._metadata)
+        return self._replies(call, reply), call.cancel
+
+    def _replies(self, call: Any, reply: type[Reply]) -> Iterator[Reply]:
         try:
             yield from map(reply.FromString, call)
         except grpc.RpcError as error:

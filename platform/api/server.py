@@ -67,26 +67,39 @@ class GrpcServer:
 
     def _bind(self, method: MethodDescriptor, calls: object) -> "grpc.RpcMethodHandler[bytes, bytes]":
         serve: Callable[..., Any] = getattr(calls, method_name(method.name))
-        parse = GetMessageClass(method.input_type).FromString
+        parse_one = GetMessageClass(method.input_type).FromString
+
+        async def parse_each(requests: AsyncIterator[bytes], secret: str) -> AsyncIterator[Any]:
+            async for request in requests:
+                self._authenticator.identify(secret)
+                yield parse_one(request)
+
+        def call(request: Any, secret: str) -> Any:
+            caller = self._authenticator.admit(secret)
+            return serve(caller, parse_each(request, secret) if method.client_streaming else parse_one(request))
 
         # The token is checked again before each reply, so that revoking it also ends calls that wait or follow.
-        async def unary(request: bytes, context: Any) -> bytes:
+        async def unary(request: Any, context: Any) -> bytes:
             async with _reporting(context, method):
                 secret = _secret(context)
-                reply: bytes = (await serve(self._authenticator.admit(secret), parse(request))).SerializeToString()
+                reply: bytes = (await call(request, secret)).SerializeToString()
                 if method.name != "RevokeToken":
                     self._authenticator.identify(secret)
                 return reply
 
-        async def streaming(request: bytes, context: Any) -> AsyncIterator[bytes]:
+        async def streaming(request: Any, context: Any) -> AsyncIterator[bytes]:
             async with _reporting(context, method):
                 secret = _secret(context)
-                replies = serve(self._authenticator.admit(secret), parse(request))
+                replies = call(request, secret)
                 async with aclosing(replies):
                     async for reply in replies:
                         self._authenticator.identify(secret)
                         yield reply.SerializeToString()
 
+        if method.client_streaming:
+            if method.server_streaming:
+                return grpc.stream_stream_rpc_method_handler(streaming)
+            return grpc.stream_unary_rpc_method_handler(unary)
         if method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(streaming)
         return grpc.unary_unary_rpc_method_handler(unary)
