@@ -23,6 +23,8 @@ from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.formats.topologies import as_topology
 from duetto.platform.topology import Topology
 from duetto.policies.inference.local_devices import local_devices
+from duetto.policies.inference.model_programs import ModelProgram, open_program
+from duetto.policies.inference.models import Model
 from duetto.policies.inference.profiling import MedianTimer, time_program
 from duetto.policies.inference.programs import Program, Step, Steps, load_program
 from duetto.policies.pipelines.planner import DEFAULT_BALANCE, Objective, best_plan
@@ -45,6 +47,7 @@ __all__ = [
     "load_program",
     "plan",
     "profile",
+    "program_of",
     "read_chain",
     "read_samples",
     "write_chain",
@@ -57,7 +60,7 @@ class Profile(NamedTuple):
 
 
 def profile(
-    program: Program | Steps,
+    program: Program | Steps | Model,
     items: Iterable[Any] | None = None,
     *,
     topology: Topology | str | Path = "local",
@@ -67,7 +70,8 @@ def profile(
 ) -> Profile:
     """Time each step on this machine's devices, over `items` or the program's samples, and fit the times.
 
-    `imported` adds timings from elsewhere, such as those of an FPGA that is not here.
+    A model's samples are its example at several batch and sequence lengths. `imported` adds timings from elsewhere,
+    such as those of an FPGA that is not here.
     """
     program = _as_program(program)
     if items is None:
@@ -81,7 +85,31 @@ def profile(
         raise InputError(f"the imported times name {quoted(sorted(unknown))}; the program has {quoted(names)}")
     timed, links = time_program(program, items, local_devices(as_topology(topology)), MedianTimer(repeats), progress)
     samples = [*timed, *imported]
-    return Profile(structs.replace(fit_chain(samples), links=links), fit_accuracy(samples))
+    chain = structs.replace(fit_chain(samples), links=links)
+    if isinstance(program, ModelProgram):
+        model = program.model
+        chain = structs.replace(
+            chain,
+            program=model.source,
+            typical={name: float(size) for name, size in program.features(model.example).items()},
+            blocks=model.blocks,
+            example=model.example_file,
+            input_shape=model.input_shape,
+        )
+    return Profile(chain, fit_accuracy(samples))
+
+
+def program_of(chain: Chain, *, allow_pickle: bool = False) -> Program:
+    """Load the program or the model that the chain names. A model is cut where it was when it was profiled."""
+    if chain.program is None:
+        raise InputError("the chain names no program or model; write it with `duetto pipeline profile`")
+    return open_program(
+        chain.program,
+        example=chain.example,
+        input_shape=chain.input_shape,
+        allow_pickle=allow_pickle,
+        blocks=chain.blocks or None,
+    )
 
 
 def plan(
@@ -106,7 +134,7 @@ class Pipeline:
 
     def __init__(
         self,
-        program: Program | Steps,
+        program: Program | Steps | Model,
         chain: Chain,
         *,
         objective: Objective = "throughput",
@@ -160,5 +188,7 @@ class Pipeline:
         return pool.with_counts(counts)
 
 
-def _as_program(program: Program | Steps) -> Program:
+def _as_program(program: Program | Steps | Model) -> Program:
+    if isinstance(program, Model):
+        return ModelProgram(program)
     return program if isinstance(program, Program) else Program(program)

@@ -18,6 +18,11 @@ from duetto.platform.errors import InputError
 PlotOption = Annotated[Path | None, typer.Option("--plot", help="Draw it in this PNG, SVG or PDF file.")]
 RepeatsOption = Annotated[int, typer.Option(min=1, max=1000, help="Timed runs of each, after one to warm up.")]
 PatienceOption = Annotated[str, typer.Option(help="How long to wait in the queue for a device.")]
+PickleOption = Annotated[bool, typer.Option("--allow-pickle", help="Load model files that could run any code.")]
+ShapeOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[NAME=]1x3x224x224", help="The shape of the first input, for one model or for all."),
+]
 ExampleOption = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=FILE.npz", help="A model's typical input, with one array for each input by name."),
@@ -37,6 +42,20 @@ def example_files(words: Iterable[str] | None, names: Sequence[str]) -> dict[str
             raise InputError(f"--example {word}: {name} already has an example")
         files[name] = Path(file).expanduser()
     return files
+
+
+def input_shapes(words: Iterable[str] | None, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    """Parse `--shape [NAME=]1x3x224x224`. A shape without a name applies to every model that has none of its own."""
+    given = {}
+    for word in words or ():
+        name, _, sizes = word.rpartition("=")
+        parts = sizes.lower().replace(",", "x").split("x")
+        if not all(part.strip().isdecimal() and len(part) < 12 for part in parts) or len(parts) > 8:
+            raise InputError(f"--shape {word}: write it as in 1x3x224x224")
+        if name and name not in names:
+            raise InputError(f"--shape {word}: no model is named {name!r}")
+        given[name] = tuple(map(int, parts))
+    return {name: given.get(name, given.get("", ())) for name in names}
 
 
 def named_numbers(words: Iterable[str] | None, option: str) -> dict[str, list[float]]:

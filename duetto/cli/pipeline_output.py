@@ -75,10 +75,10 @@ def print_plan(report: Mapping[str, Any]) -> None:
 
 
 class RunSummary:
-    """This counts a run's results as they arrive, and saves them if there is a folder."""
+    """This counts a run's results as they arrive, and saves them if there is a folder. A model's keep their names."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | None, *, by_name: bool = False) -> None:
+        self._folder, self._by_name = folder, by_name
         self._failed: list[dict[str, Any]] = []
         self._count = 0
         self._first = self._last = self._predicted = 0.0
@@ -98,7 +98,7 @@ class RunSummary:
             warn(f"item {result.index} failed: {result.error}")
             self._failed.append({"index": result.index, "kernel": result.error.kernel, "error": str(result.error)})
         elif self._folder:
-            _save(result.value, self._folder / f"{result.index}.npz")
+            _save(result.value, self._folder / f"{result.index}.npz", by_name=self._by_name)
 
     def report(self, chain: Chain, switches: Sequence["Switch"]) -> dict[str, Any]:
         plans = [{"from_item": switch.index, **plan_data(chain, switch.plan)} for switch in switches]
@@ -146,11 +146,12 @@ def _costs(plan: Mapping[str, Any]) -> list[str]:
     return [format_duration(plan["period"]), throughput, f"{plan['energy']:.4g}", str(plan["devices"])]
 
 
-def _save(value: Any, path: Path) -> None:
+def _save(value: Any, path: Path, *, by_name: bool) -> None:
     import numpy as np
     import tree
 
     try:
-        np.savez(path, *(np.asarray(leaf) for leaf in tree.flatten(value) if leaf is not None), allow_pickle=False)
+        leaves = [] if by_name else [np.asarray(leaf) for leaf in tree.flatten(value) if leaf is not None]
+        np.savez(path, *leaves, allow_pickle=False, **(value if by_name else {}))
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{path}: cannot save the result as arrays ({error})") from error

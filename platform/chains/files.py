@@ -47,8 +47,10 @@ class _Versioned(Document, frozen=True, kw_only=True):
 
 
 class _ChainFile(_Versioned, frozen=True, kw_only=True):
+    name: Name | None = None
     program: str | None = None
     example: str | None = None
+    input_shape: Shape = ()
     blocks: _Blocks = ()
     typical: dict[Name, NonNegative] = field(default_factory=dict)
     ranges: dict[Name, tuple[NonNegative, NonNegative]] = field(default_factory=dict)
@@ -119,9 +121,7 @@ def read_chain(path: str | Path) -> Chain:
         kernels = tuple(_parse_kernel(entry, f"kernel {entry.name!r}") for entry in document.kernels)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    return Chain(
-        kernels, document.program, document.typical, document.ranges, document.links, document.blocks, document.example
-    )
+    return Chain(kernels, **{name: getattr(document, name) for name in Chain.__struct_fields__ if name != "kernels"})
 
 
 def write_chain(chain: Chain, path: str | Path) -> None:
@@ -137,8 +137,10 @@ def write_chain(chain: Chain, path: str | Path) -> None:
     )
     document = _ChainFile(
         version=VERSION,
+        name=chain.name,
         program=chain.program,
         example=chain.example,
+        input_shape=chain.input_shape,
         blocks=chain.blocks,
         typical=dict(chain.typical),
         ranges=dict(chain.ranges),

@@ -78,6 +78,8 @@ class Chain(Struct, frozen=True, dict=True):
     links: tuple[Link, ...] = ()  # These were measured by profiling. The topology's own links take precedence.
     blocks: tuple[int, ...] = ()  # If the program is a model, each kernel holds this many of its operations.
     example: str | None = None  # This names the file with an example of the model's inputs.
+    input_shape: tuple[int, ...] = ()  # Without that file, the example's first input has this shape.
+    name: str | None = None  # An endpoint serves the chain under this name.
 
     @cached_property
     def features(self) -> list[str]:

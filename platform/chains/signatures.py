@@ -102,6 +102,7 @@ class Signature(Struct, frozen=True):
             for axis, size in enumerate(_sized(spec, chosen)):
                 array = array.take(np.arange(size), axis, mode="wrap")
             resized[spec.name] = array
+        self.check(resized)
         return resized
 
     def _range(self, dimension: str) -> tuple[float, float]:

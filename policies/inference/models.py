@@ -58,7 +58,7 @@ def open_model(
         arrays = {each: np.asarray(array) for each, array in example.items()}
     if written and written.startswith(hub_models.PREFIXES):
         model = _open_onnx(hub_models.onnx_file(written, arrays), name, arrays, input_shape, blocks)
-    elif written and is_onnx_file(written):
+    elif written and uses_onnx(written):
         model = _open_onnx(Path(written).expanduser(), name, arrays, input_shape, blocks)
     else:
         from duetto.policies.inference.model_loading import load_module, usual_shape
@@ -75,14 +75,13 @@ def reopen_model(network: Network, allow_pickle: bool = False) -> Model:
     if network.source is None:
         raise InputError(f"network {network.name!r} has no `source`, so there is no model to run")
     # A profile without `blocks` is of a torch model, or was written by hand.
-    is_onnx = network.source.startswith(hub_models.PREFIXES) or is_onnx_file(network.source)
     model = open_model(
         network.source,
         name=network.name,
         example=network.example,
         input_shape=network.input_shape,
         allow_pickle=allow_pickle,
-        blocks=network.blocks or (None if is_onnx else ()),
+        blocks=network.blocks or (None if uses_onnx(network.source) else ()),
     )
     return replace(model, steps=steps_for(network, model))
 
@@ -106,14 +105,20 @@ def steps_for(network: Network, model: "Model | TorchModel") -> list[Step]:
     return [Step(kernel.name, function) for kernel, function in zip(network.kernels, functions, strict=True)]
 
 
+def named_source(word: str) -> tuple[str, str]:
+    """Split `NAME=MODEL`. A model without a name is named for its file or its repository."""
+    name, named, source = word.partition("=")
+    return (name, source) if named and not Path(word).exists() else (default_name(word), word)
+
+
 def default_name(source: str) -> str:
     if source.startswith(hub_models.PREFIXES):
         return Path(source.partition(":")[2].partition("@")[0]).name
     return Path(source).stem if Path(source).exists() else source.rpartition(":")[2]
 
 
-def is_onnx_file(source: str) -> bool:
-    return source.lower().endswith(".onnx")
+def uses_onnx(source: str) -> bool:
+    return source.startswith(hub_models.PREFIXES) or source.lower().endswith(".onnx")
 
 
 def _open_onnx(

@@ -1,4 +1,4 @@
-"""`duetto pipeline`: profile, plan and run a chain of kernels across devices."""
+"""`duetto pipeline`: profile, plan, run and serve a chain of kernels across devices."""
 
 import itertools
 import time
@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from duetto.cli import chain_options
-from duetto.cli.chain_options import PatienceOption, PlotOption, RepeatsOption, one_number_each, stdout_to_stderr
+from duetto.cli.chain_options import (
+    ExampleOption,
+    PatienceOption,
+    PickleOption,
+    PlotOption,
+    RepeatsOption,
+    ShapeOption,
+    one_number_each,
+    stdout_to_stderr,
+)
 from duetto.cli.options import TopologyOption
 from duetto.cli.output import JsonFlag, print_json, progress_bar, warn
 from duetto.platform.errors import InputError
@@ -20,7 +29,7 @@ if TYPE_CHECKING:
     from duetto.policies.inference.programs import Program
 
 PANEL = "Workflows and models"
-app = typer.Typer(help="Split a model between GPUs, FPGAs and cores, and run it.")
+app = typer.Typer(help="Split a model into stages on GPUs, FPGAs, NPUs and cores, and run or serve it.")
 
 ChainArgument = Annotated[Path, typer.Argument(metavar="CHAIN", help="A chain file, written by hand or by profile.")]
 ObjectiveOption = Annotated[
@@ -29,26 +38,40 @@ ObjectiveOption = Annotated[
 ]
 BalanceOption = Annotated[float, typer.Option(help="The share of the best throughput that balanced keeps.")]
 DevicesOption = Annotated[list[str] | None, typer.Option(metavar="MODEL=N", help="Use at most N of a model.")]
-InputsOption = Annotated[list[Path] | None, typer.Option("--input", "-i", help="A Matrix Market file or edge list.")]
+InputsOption = Annotated[
+    list[Path] | None,
+    typer.Option("--input", "-i", help="An .npz file for a model; a Matrix Market file or edge list for gcn and gin."),
+]
+BufferOption = Annotated[int, typer.Option(help="Items that may wait for each device.")]
 FeaturesOption = Annotated[
-    list[str] | None, typer.Option("--feature", "-f", metavar="NAME=N", help="A feature of the input, as in width=256.")
+    list[str] | None, typer.Option("--feature", "-f", metavar="NAME=N", help="A feature of the input, as in batch=8.")
 ]
 
 
 @app.command()
 def profile(
-    program: Annotated[str | None, typer.Argument(help="gcn, gin, transformer, or yours, as file.py:program.")] = None,
+    program: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[[NAME=]MODEL]",
+            help="FILE.onnx, hf:ID, timm:ID, FILE.pt2, file.py:name (a module or a Program), gcn, gin or transformer.",
+        ),
+    ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The chain file to write.")] = Path("chain.yaml"),
     inputs: InputsOption = None,
     feature: FeaturesOption = None,
+    example: ExampleOption = None,
+    shape: ShapeOption = None,
     table: Annotated[list[Path] | None, typer.Option(help="A CSV file of times measured elsewhere.")] = None,
     topology: TopologyOption = None,
     repeats: RepeatsOption = 3,
+    allow_pickle: PickleOption = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time each kernel over a range of inputs, and fit its time to their features.
+    """Cut a model into kernels, time each over a range of inputs, and fit its time to their features.
 
-    Every input file is tried with every combination of features, which may be lists: -f width=64,256.
+    A model's features are its varying dimensions, such as batch and sequence, and it is timed at several sizes around
+    its example. To choose the inputs, give files and lists of features, as in -f batch=1,8: all combinations are tried.
     """
     from msgspec import structs
 
@@ -56,14 +79,20 @@ def profile(
     from duetto.platform.chains.files import write_chain
     from duetto.platform.chains.fitting import fit_accuracy, fit_chain
     from duetto.platform.chains.timing_tables import read_samples
+    from duetto.policies.inference.models import named_source
 
-    check_outputs([output], [*chain_options.files_named_by(program), *(inputs or ()), *(table or ()), topology])
+    name, source = named_source(program) if program else ("", None)
+    example_file = chain_options.example_files(example, [name])[name]
+    input_shape = chain_options.input_shapes(shape, [name])[name]
+    read = [*chain_options.files_named_by(source), *(inputs or ()), *(table or ()), example_file, topology]
+    check_outputs([output], read)
     imported = [sample for path in table or () for sample in read_samples(path)]
-    if program:
+    if source:
         from duetto import pipeline
+        from duetto.policies.inference.model_programs import open_program
 
         with stdout_to_stderr(), progress_bar("Profiling", None) as progress:
-            code = pipeline.load_program(program)
+            code = open_program(source, example=example_file, input_shape=input_shape, allow_pickle=allow_pickle)
             items = _items(code, inputs, feature, {}) if inputs or feature else None
             chain, accuracy = pipeline.profile(
                 code, items, topology=topology or "local", imported=imported, repeats=repeats, progress=progress
@@ -71,8 +100,8 @@ def profile(
     elif imported:
         chain, accuracy = fit_chain(imported), fit_accuracy(imported)
     else:
-        raise InputError("name a program to time, or give a --table of times")
-    write_chain(structs.replace(chain, program=program), output)
+        raise InputError("name a model or a program to time, or give a --table of times")
+    write_chain(structs.replace(chain, program=source, name=name or None), output)
     if as_json:
         print_json({"chain": str(output), "fits": [structs.asdict(fit) for fit in accuracy]})
     else:
@@ -136,7 +165,8 @@ def run(
     devices: DevicesOption = None,
     program: Annotated[str | None, typer.Option(help="The code to run, if not what the chain file names.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for results, as INDEX.npz.")] = None,
-    buffer: Annotated[int, typer.Option(help="Items that may wait for each device.")] = 2,
+    buffer: BufferOption = 2,
+    allow_pickle: PickleOption = False,
     patience: PatienceOption = "60s",
     as_json: JsonFlag = False,
 ) -> None:
@@ -144,23 +174,27 @@ def run(
 
     A chain with no program is emulated: its stages only take the time that it gives.
     """
+    from msgspec import structs
+
     from duetto import pipeline
     from duetto.cli import pipeline_output
+    from duetto.policies.inference.model_programs import ModelProgram
 
     chain = pipeline.read_chain(chain_file)
     with stdout_to_stderr():
         if name := program or chain.program:
-            code = pipeline.load_program(name)
+            code = pipeline.program_of(structs.replace(chain, program=name), allow_pickle=allow_pickle)
         else:
             steps = [pipeline.Step(kernel.name) for kernel in chain.kernels]
             code = pipeline.Program(steps, features=dict, make=_features_only)
-        distinct = list(_items(code, inputs, feature, dict(chain.typical)))
+        is_model = isinstance(code, ModelProgram)  # A model's example is typical, and an input file keeps its sizes.
+        distinct = list(_items(code, inputs, feature, {} if is_model else dict(chain.typical)))
         stream = (item for item in distinct for _ in range(items))
         settings: dict[str, Any] = {"balance": balance, "buffer": buffer, "patience": parse_duration(patience)}
         for path in output.glob("*.npz") if output else ():
             if path.stem.isdecimal() and int(path.stem) < len(distinct) * items:
                 check_outputs([path], [chain_file, *(inputs or ())])
-        summary = pipeline_output.RunSummary(output)
+        summary = pipeline_output.RunSummary(output, by_name=is_model)
         with (
             pipeline.Pipeline(code, chain, objective=objective, devices=_limits(devices), **settings) as running,
             progress_bar("Running", len(distinct) * items) as progress,
