@@ -85,7 +85,8 @@ def profile(
         raise InputError(f"the imported times name {quoted(sorted(unknown))}; the program has {quoted(names)}")
     timed, links = time_program(program, items, local_devices(as_topology(topology)), MedianTimer(repeats), progress)
     samples = [*timed, *imported]
-    chain = structs.replace(fit_chain(samples), links=links)
+    batch = program.batch if isinstance(program, ModelProgram) else ""
+    chain = structs.replace(fit_chain(samples, batch), links=links)
     if isinstance(program, ModelProgram):
         model = program.model
         chain = structs.replace(
@@ -96,7 +97,7 @@ def profile(
             example=model.example_file,
             input_shape=model.input_shape,
         )
-    return Profile(chain, fit_accuracy(samples))
+    return Profile(chain, fit_accuracy(samples, batch))
 
 
 def program_of(chain: Chain, *, allow_pickle: bool = False) -> Program:

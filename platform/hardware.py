@@ -18,14 +18,14 @@ CPU_MODEL = "cpu"
 class Site(NamedTuple):
     """A place where a job can run: one node's devices of one model, or its CPUs (model `cpu`)."""
 
-    node: Node  # without its hidden speed
-    kind: DeviceKind
-    model: str
-    size: int  # thousandths of a device
-    speed: float
-    price: float  # per device-hour
-    numbers: tuple[int, ...] = ()  # of its devices, within their kind on the node; none for plain CPUs
-    memory: int | None = None  # of each device
+    node: Node  # The site is on this node, whose hidden speed is left out.
+    kind: DeviceKind  # It is `cpu`, `gpu`, `fpga` or `npu`.
+    model: str  # This is the model of its devices, or `cpu` for the node's plain CPUs.
+    size: int  # It has this many thousandths of a device.
+    speed: float  # This declared speed applies to jobs that do not give their own on this model.
+    price: float  # One device costs this much for an hour.
+    numbers: tuple[int, ...] = ()  # Its devices have these numbers within their kind. Plain CPUs have none.
+    memory: int | None = None  # Each device has this many bytes.
 
     @property
     def accelerators_per_cpu(self) -> float:

@@ -77,7 +77,7 @@ def _user(entry: TraceJob) -> Label:
 
 def _size(entry: TraceJob) -> Label:
     request = entry.job.request
-    kind, unit = ("gpu", "fpga", "cpu").index(request.kind), request.kind.upper()
+    kind, unit = ("gpu", "fpga", "npu", "cpu").index(request.kind), request.kind.upper()
     amount = request.nodes * request.amount / MILLI
     if amount <= 1:
         return ((kind, 1), f"1 {unit}") if amount == 1 else ((kind, 0), f"under 1 {unit}")

@@ -15,6 +15,7 @@ from duetto.platform.errors import InputError
 MAX_FEATURES = 8
 _MAX_TERMS = 3
 _RESIDUAL_RATIO = 0.85  # Another term is added only if it cuts the residual to this fraction.
+_CLOSE_ENOUGH = 3e-4  # No term is added to a fit whose residual is below this.
 _FOLDS = 5
 
 
@@ -39,8 +40,11 @@ class Accuracy(Struct, frozen=True):
     worst_error: float | None
 
 
-def fit_formula(inputs: Sequence[Features], values: Sequence[float], degree: int = 3) -> Formula:
-    """Fit a constant and a few products of features, with no negative coefficient, for the least relative error."""
+def fit_formula(inputs: Sequence[Features], values: Sequence[float], degree: int = 3, batch: str = "") -> Formula:
+    """Fit a constant and a few products of features, with no negative coefficient, for the least relative error.
+
+    If a feature is known to be the size of a `batch`, every product has it exactly once.
+    """
     from scipy.optimize import nnls  # SciPy is slow to import, and running a chain needs no fit.
 
     targets = np.array(values, dtype=float)
@@ -51,6 +55,7 @@ def fit_formula(inputs: Sequence[Features], values: Sequence[float], degree: int
         "*".join(names)
         for size in range(1, degree + 1)
         for names in itertools.combinations_with_replacement(varying, size)
+        if batch not in varying or names.count(batch) == 1
     ]
     scale = np.maximum(targets, targets[targets > 0].min())
     table = {name: np.array([features[name] for features in inputs], dtype=float) for name in varying}
@@ -67,7 +72,7 @@ def fit_formula(inputs: Sequence[Features], values: Sequence[float], degree: int
         return min(([*chosen, index] for index in range(len(terms)) if index not in chosen), key=residual)
 
     chosen = [0]
-    while len(chosen) <= min(_MAX_TERMS, len(terms) - 1, len(inputs) // 2):
+    while len(chosen) <= min(_MAX_TERMS, len(terms) - 1, len(inputs) // 2) and residual(chosen) > _CLOSE_ENOUGH:
         wider = extended(chosen)
         for index in chosen[1:]:  # An earlier choice may have been a compromise between two true terms.
             wider = extended([other for other in wider if other != index])
@@ -82,7 +87,7 @@ def fit_formula(inputs: Sequence[Features], values: Sequence[float], degree: int
     }
 
 
-def held_out_errors(inputs: Sequence[Features], values: Sequence[float]) -> list[float]:
+def held_out_errors(inputs: Sequence[Features], values: Sequence[float], batch: str = "") -> list[float]:
     """Return each value's relative error under a formula whose terms and weights were fitted without its input."""
     keys = [tuple(sorted(features.items())) for features in inputs]
     fold_of = {key: number % _FOLDS for number, key in enumerate(dict.fromkeys(keys))}
@@ -91,7 +96,7 @@ def held_out_errors(inputs: Sequence[Features], values: Sequence[float]) -> list
     errors = []
     for fold in set(fold_of.values()):
         kept = [number for number, key in enumerate(keys) if fold_of[key] != fold]
-        formula = fit_formula([inputs[number] for number in kept], [values[number] for number in kept])
+        formula = fit_formula([inputs[number] for number in kept], [values[number] for number in kept], batch=batch)
         errors += [
             abs(evaluate_formula(formula, features) / value - 1)
             for key, features, value in zip(keys, inputs, values, strict=True)
@@ -100,19 +105,19 @@ def held_out_errors(inputs: Sequence[Features], values: Sequence[float]) -> list
     return errors
 
 
-def fit_chain(samples: Sequence[Sample]) -> Chain:
+def fit_chain(samples: Sequence[Sample], batch: str = "") -> Chain:
     """Build a chain of the samples' kernels, in the order in which they first appear."""
     kernels = []
     for name, by_model in _grouped(samples).items():
         seconds = {
-            model: fit_formula([sample.features for sample in timed], [sample.seconds for sample in timed])
+            model: fit_formula([sample.features for sample in timed], [sample.seconds for sample in timed], batch=batch)
             or {CONSTANT: 0.0}
             for model, timed in by_model.items()
         }
         every = [sample for timed in by_model.values() for sample in timed]
         inputs = [sample.features for sample in every]
-        output_bytes = fit_formula(inputs, [sample.output_bytes for sample in every])
-        memory = fit_formula(inputs, [sample.memory for sample in every])
+        output_bytes = fit_formula(inputs, [sample.output_bytes for sample in every], batch=batch)
+        memory = fit_formula(inputs, [sample.memory for sample in every], batch=batch)
         kernels.append(FittedKernel(name, seconds, output_bytes, memory))
     values = {name: [sample.features[name] for sample in samples] for name in samples[0].features}
     typical = {name: statistics.median_low(seen) for name, seen in values.items()}
@@ -121,11 +126,11 @@ def fit_chain(samples: Sequence[Sample]) -> Chain:
     )
 
 
-def fit_accuracy(samples: Sequence[Sample]) -> list[Accuracy]:
+def fit_accuracy(samples: Sequence[Sample], batch: str = "") -> list[Accuracy]:
     report = []
     for name, by_model in _grouped(samples).items():
         for model, timed in by_model.items():
-            errors = held_out_errors([sample.features for sample in timed], [sample.seconds for sample in timed])
+            errors = held_out_errors([sample.features for sample in timed], [sample.seconds for sample in timed], batch)
             mean = statistics.fmean(errors) if errors else None
             report.append(Accuracy(name, model, len(timed), mean, max(errors, default=None)))
     return report

@@ -23,6 +23,8 @@ class ModelProgram(Program):
         super().__init__(model.steps, self._features, self._samples, self._make)
         self.model = model
         self._dimensions = model.signature.dimensions[:MAX_FEATURES]
+        # The name matters, because some models have a sequence as their first dimension.
+        self.batch = next((name for name in self._dimensions if "batch" in name.lower()), "")
 
     def _features(self, item: Arrays) -> Features:
         sizes = self.model.signature.check(item)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-import tree
 from msgspec import structs
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -16,6 +15,7 @@ from duetto.platform.chains.signatures import Arrays, Signature, TensorSpec
 from duetto.platform.errors import InputError
 from duetto.policies.inference.example_files import fitted_example, with_types
 from duetto.policies.inference.model_cutting import CutModule, device_marker
+from duetto.policies.inference.program_signatures import named_arrays
 from duetto.policies.inference.torch_graphs import Inputs, TorchModel, exported_signature, run_whole, type_name
 
 
@@ -31,19 +31,12 @@ class _FromArrays(nn.Module):
 
 
 class _ToArrays(nn.Module):
-    """An output is named for its key in the model's result, or else `output`, `output_0` and so on."""
-
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = block
 
     def forward(self, value: Any) -> Arrays:
-        arrays = {}
-        for path, leaf in tree.flatten_with_path(self.block(value)):
-            if isinstance(leaf, Tensor):
-                name = "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
-                arrays[name] = (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
-        return arrays
+        return named_arrays(self.block(value), "output")
 
 
 def inputs_for(model: TorchModel, example: Arrays | None, shape: tuple[int, ...], name: str) -> Inputs:
