@@ -2,7 +2,7 @@
 PYTHON ?= python
 BIN := .venv/bin
 
-.PHONY: install demo test lint chaos figures
+.PHONY: install demo test lint docs reference stubs chaos policy figures
 
 install: .venv/.installed
 
@@ -28,8 +28,32 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: install
+	$(BIN)/mkdocs build
+
+reference: install
+	$(BIN)/python -m tests.docs.public_surface
+	$(BIN)/python -m tests.docs.reference
+
+# Messages from this old release load on every protobuf since 5. It needs an environment of its own.
+stubs:
+	$(PYTHON) -m venv .venv/protoc
+	.venv/protoc/bin/pip install --quiet grpcio-tools==1.62.3 mypy-protobuf==3.6.0 "setuptools<81"
+	PATH="$(CURDIR)/.venv/protoc/bin:$$PATH" python -m grpc_tools.protoc -I platform/api platform/api/*.proto \
+		--python_out=platform/api/generated --mypy_out=platform/api/generated
+
 chaos: install
 	$(BIN)/python -m benchmarks.chaos
+
+# Trains the dual agents from random weights. The result is $(TRAINING)/polish/last.safetensors.
+SEED ?= 0
+TRAINING ?= outputs/policy-$(SEED)
+
+policy: $(TRAINING)/polish/last.safetensors
+
+$(TRAINING)/polish/last.safetensors: | install
+	$(BIN)/duetto train task=general seed=$(SEED) hydra.run.dir=$(TRAINING)/ppo
+	$(BIN)/duetto train task=polish seed=$(SEED) start_from=$(TRAINING)/ppo/last.safetensors hydra.run.dir=$(TRAINING)/polish
 
 FIGURES := baselines agents decision_time packing simulator_speed backlog queue_speed resuming faults durability chaos reading \
 	report_picture workflow_schedules workflow_belief pipeline_speed pipeline_plans pipeline_cpu colocation_mapping colocation_cpu

@@ -1,4 +1,4 @@
-"""Makes docs/report.png, the top of a report on a generated workload: python -m benchmarks.report_picture"""
+"""Makes docs/images/report.png, the top of a report on a generated workload: python -m benchmarks.report_picture"""
 
 import io
 import shutil
@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 from duetto.replay import Inputs, compare
 from tests.support.browser import QUIET
 
-PICTURE = Path(__file__).resolve().parents[1] / "docs/report.png"
+PICTURE = Path(__file__).resolve().parents[1] / "docs/images/report.png"
 
 
 def main() -> None:

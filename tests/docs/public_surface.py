@@ -37,7 +37,7 @@ def python_lines():
             if inspect.isclass(value):
                 yield from _class_lines(path, value)
             else:
-                yield path + (_signature(value) if callable(value) else f": {type(value).__name__}")
+                yield path + (signature_of(value) if callable(value) else f": {type(value).__name__}")
 
 
 def _class_lines(path, cls):
@@ -48,10 +48,10 @@ def _class_lines(path, cls):
     if issubclass(cls, BaseException):
         yield f"{path}: an exception under {', '.join(base.__name__ for base in cls.__bases__)}"
     elif issubclass(cls, msgspec.Struct | tuple) or dataclasses.is_dataclass(cls):
-        yield path + _signature(cls)
+        yield path + signature_of(cls)
     else:
         constructor = next((vars(base)["__init__"] for base in own if "__init__" in vars(base)), None)
-        yield path + (_signature(constructor) if constructor and not getattr(cls, "_is_protocol", False) else "")
+        yield path + (signature_of(constructor) if constructor and not getattr(cls, "_is_protocol", False) else "")
     members = {name: member for base in reversed(own) for name, member in vars(base).items()}
     for name, member in sorted(members.items()):
         member = getattr(member, "__func__", member)
@@ -60,10 +60,10 @@ def _class_lines(path, cls):
         if isinstance(member, property | cached_property):
             yield f"{path}.{name}"
         elif inspect.isfunction(member):
-            yield f"{path}.{name}{_signature(member)}"
+            yield f"{path}.{name}{signature_of(member)}"
 
 
-def _signature(function):
+def signature_of(function):
     """Names, kinds and defaults. Annotations are left out, because each version of Python prints them differently."""
     signature = inspect.signature(function)
     parameters = [
