@@ -2,7 +2,6 @@
 
 import math
 import re
-import time
 
 from duetto.platform.errors import InputError
 
@@ -15,7 +14,6 @@ _DURATION_PART = re.compile(rf"({_NUMBER})\s*({'|'.join(_SECONDS_PER)})\s*")
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 _DAYS_AND_HOURS = re.compile(r"(\d+)-(\d+)(?::([0-5]\d))?")
 _TWO_PARTS = re.compile(r"(\d+):([0-5]\d)")
-_TIME_OF_DAY = re.compile(r"([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d))?")
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(i?b?)|b)?")
 
 
@@ -51,23 +49,6 @@ def parse_duration(text: str, *, bare_is_seconds: bool = False) -> float:
     if not math.isfinite(seconds):
         raise InputError(f"{text!r} is not a duration; give it a unit, as in 90s, 2h or 1:30:00")
     return seconds
-
-
-def parse_moment(text: str, now: float | None = None) -> float:
-    """The Unix time of `2027-01-05 08:00`, of the next `18:00`, or of `2h` from now. The zone is local unless given."""
-    from datetime import datetime, timedelta
-
-    now = time.time() if now is None else now
-    if (delay := parse_delay(text)) is not None:
-        return now + delay
-    if clock := _TIME_OF_DAY.fullmatch(text.strip()):
-        hour, minute, second = (int(part or 0) for part in clock.groups())
-        today = datetime.fromtimestamp(now).replace(hour=hour, minute=minute, second=second, microsecond=0)
-        return (today + timedelta(days=today.timestamp() < now)).timestamp()
-    try:
-        return datetime.fromisoformat(text.strip()).timestamp()
-    except (ValueError, OverflowError, OSError):
-        raise InputError(f"{text!r:.100} is not a time; write it as in 2027-01-05T08:00, 18:00, 2h or now") from None
 
 
 def parse_delay(text: str) -> float | None:

@@ -8,6 +8,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from duetto.actors.job_ray.commands import with_ray_cluster
+from duetto.actors.scheduler.job_tokens import JobTokens
 from duetto.platform.api.core_jobs import as_run
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.output_paths import expand_path
@@ -19,7 +20,6 @@ from duetto.platform.launch.messages import INTERRUPTIONS, JOB_FOLDER, Launch, L
 from duetto.platform.launch.protocol import SignalTarget
 from duetto.platform.store.queries import JobRow
 from duetto.platform.topology import DeviceGroup, Node
-from duetto.platform.units import MILLI
 
 _TARGETS: dict[int, SignalTarget] = {pb.MAIN: "main", pb.COMMANDS: "commands", pb.ALL: "all"}
 
@@ -52,9 +52,12 @@ def file_path(pattern: bytes, row: JobRow, attempt: int, rank: int, node: str) -
     return expand_path(pattern, {**numbers, "rank": rank, "attempt": attempt, **texts})
 
 
-def launch_of(row: JobRow, run: Run, environment: dict[bytes, bytes], prefetch_queue: AttemptKey | None) -> Launch:
+def launch_of(
+    row: JobRow, run: Run, environment: dict[bytes, bytes], prefetch_queue: AttemptKey | None, tokens: JobTokens | None
+) -> Launch:
     spec = parse_spec(row.spec)
-    variables = [variable.partition(b"=")[::2] for variable in spec.environment]
+    variables = [(b"DUETTO_TOKEN", tokens.token(run).encode())] if tokens else []
+    variables += [variable.partition(b"=")[::2] for variable in spec.environment]
     variables += [(b"DUETTO_JOB_NAME", shown_name(spec).replace(b"\0", b"")), (b"DUETTO_USER", row.user.encode())]
     if row.parent and row.array_index is not None:
         variables += [(b"DUETTO_ARRAY_ID", b"%d" % row.parent), (b"DUETTO_ARRAY_INDEX", b"%d" % row.array_index)]
@@ -97,7 +100,7 @@ def encode_allocation(run: Run, nodes: Mapping[str, Node]) -> str:
     described = []
     for share in run.shares:
         node = nodes[share.node]
-        group = _devices(node, share.model)
+        group = device_group(node, share.model)
         speed = dict(run.job.speeds).get(share.model, group.speed if group else node.speed)
         emulated = node.emulated or bool(group and group.emulated)
         described.append({**msgspec.to_builtins(share), "emulated": emulated, "speed": speed})
@@ -106,19 +109,6 @@ def encode_allocation(run: Run, nodes: Mapping[str, Node]) -> str:
 
 def decode_shares(allocation: str) -> tuple[Share, ...]:
     return msgspec.json.decode(allocation, type=tuple[Share, ...])
-
-
-def charges(run: Run, seconds: float, nodes: Mapping[str, Node]) -> dict[str, tuple[float, float]]:
-    """Device-seconds and fee, by the model of the run's main devices."""
-    device_seconds = seconds * run.job.request.amount / MILLI
-    totals: dict[str, tuple[float, float]] = {}
-    for share in run.shares:
-        node = nodes[share.node]
-        group = _devices(node, share.model)
-        used, fee = totals.get(share.model, (0.0, 0.0))
-        price = group.price if group else node.cpu_price
-        totals[share.model] = (used + device_seconds, fee + device_seconds * price / 3600)
-    return totals
 
 
 def _paths(pattern: bytes, row: JobRow, run: Run) -> tuple[bytes, ...]:
@@ -140,5 +130,5 @@ def _stop_signal(spec: pb.JobSpec) -> int:
     return spec.stop_signal or signal.SIGTERM.value
 
 
-def _devices(node: Node, model: str) -> DeviceGroup | None:
+def device_group(node: Node, model: str) -> DeviceGroup | None:
     return next((group for group in node.devices if group.model == model), None)

@@ -1,46 +1,31 @@
-"""The calls about jobs, over gRPC or HTTP. Each checks what its caller may do."""
+"""The calls that add and change jobs, over gRPC or HTTP. Each checks what its caller may do."""
 
 import asyncio
 import logging
-import math
-from collections.abc import AsyncIterator, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
-from duetto.actors.scheduler.attempts import decode_shares, parse_spec
-from duetto.actors.scheduler.loop import SchedulerLoop
+from duetto.actors.scheduler.attempts import signal_target
+from duetto.actors.scheduler.job_reads import JobReads
+from duetto.actors.scheduler.reruns import requeue_jobs, rerun_spec
 from duetto.actors.scheduler.submissions import Accepted
-from duetto.actors.scheduler.views import job_view, shown_reason
-from duetto.platform.api import limits
+from duetto.actors.scheduler.updates import update_jobs
 from duetto.platform.api.access import Caller
-from duetto.platform.api.errors import NotFoundError
+from duetto.platform.api.errors import PermissionDeniedError
 from duetto.platform.api.generated import duetto_pb2 as pb
-from duetto.platform.api.specs import STATES
-from duetto.platform.errors import DuettoError, InputError
-from duetto.platform.launch.messages import INTERRUPTIONS
-from duetto.platform.store.queries import AttemptRow, JobRow, JobSummary
-from duetto.platform.store.writer import storable
+from duetto.platform.api.specs import STATES, check_signal
+from duetto.platform.core.rules import EACH_USER
+from duetto.platform.errors import InputError
+from duetto.platform.launch.messages import SignalRequest
+from duetto.platform.store.queries import JobRow, JobSummary
 
 log = logging.getLogger(__name__)
 
-_LOG_CHUNK = 1024**2
-_LOG_PAUSES = (0.02, 0.5)  # the first and the longest pause between reads of a job's output
-_NODE_WAIT_SECONDS = 15.0
 _RECALL_WAIT_SECONDS = 3.0
-_PAGE_BYTES = 3 * 1024**2  # By default, gRPC clients accept replies of up to 4 MiB.
+_CANCELLED_AT_ONCE = 2000
 
 
-class LogReader(Protocol):
-    async def read_log(self, node: str, job: int, attempt: int, rank: int, offset: int, limit: int) -> bytes: ...
-
-
-class JobCalls:
+class JobCalls(JobReads):
     """Each public method is the RPC of that name in duetto.proto."""
-
-    def __init__(self, loop: SchedulerLoop, logs: LogReader) -> None:
-        self.loop = loop
-        self.scheduler = loop.scheduler
-        self._queries = loop.scheduler.queries
-        self._logs = logs
 
     async def submit(self, caller: Caller, request: pb.SubmitRequest) -> pb.SubmitReply:
         accepted = self._submit(caller, [request.job], request.context, request.idempotency_key)
@@ -50,81 +35,6 @@ class JobCalls:
         accepted = self._submit(caller, request.jobs, request.context, request.idempotency_key)
         return pb.SubmitManyReply(ids=accepted.ids, environment_digest=accepted.environment_digest)
 
-    async def status(self, caller: Caller, request: pb.JobId) -> pb.Job:
-        return job_view(self._queries.job(request.id), caller, self.scheduler, with_command=True, with_history=True)
-
-    async def list_jobs(self, caller: Caller, request: pb.ListRequest) -> pb.JobList:
-        if not 0 <= request.page_size <= limits.BATCH:
-            raise InputError(f"a page holds at most {limits.BATCH:,} jobs")
-        if not set(request.states) <= STATES.keys():
-            raise InputError("one of the states is unknown")
-        rows, cursor = self._queries.page(request, request.page_size or 1000)
-        page, size = pb.JobList(next_cursor=cursor), 0
-        for row in rows:
-            if size > _PAGE_BYTES:
-                page.next_cursor = page.jobs[-1].id
-                break
-            job = job_view(
-                row, caller, self.scheduler, with_command=request.with_commands, with_history=request.with_history
-            )
-            page.jobs.append(job)
-            size += job.ByteSize()
-        return page
-
-    async def wait(self, caller: Caller, request: pb.WaitRequest) -> pb.JobList:
-        if math.isnan(request.timeout):
-            raise InputError("the timeout is not a number")
-        ids, clock = list(request.ids), self.scheduler.clock
-        deadline = clock() + request.timeout if request.HasField("timeout") else math.inf
-        while (late := [job.id for job in self._summaries(ids) if job.state <= pb.RUNNING]) and clock() < deadline:
-            await self.loop.until_ended(late, None if math.isinf(deadline) else deadline - clock())
-        rows = self._queries.jobs(ids)
-        return pb.JobList(jobs=[job_view(rows[job], caller, self.scheduler, with_command=False) for job in ids])
-
-    async def logs(self, caller: Caller, request: pb.LogsRequest) -> AsyncIterator[pb.LogChunk]:
-        row = self._queries.job(request.id)
-        _check_logs_request(caller, request, row)
-        number, offset, pause = request.attempt or max(row.attempts, 1), request.offset, _LOG_PAUSES[0]
-        while True:
-            # The state is read before the output, so that nothing written before the end is missed.
-            over = self._queries.job(row.id).state > pb.RUNNING
-            attempt = next((one for one in self._queries.attempts(row.id) if one.number >= number), None)
-            if attempt:
-                data = await self._read(attempt, request, offset)
-                if data:
-                    yield pb.LogChunk(data=data, attempt=attempt.number, offset=offset)
-                    offset, pause = offset + len(data), _LOG_PAUSES[0]
-                    if len(data) == _LOG_CHUNK:
-                        continue
-            if not request.follow or (over and not attempt):
-                return
-            if attempt and attempt.ended:
-                number, offset = attempt.number + 1, 0
-            else:
-                await self.loop.until_ended([row.id], pause)
-                pause = min(2 * pause, _LOG_PAUSES[1])
-
-    async def why(self, caller: Caller, request: pb.JobId) -> pb.Explanation:
-        row = self._queries.job(request.id)
-        answer = pb.Explanation(state=row.state, code="not_waiting")
-        if row.state > pb.RUNNING:
-            reason = shown_reason(row, caller)
-            answer.message = f"it has ended: {STATES[row.state]}" + (f" ({reason})" if reason else "")
-        elif row.state == pb.RUNNING and row.allocation:
-            answer.message = f"it is running on {', '.join(share.node for share in decode_shares(row.allocation))}"
-        elif self.scheduler.blocked:
-            answer.code, answer.message = "disk_full", f"no job can start: {self.scheduler.blocked}"
-        elif self.scheduler.paused:
-            answer.code, answer.message = "stopping", "the service is stopping; it waits for the next one"
-        else:
-            found = self.scheduler.core.why(row.id)
-            answer.MergeFrom(
-                pb.Explanation(code=found.reason, message=storable(found.detail), expected_start=found.expected_start)
-            )
-        if row.state <= pb.RUNNING and row.attempts:
-            _add_progress(answer, await self.status(caller, request))
-        return answer
-
     async def cancel(self, caller: Caller, request: pb.JobIds) -> pb.Empty:
         jobs = self._own(caller, request.ids)
         for job in jobs:
@@ -133,6 +43,37 @@ class JobCalls:
         reply = self._changed("cancelled", caller, request.ids)
         await self._until_taken_back(jobs)
         return reply
+
+    async def cancel_matching(self, caller: Caller, request: pb.ListRequest) -> pb.JobIds:
+        """The newest go first, so that room which is freed meanwhile starts few jobs that are to be cancelled."""
+        user = request.user or caller.user
+        if not caller.owns(user):
+            raise PermissionDeniedError(f"only an administrator may cancel the jobs of others than {caller.user}")
+        if ended := [STATES[state] for state in request.states if state > pb.RUNNING and state in STATES]:
+            raise InputError(f"a job that is {ended[0]} cannot be cancelled; choose from pending and running")
+        wanted = pb.ListRequest(
+            states=request.states or [pb.PENDING, pb.RUNNING],
+            user="" if user == EACH_USER else user,
+            name=request.name,
+            tag=request.tag,
+            node=request.node,
+            newest_first=True,
+        )
+        cancelled: list[int] = []
+        while True:
+            self.scheduler.try_commit()
+            rows, wanted.cursor = self._page(wanted, _CANCELLED_AT_ONCE)
+            # A waiting job is on no node, wherever it last ran.
+            rows = [row for row in rows if row.state == pb.RUNNING or not request.node]
+            for row in rows:
+                self.scheduler.cancel(row, f"cancelled by {caller.user}")
+            cancelled += [row.id for row in rows]
+            if not wanted.cursor:
+                break
+            await asyncio.sleep(0)
+        self._changed("cancelled", caller, cancelled)
+        await self._until_taken_back([*self._queries.summaries([*self.scheduler.prefetched() & {*cancelled}]).values()])
+        return pb.JobIds(ids=cancelled[::-1])
 
     async def hold(self, caller: Caller, request: pb.JobIds) -> pb.Empty:
         jobs = self._waiting(caller, request.ids, "be held")
@@ -153,9 +94,49 @@ class JobCalls:
         return self._changed("released", caller, request.ids)
 
     async def set_priority(self, caller: Caller, request: pb.SetPriorityRequest) -> pb.Empty:
-        for job in self._waiting(caller, request.ids, "change priority"):
+        jobs = self._waiting(caller, request.ids, "change priority")
+        lowest = min((row.priority for row in self._queries.jobs(list(request.ids)).values()), default=0)
+        if request.priority > lowest and not caller.admin:
+            self.scheduler.core.rules.limits.check_priority(request.priority)
+        for job in jobs:
             self.scheduler.set_priority(job.id, request.priority)
         return self._changed("priority changed", caller, request.ids)
+
+    async def update(self, caller: Caller, request: pb.UpdateRequest) -> pb.Empty:
+        rows = self._own_rows(caller, request.ids)
+        update_jobs(self.scheduler, rows, request.changes.values, request.changes.fields, exempt=caller.admin)
+        return self._changed("updated", caller, request.ids)
+
+    async def rerun(self, caller: Caller, request: pb.RerunRequest) -> pb.SubmitReply:
+        (row,) = self._own_rows(caller, [request.id])
+        caller.require_submitter()
+        spec = rerun_spec(self._queries, row, request.failed, request.changes.values, request.changes.fields)
+        context = pb.Context(environment_digest=row.environment, umask=row.umask)
+        accepted = self._submit(caller._replace(user=row.user), [spec], context, request.idempotency_key)
+        log.info("run again", extra={"user": caller.user, "job": row.id, "as": accepted.ids[0]})
+        return pb.SubmitReply(id=accepted.ids[0], environment_digest=accepted.environment_digest)
+
+    async def requeue(self, caller: Caller, request: pb.RequeueRequest) -> pb.Empty:
+        rows = self._own_rows(caller, request.ids)
+        caller.require_submitter()
+        requeue_jobs(self.scheduler, rows, request.hold)
+        return self._changed("requeued", caller, request.ids)
+
+    async def signal(self, caller: Caller, request: pb.SignalRequest) -> pb.Empty:
+        jobs, running = self._own(caller, request.ids), self.scheduler.core.running
+        check_signal(request.signal, request.to)
+        runs = {}
+        for job in jobs:
+            own = [other for other in running if job.id < other <= job.id + job.tasks] if job.tasks else [job.id]
+            if not own or own[0] not in running:
+                what = "has no running task" if job.tasks else f"is {STATES[job.state]}"
+                raise InputError(f"job {job.id} {what}; only a running job can get a signal")
+            runs.update({other: running[other] for other in own})
+        for job_id, run in runs.items():
+            target = signal_target(request.to, "main")
+            self.scheduler.runner.send_signal(SignalRequest(job_id, run.attempt, request.signal, target))
+        log.info("signalled", extra={"user": caller.user, "jobs": request.ids[:20], "signal": request.signal})
+        return pb.Empty()
 
     async def delete(self, caller: Caller, request: pb.JobIds) -> pb.Empty:
         for job in self._own(caller, request.ids):
@@ -167,35 +148,13 @@ class JobCalls:
         return self._changed("deleted", caller, request.ids)
 
     def _submit(self, caller: Caller, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str) -> Accepted:
+        caller.require_submitter()
         if any(job.alternatives for job in jobs):
             raise InputError("only the tasks of a workflow have alternatives")
-        accepted = self.scheduler.submit(caller.user, jobs, context, key)
+        accepted = self.scheduler.submit(caller.user, jobs, context, key, caller.job)
         self.loop.wake()
         log.info("submitted", extra={"user": caller.user, "job": accepted.ids[0], "count": len(accepted.ids)})
         return accepted
-
-    async def _read(self, attempt: AttemptRow, request: pb.LogsRequest, offset: int) -> bytes:
-        """Waits while a worker restarts. A caller who follows the job does without an absent node's output."""
-        node = decode_shares(attempt.allocation)[request.rank].node
-        deadline = self.scheduler.clock() + _NODE_WAIT_SECONDS
-        while True:
-            try:
-                return await self._logs.read_log(node, attempt.job, attempt.number, request.rank, offset, _LOG_CHUNK)
-            except DuettoError:
-                if request.follow and attempt.outcome in ("", "lost"):
-                    return b""
-                if self.scheduler.clock() > deadline:
-                    raise
-            await asyncio.sleep(_LOG_PAUSES[1])
-
-    def _summaries(self, ids: Sequence[int]) -> list[JobSummary]:
-        if len(ids) > limits.BATCH:
-            raise InputError(f"one call takes at most {limits.BATCH:,} ids, not {len(ids):,}")
-        found = self._queries.summaries(list(ids))
-        for job in ids:
-            if job not in found:
-                raise self._queries.missing(job)
-        return list(found.values())
 
     def _own(self, caller: Caller, ids: Sequence[int]) -> list[JobSummary]:
         """The jobs, if the caller may change all of them."""
@@ -204,6 +163,11 @@ class JobCalls:
         for job in jobs:
             caller.require_owner(job.id, job.user)
         return jobs
+
+    def _own_rows(self, caller: Caller, ids: Sequence[int]) -> list[JobRow]:
+        """For changes that build on what is stored, which must therefore be up to date."""
+        self.scheduler.store.commit()
+        return [*self._queries.jobs([job.id for job in self._own(caller, ids)]).values()]
 
     def _waiting(self, caller: Caller, ids: Sequence[int], change: str) -> list[JobSummary]:
         jobs = self._own(caller, ids)
@@ -225,29 +189,3 @@ class JobCalls:
         log.info(how, extra={"user": caller.user, "jobs": ids[:20], "count": len(ids)})
         self.loop.settle()
         return pb.Empty()
-
-
-def _add_progress(answer: pb.Explanation, job: pb.Job) -> None:
-    """Say how far a job that has begun has come, and why it was last stopped."""
-    for field in ("progress", "expected_end"):
-        if job.HasField(field):
-            setattr(answer, field, getattr(job, field))
-    last = job.history[-1] if job.history else pb.Attempt()
-    if last.outcome in INTERRUPTIONS:
-        answer.message += f"; it was {last.outcome} in attempt {last.number}" + (last.reason and f": {last.reason}")
-    elif last.reason and not last.outcome:
-        answer.message += f", and is being stopped: {last.reason}"
-    if job.not_stoppable:
-        answer.message += f"; {job.not_stoppable}"
-
-
-def _check_logs_request(caller: Caller, request: pb.LogsRequest, row: JobRow) -> None:
-    caller.require_owner(row.id, row.user)
-    if row.tasks:
-        raise InputError(f"job {row.id} is an array; its output is that of jobs {row.id + 1} to {row.id + row.tasks}")
-    if not 0 <= request.rank < max(parse_spec(row.spec).resources.nodes, 1):
-        raise NotFoundError(f"job {row.id} has no rank {request.rank}")
-    if not 0 <= request.attempt <= max(row.attempts, 1):
-        raise NotFoundError(f"job {row.id} has no attempt {request.attempt}")
-    if request.offset < 0:
-        raise InputError("the offset is negative")

@@ -1,22 +1,30 @@
 """The queue's whole API: the calls about jobs, and those about the cluster and the service."""
 
 import asyncio
+import json
 import logging
 import math
 import os
-from collections import defaultdict
 
-from duetto.actors.scheduler.attempts import charges
-from duetto.actors.scheduler.job_calls import JobCalls, LogReader
+import msgspec
+
+from duetto.actors.scheduler.job_calls import JobCalls
+from duetto.actors.scheduler.job_reads import LogReader
+from duetto.actors.scheduler.job_tokens import JobTokens
 from duetto.actors.scheduler.loop import SchedulerLoop
 from duetto.actors.scheduler.policies import PolicySwitch
+from duetto.actors.scheduler.usage import charges, usage_rows
 from duetto.actors.scheduler.views import node_views
+from duetto.platform.api import limits
 from duetto.platform.api.access import Authenticator, Caller, new_secret, token_hash
 from duetto.platform.api.errors import NotFoundError, UnavailableError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.specs import STATES, check_names, check_words
+from duetto.platform.core.events import RulesChanged
 from duetto.platform.errors import InputError
+from duetto.platform.formats.documents import as_plain_data
 from duetto.platform.store.store import DAY
+from duetto.platform.store.writer import MeasuredUse
 from duetto.platform.units import MILLI
 
 log = logging.getLogger(__name__)
@@ -37,12 +45,21 @@ class Queue(JobCalls):
         self._policies = policies
         self.scheduler.on_flushed.append(self._stop_if_idle)
 
+    def give_jobs_tokens(self, secret: str, administrator: str | None) -> None:
+        """Call it before the scheduler recovers, so that the attempts which it adopts have theirs too."""
+        tokens = JobTokens(secret, self.scheduler.open_run, administrator)
+        self.scheduler.give_tokens(tokens)
+        self._authenticator.identify_job = tokens.identify
+
     async def info(self, caller: Caller, request: pb.Empty) -> pb.ServiceInfo:
         if self.fixed_info is None:
             raise UnavailableError("it is still starting")
         counts = {STATES[state].value: jobs for state, jobs in self._queries.counts().items()}
         info = pb.ServiceInfo(policy=self._policies.info(), jobs=counts, user=caller.user, admin=caller.admin)
         info.MergeFrom(self.fixed_info)
+        info.rules = json.dumps(as_plain_data(self.scheduler.core.rules))
+        info.rule_changes = json.dumps(self.scheduler.rule_changes.changes)
+        info.warnings.extend(filter(None, [self.scheduler.rule_changes.problem]))
         info.totals.update(self.scheduler.totals)
         info.warnings.extend(self._policies.warnings())
         recently = self.scheduler.clock() - _REPAIRS_SHOWN_FOR
@@ -57,22 +74,20 @@ class Queue(JobCalls):
         return pb.NodeList(nodes=node_views(self.scheduler))
 
     async def usage(self, caller: Caller, request: pb.UsageRequest) -> pb.UsageReply:
-        if not math.isfinite(request.since):
-            raise InputError("`since` is not a time")
-        charged = self._store.usage(request.since)
-        for job, run in self.scheduler.core.running.items():
-            if (began := self.scheduler.began_at(job)) is not None:
-                so_far = charges(run, self.scheduler.clock() - began, self.scheduler.nodes)
-                charged += [(run.job.user, model, 1, *amounts) for model, amounts in so_far.items()]
-        rows: dict[tuple[str, str], pb.UsageRow] = defaultdict(pb.UsageRow)
-        for user, model, attempts, device_seconds, fee in sorted(charged):
-            if request.user in ("", user):
-                row = rows[user, model]
-                row.user, row.model = user, model
-                row.attempts += attempts
-                row.device_hours += device_seconds / 3600
-                row.fee += fee
-        return pb.UsageReply(rows=rows.values())
+        if not math.isfinite(request.since + request.until):
+            raise InputError("`since` or `until` is not a time")
+        now, scheduler = self.scheduler.clock(), self.scheduler
+        first, last = (
+            request.since // DAY,
+            math.ceil(min(request.until, now + DAY) / DAY) - 1 if request.HasField("until") else math.inf,
+        )
+        charged = self._store.usage(first, last)
+        for job, run in scheduler.core.running.items():
+            if (began := scheduler.began_at(job)) is not None:
+                so_far = charges(run, began, now, scheduler.use.get(job, MeasuredUse()), scheduler.nodes)
+                charged += [charge for charge in so_far if first <= charge.day <= last]
+        theirs = (charge for charge in charged if request.user in ("", charge.user))
+        return pb.UsageReply(rows=usage_rows(theirs, request.by_month))
 
     async def speeds(self, caller: Caller, request: pb.Empty) -> pb.SpeedList:
         """A program is shown by its command, so a user gets only their own."""
@@ -96,14 +111,16 @@ class Queue(JobCalls):
     async def drain(self, caller: Caller, request: pb.NodeRequest) -> pb.Empty:
         caller.require_admin()
         check_names("the reason", [request.reason])
-        self.scheduler.drain(request.name, request.reason or f"drained by {caller.user}")
+        for name in self._known_nodes(request.name):
+            self.scheduler.drain(name, request.reason or f"drained by {caller.user}")
         log.info("node drained", extra={"user": caller.user, "node": request.name})
         self.loop.settle()
         return pb.Empty()
 
     async def resume(self, caller: Caller, request: pb.NodeRequest) -> pb.Empty:
         caller.require_admin()
-        self.scheduler.resume(request.name)
+        for name in self._known_nodes(request.name):
+            self.scheduler.resume(name)
         log.info("node resumed", extra={"user": caller.user, "node": request.name})
         self.loop.settle()
         return pb.Empty()
@@ -145,6 +162,19 @@ class Queue(JobCalls):
         self.loop.settle()
         return self._policies.info()
 
+    async def set_rules(self, caller: Caller, request: pb.SetRulesRequest) -> pb.Empty:
+        caller.require_admin()
+        check_words("the changes to the rules", [request.changes.encode()], limits.WORD_BYTES + 1)
+        try:
+            changes = msgspec.json.decode(request.changes or "{}", type=dict)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InputError(f"the changes to the rules are not a JSON object: {error}") from error
+        now = self.scheduler.clock()
+        self.scheduler.apply(RulesChanged(now, self.scheduler.rule_changes.change(changes, request.reset, now)))
+        log.info("rules changed", extra={"user": caller.user, "changes": changes, "reset": request.reset[:20]})
+        self.loop.settle()
+        return pb.Empty()
+
     async def shutdown(self, caller: Caller, request: pb.ShutdownRequest) -> pb.Empty:
         caller.require_admin()
         if request.mode not in pb.ShutdownRequest.Mode.values():
@@ -159,6 +189,12 @@ class Queue(JobCalls):
                     self.scheduler.cancel(job, f"cancelled by {caller.user}, who stopped the service")
         self.loop.wake()
         return pb.Empty()
+
+    def _known_nodes(self, text: str) -> list[str]:
+        names = self._node_names(text)
+        if unknown := [name for name in names if name not in self.scheduler.nodes]:
+            raise NotFoundError(f"there is no node {unknown[0]!r}")
+        return names
 
     def _stop_if_idle(self) -> None:
         if self.scheduler.paused and not self.scheduler.underway():

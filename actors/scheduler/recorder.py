@@ -7,11 +7,20 @@ from typing import Literal, NamedTuple, Protocol
 import msgspec
 
 from duetto.actors.scheduler import attempts
+from duetto.actors.scheduler.job_tokens import JobTokens
+from duetto.actors.scheduler.usage import GpuIdleness, charges
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core import events
 from duetto.platform.core.events import AttemptKey
 from duetto.platform.core.jobs import JobState, Outcome, Run
-from duetto.platform.launch.messages import INTERRUPTIONS, AttemptResult, Launch, StopRequest
+from duetto.platform.launch.messages import (
+    INTERRUPTIONS,
+    AttemptResult,
+    Launch,
+    LimitChange,
+    SignalRequest,
+    StopRequest,
+)
 from duetto.platform.store.queries import AttemptRow, Queries
 from duetto.platform.store.store import Store
 from duetto.platform.store.writer import JobWriter, MeasuredUse
@@ -27,6 +36,10 @@ class AttemptRunner(Protocol):
     def launch(self, launch: Launch) -> None: ...
 
     def stop(self, stop: StopRequest) -> None: ...
+
+    def change_limit(self, change: LimitChange) -> None: ...
+
+    def send_signal(self, request: SignalRequest) -> None: ...
 
     def acknowledge(self, job: int, attempt: int) -> None: ...
 
@@ -55,6 +68,8 @@ class Recorder:
         self.began: dict[int, float] = {}  # by job, for open attempts that no longer wait in a prefetch queue
         self.progress: dict[int, AttemptProgress] = {}  # by job, for open attempts that have reported any
         self.use: dict[int, MeasuredUse] = {}  # by job, for open attempts whose nodes have reported any
+        self.gpu_idleness: dict[int, GpuIdleness] = {}  # likewise, for those with GPUs
+        self.job_tokens: JobTokens | None = None
         self.on_changes: list[Callable[[list[JobChange]], None]] = []
         self.totals: dict[str, float] = defaultdict(float)
         self._store = store
@@ -67,6 +82,7 @@ class Recorder:
         self._acknowledgements: list[AttemptKey] = []
         self._launches: list[tuple[Run, AttemptKey | None]] = []
         self._stops: list[tuple[int, int, Outcome]] = []
+        self._limits: list[LimitChange] = []
         self._ended: list[int] = []
         self._changes: list[JobChange] = []
 
@@ -93,6 +109,9 @@ class Recorder:
                 case events.Stop(job, attempt, _, outcome, reason):
                     self._writer.stopping(job, attempt, outcome, reason)
                     self._stops.append((job, attempt, outcome))
+                case events.NewLimit(job, attempt, _, limit):
+                    self._writer.limit_changed(job, attempt)
+                    self._limits.append(LimitChange(job, attempt, limit))
                 case events.Recall(job, attempt):
                     self._stops.append((job, attempt, Outcome.RETURNED))
         if result:
@@ -103,6 +122,8 @@ class Recorder:
         self._queue_launch(run, stored.prefetch_queue)
         if stored.started is not None:
             self.began[stored.job] = stored.started
+        if stored.limit_changed:
+            self._limits.append(LimitChange(stored.job, stored.number, run.limit))
         if stored.stopping:
             self._stops.append((stored.job, stored.number, Outcome(stored.stopping)))
 
@@ -128,7 +149,10 @@ class Recorder:
         for run, queue in self._launches:
             row = rows[run.job.id]
             environment = self._queries.environment(row.environment)
-            self._runner.launch(attempts.launch_of(row, run, environment, queue))
+            self._runner.launch(attempts.launch_of(row, run, environment, queue, self.job_tokens))
+        for change in self._limits:
+            self._runner.change_limit(change)
+        self._limits.clear()
         ended, self._acknowledgements, self._launches, self._ended = self._ended, [], [], []
         self.send_stops()
         changes, self._changes = self._changes, []
@@ -173,8 +197,8 @@ class Recorder:
             self._writer.attempt_ended(
                 job.id, run.attempt, (start, end), ended.outcome, ended.exit_code, ended.detail, use
             )
-            for model, (used, fee) in attempts.charges(run, end - start, self._nodes).items():
-                self._store.add_usage(end, job.user, model, 1, used, fee)
+            for charge in charges(run, start, end, use, self._nodes):
+                self._store.add_usage(charge)
             if job.id in self.progress:
                 self._writer.last_progress(job.id, run.attempt, *self.progress[job.id])
             if job.resumable and ended.outcome in INTERRUPTIONS:
@@ -182,6 +206,7 @@ class Recorder:
         else:
             self._writer.never_ran(job.id, run.attempt)
         self.began.pop(job.id, None)
+        self.gpu_idleness.pop(job.id, None)
         self.progress.pop(job.id, None)
         queue = self.queue_of.pop(job.id)
         if rest := [other for other in self._queues.pop(queue) if other.job.id != job.id]:

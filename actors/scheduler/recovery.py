@@ -7,8 +7,8 @@ import msgspec
 from msgspec import structs
 
 from duetto.actors.scheduler.attempts import decode_shares, parse_spec
-from duetto.platform.api.core_jobs import core_job
-from duetto.platform.api.generated import duetto_pb2 as pb
+from duetto.actors.scheduler.dependencies import dependencies_of
+from duetto.platform.api.core_jobs import core_job, with_changes
 from duetto.platform.api.specs import STATES
 from duetto.platform.core.events import Cancelled, Restored, Underway
 from duetto.platform.core.jobs import Job, JobState, Outcome, worst_state
@@ -22,14 +22,9 @@ def restored_jobs(
     previous: tuple[bytes, Job] | None = None
     for row in queries.unfinished():
         if previous is None or previous[0] != row.spec:
-            previous = (row.spec, core_job(parse_spec(row.spec), row.id, row.user, row.submitted, row.tasks))
+            previous = (row.spec, stored_job(row))
         job = _as_stored(previous[1], row)
-        settled = None
-        if job.after:
-            known = queries.summaries([dependency.job for dependency in job.after])
-            settled = {other.id: STATES[other.state] for other in known.values() if other.state > pb.RUNNING}
-            # A dependency that is no longer kept was met. Otherwise this job would have been cancelled.
-            job.after = tuple(dependency for dependency in job.after if dependency.job in known)
+        job.after, settled = dependencies_of(queries, parse_spec(row.spec))
         if not row.tasks:
             yield _restored(job, row, settled, open_attempts.get(row.id), now)
             continue
@@ -38,9 +33,19 @@ def restored_jobs(
         taken = {*ended, *(task.id for task in distinct)}
         yield Restored(now, job, settled, taken=taken, worst=worst)
         for task in distinct:
-            yield _restored(_as_stored(job.task(task.id), task), task, None, open_attempts.get(task.id), now)
+            yield _restored(array_task(job, row, task), task, settled, open_attempts.get(task.id), now)
         if row.reason:  # An unfinished array has a reason only once it is cancelled.
             yield Cancelled(now, row.id)
+
+
+def stored_job(row: JobRow) -> Job:
+    """A plain job or an array, without its dependencies."""
+    return _as_stored(core_job(parse_spec(row.spec), row.id, row.user, row.submitted, row.tasks), row)
+
+
+def array_task(array: Job, array_row: JobRow, row: JobRow) -> Job:
+    task = _as_stored(array.task(row.id), row)
+    return with_changes(task, parse_spec(array_row.spec), parse_spec(row.spec)) if row.task_spec else task
 
 
 def _as_stored(job: Job, row: JobRow) -> Job:
@@ -53,7 +58,9 @@ def _restored(
     job: Job, row: JobRow, settled: Mapping[int, JobState] | None, attempt: AttemptRow | None, now: float
 ) -> Restored:
     if attempt is None:
-        return Restored(now, job, settled, row.attempts, row.failures, row.not_before or 0.0, history=_history(row))
+        return Restored(
+            now, job, settled, row.attempts, row.failures, row.not_before or 0.0, history=stored_history(row)
+        )
     underway = Underway(
         started=attempt.started or now,
         shares=decode_shares(attempt.allocation),
@@ -62,10 +69,10 @@ def _restored(
         prefetch_queue=attempt.prefetch_queue,
         stop_reason=attempt.reason,
     )
-    return Restored(now, job, settled, attempt.number, row.failures, underway=underway, history=_history(row))
+    return Restored(now, job, settled, attempt.number, row.failures, underway=underway, history=stored_history(row))
 
 
-def _history(row: JobRow) -> JobHistory | None:
+def stored_history(row: JobRow) -> JobHistory | None:
     """A job whose history cannot be read still runs, and its progress is learnt afresh."""
     try:
         return msgspec.json.decode(row.history, type=JobHistory) if row.history else None

@@ -10,18 +10,21 @@ from typing import Any
 import msgspec
 
 from duetto.actors.scheduler.attempts import parse_spec
+from duetto.actors.scheduler.job_tokens import JobTokens
 from duetto.actors.scheduler.recorder import AttemptProgress, AttemptRunner, Recorder
 from duetto.actors.scheduler.recovery import restored_jobs
+from duetto.actors.scheduler.rule_changes import RuleChanges
 from duetto.actors.scheduler.submissions import Accepted, SubmissionHandler
+from duetto.actors.scheduler.usage import GpuIdleness
 from duetto.platform.api.errors import ExhaustedError, NotFoundError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core import events
 from duetto.platform.core.core import Core
-from duetto.platform.core.jobs import Job, Run
+from duetto.platform.core.jobs import Job, Outcome, Run
 from duetto.platform.core.policy import Policy
 from duetto.platform.core.routing import Router
 from duetto.platform.launch.messages import AttemptResult, ProgressReport, UsageReport
-from duetto.platform.store.queries import JobSummary, Queries
+from duetto.platform.store.queries import JobRow, JobSummary, Queries
 from duetto.platform.store.store import DAY, Store
 from duetto.platform.store.writer import JobWriter, MeasuredUse, storable
 from duetto.platform.topology import Node
@@ -42,6 +45,8 @@ class Scheduler:
         self.router = Router(core.policy)
         core.set_policy(self.router)
         self.clock = clock
+        self.runner = runner
+        self.rule_changes = RuleChanges(store, core)
         self.writer = JobWriter(store)
         self.queries = Queries(store)
         self.nodes: dict[str, Node] = {}
@@ -54,16 +59,23 @@ class Scheduler:
         self.on_ended: list[Callable[[list[int]], None]] = []  # after a commit: every job that may have ended
         self.before_decision: list[Callable[[], None]] = []  # may submit jobs, which the decision then sees
         self.on_flushed: list[Callable[[], None]] = []
-        self._submissions = SubmissionHandler(store, self.writer, self.queries, core, self.nodes)
-        self.spec_checks = self._submissions.checks  # Each gets a user and a spec, and may raise `InputError`.
+        self.submissions = SubmissionHandler(store, self.writer, self.queries, core, self.nodes)
+        self.spec_checks = self.submissions.checks  # Each gets a user and a spec, and may raise `InputError`.
         self._recorder = Recorder(store, self.writer, self.queries, self.nodes, runner)
         self.totals = self._recorder.totals  # since it started
         self.on_changes = self._recorder.on_changes  # after a commit
         self.use = self._recorder.use  # what each running job has used so far in its attempt
+        self.gpu_idleness = self._recorder.gpu_idleness
+        self.open_run = self._recorder.open_run
+
+    def give_tokens(self, tokens: JobTokens) -> None:
+        """From now on, each attempt is launched with a token of its own."""
+        self._recorder.job_tokens = tokens
 
     def recover(self, *, same_topology: bool = True) -> None:
         """Rebuild the core from the store, and hand every open attempt to the runner to adopt."""
         now = self.clock()
+        self.core.apply(events.RulesChanged(now, self.rule_changes.restore()))
         for stored in self.store.nodes():
             self.store.mark_away(stored.node.name, now)
         self.store.forget_nodes(now - _FORGET_NODES_AFTER if same_topology else now + 1)
@@ -97,28 +109,43 @@ class Scheduler:
         self._recorder.act()
         self._record()
 
-    def submit(self, user: str, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str = "") -> Accepted:
+    def submit(
+        self, user: str, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str = "", submitted_by: int | None = None
+    ) -> Accepted:
         """The jobs are durable when this returns."""
         self.store.commit()
-        accepted = self._submissions.accept(user, jobs, context, key, self.clock())
+        accepted = self.submissions.accept(user, jobs, context, key, self.clock(), submitted_by)
         self._recorder.arrays.update((event.job.id, event.job.tasks) for event in accepted.events if event.job.tasks)
         self.totals["submitted"] += sum(event.job.tasks or 1 for event in accepted.events)
-        self._apply(*accepted.events)
+        self.apply(*accepted.events)
         return accepted
 
-    def cancel(self, job: JobSummary, reason: str) -> None:
+    def apply(self, *happened: events.Event) -> None:
+        """Tell the core, and record what follows. The caller stores the events themselves."""
+        for event in happened:
+            self.core.apply(event)
+        self._record()
+
+    def reopen(self, job: JobRow, tasks: Sequence[int], happened: Sequence[events.Reopened]) -> None:
+        """An ended job, or these ended tasks of an array, wait again."""
+        self.writer.reopen([job.id, *tasks], self.clock())
+        if job.tasks:
+            self._recorder.arrays[job.id] = job.tasks
+        self.apply(*happened)
+
+    def cancel(self, job: JobSummary | JobRow, reason: str) -> None:
         now = self.clock()
         self.writer.cancelling(job.id, reason)
         self._recorder.drop_waiting_tasks(job.id, now, reason)
-        self._apply(events.Cancelled(now, job.id))
+        self.apply(events.Cancelled(now, job.id))
 
     def hold(self, job: int, held: bool) -> None:
         self.writer.set_held(job, held, self.clock())
-        self._apply((events.Held if held else events.Released)(self.clock(), job))
+        self.apply((events.Held if held else events.Released)(self.clock(), job))
 
     def set_priority(self, job: int, priority: int) -> None:
         self.writer.set_priority(job, priority)
-        self._apply(events.Reprioritised(self.clock(), job, priority))
+        self.apply(events.Reprioritised(self.clock(), job, priority))
 
     def set_policy(self, policy: Policy) -> None:
         self.router.job_policy = policy
@@ -126,11 +153,11 @@ class Scheduler:
 
     def drain(self, name: str, reason: str) -> None:
         self._close(name, "drained", reason)
-        self._apply(events.Drained(self.clock(), name, reason))
+        self.apply(events.Drained(self.clock(), name, reason))
 
     def resume(self, name: str) -> None:
         self._close(name, "", "")
-        self._apply(events.Resumed(self.clock(), name))
+        self.apply(events.Resumed(self.clock(), name))
 
     def pause(self) -> None:
         """Start nothing more, and take back what waits at the workers."""
@@ -144,7 +171,7 @@ class Scheduler:
         self.nodes[node.name] = node
         self.away.pop(node.name, None)
         self.store.save_node(node)
-        self._apply(events.NodeJoined(self.clock(), node))
+        self.apply(events.NodeJoined(self.clock(), node))
 
     def node_down(self, name: str, reason: str) -> None:
         """Its attempts stay open: the runner reports them as lost, if it comes to that."""
@@ -152,13 +179,13 @@ class Scheduler:
             log.warning("node down", extra={"node": name, "reason": reason})
             self.away[name] = reason
             self.store.mark_away(name, self.clock())
-            self._apply(events.NodeJoined(self.clock(), self.nodes[name], ready=False))
+            self.apply(events.NodeJoined(self.clock(), self.nodes[name], ready=False))
 
     def progressed(self, reports: Sequence[ProgressReport]) -> None:
         """Nothing is stored: a node keeps an attempt's latest report, and sends it again after a restart."""
         now = self.clock()
         for report in reports:
-            run = self._recorder.open_run(report.job)
+            run = self.open_run(report.job)
             if run is None or run.attempt != report.attempt:
                 continue
             written = max(now - report.age, self.began_at(report.job) or now)
@@ -174,9 +201,12 @@ class Scheduler:
     def measured(self, reports: Sequence[UsageReport]) -> None:
         """Nothing is stored until the attempt ends. A report covers all the attempt's nodes."""
         for report in reports:
-            run = self._recorder.open_run(report.job)
+            run = self.open_run(report.job)
             if run and run.attempt == report.attempt:
                 self.use[report.job] = MeasuredUse(report.cpu_seconds, report.peak_memory, report.gpu_utilization)
+                if report.gpu_utilization is not None and (began := self.began_at(report.job)) is not None:
+                    idleness = self.gpu_idleness.setdefault(report.job, GpuIdleness(began))
+                    idleness.note(self.clock(), report.gpu_utilization)
 
     def ended(self, results: Sequence[AttemptResult]) -> None:
         """Results may be stale or repeated; the core ignores those."""
@@ -184,11 +214,13 @@ class Scheduler:
         for result in results:
             for node, reason in result.failed_checks:
                 self._drain_after_check(node, reason, result)
+            # An attempt that a failed check kept from beginning is not the job's failure, so it uses no retry.
+            is_turned_away = result.failed_checks and not result.ran and result.outcome is Outcome.LOST
             finished = events.Finished(
                 now,
                 result.job,
                 result.attempt,
-                result.outcome,
+                Outcome.RETURNED if is_turned_away else result.outcome,
                 exit_code=result.exit_code,
                 detail=result.reason,
                 seconds=result.seconds or None,
@@ -253,7 +285,7 @@ class Scheduler:
 
     def _drain_after_check(self, node: str, reason: str, result: AttemptResult) -> None:
         """A result that is repeated must not drain a node that the administrator has taken back since."""
-        run = self._recorder.open_run(result.job)
+        run = self.open_run(result.job)
         if run and run.attempt == result.attempt and node in self.nodes:
             log.warning("node drained", extra={"node": node, "reason": reason})
             self.drain(node, storable(reason))
@@ -274,11 +306,6 @@ class Scheduler:
                 restore(saved)
         except Exception:
             log.exception("what had been learnt cannot be used, and is learnt afresh", extra={"saved_as": name})
-
-    def _apply(self, *happened: events.Event) -> None:
-        for event in happened:
-            self.core.apply(event)
-        self._record()
 
     def _record(self, result: AttemptResult | None = None) -> None:
         commands = self.core.commands()

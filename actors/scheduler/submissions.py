@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from duetto.actors.scheduler.dependencies import check_dependencies_exist, dependencies_of
 from duetto.platform.api import limits, specs
 from duetto.platform.api.core_jobs import core_job
 from duetto.platform.api.errors import ExhaustedError, NotFoundError
@@ -50,7 +51,9 @@ class SubmissionHandler:
         self._queries = queries
         self._core = core
 
-    def accept(self, user: str, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str, now: float) -> Accepted:
+    def accept(
+        self, user: str, jobs: Sequence[pb.JobSpec], context: pb.Context, key: str, now: float, submitted_by: int | None
+    ) -> Accepted:
         """Accept all of the jobs, or none. The store must be up to date with the core."""
         if not 0 < len(jobs) <= limits.BATCH:
             raise InputError(f"one call takes from 1 to {limits.BATCH:,} jobs, not {len(jobs):,}")
@@ -78,7 +81,9 @@ class SubmissionHandler:
             if job_id - self._writer.next_id > limits.ARRAY_TASKS + limits.BATCH:
                 raise InputError(f"the arrays in one call have more than the limit of {limits.ARRAY_TASKS:,} tasks")
         umask = context.umask & 0o777 if context.HasField("umask") else 0o022
-        self._writer.add(NewSubmission(user, now, new, digest, context.environment, umask, key, fingerprint))
+        self._writer.add(
+            NewSubmission(user, now, new, digest, context.environment, umask, key, fingerprint, submitted_by)
+        )
         return Accepted([job.id for job in new], digest, events)
 
     def _repeat(self, key: str, earlier: tuple[int, bytes], fingerprint: bytes, jobs: Sequence[pb.JobSpec]) -> Accepted:
@@ -88,9 +93,8 @@ class SubmissionHandler:
         sizes = [1 + len(specs.array_indices(spec.array)) for spec in jobs]
         return Accepted(list(accumulate(sizes[:-1], initial=first)), self._queries.job(first).environment, [])
 
-    def _check(self, content: bytes, directory: bytes, inherited: Sequence[bytes], user: str, now: float) -> _Checked:
-        spec = pb.JobSpec(directory=directory)
-        spec.MergeFromString(content)
+    def complete(self, spec: pb.JobSpec, user: str, inherited: Sequence[bytes], now: float, with_limit: bool) -> None:
+        """Check a spec, and fill in what depends on the cluster and the time, such as the default limit."""
         specs.check_spec(spec)
         specs.check_startable(spec, inherited)
         for check in self.checks:
@@ -100,14 +104,18 @@ class SubmissionHandler:
             spec.ClearField("delay")
         if spec.resources.models:
             spec.resources.models[:] = map(self._spelt_as_known, spec.resources.models)
+        if with_limit and (limit := self._core.rules.limits.time_limit(spec.time_limit or None)):
+            spec.time_limit = limit
+
+    def _check(self, content: bytes, directory: bytes, inherited: Sequence[bytes], user: str, now: float) -> _Checked:
+        spec = pb.JobSpec(directory=directory)
+        spec.MergeFromString(content)
+        self.complete(spec, user, inherited, now, with_limit=True)
         indices = specs.array_indices(spec.array)
-        job = core_job(spec, self._writer.next_id, user, now, len(indices))
-        settled = None
-        if job.after:
-            known = self._queries.summaries([dependency.job for dependency in job.after])
-            if unknown := next((one for one in job.after if one.job not in known), None):
-                raise InputError(f"cannot depend on job {unknown.job}: {self._queries.missing(unknown.job)}")
-            settled = {other.id: specs.STATES[other.state] for other in known.values() if other.state > pb.RUNNING}
+        job, settled = core_job(spec, self._writer.next_id, user, now, len(indices)), None
+        if spec.after:
+            check_dependencies_exist(self._queries, spec)
+            job.after, settled = dependencies_of(self._queries, spec)
         self._core.check(job, settled)
         return _Checked(job, settled, spec.SerializeToString(), specs.shown_name(spec), indices)
 

@@ -61,6 +61,8 @@ def job_view(
         job.cpu_seconds += use.cpu_seconds or 0
         job.peak_memory = max(job.peak_memory, use.peak_memory or 0)
         job.MergeFrom(pb.Job(gpu_utilization=use.gpu_utilization))
+        if idleness := scheduler.gpu_idleness.get(row.id):
+            job.MergeFrom(pb.Job(gpu_idle_since=idleness.idle_since))
     if row.attempts and row.state <= pb.RUNNING and (now := scheduler.core.progress(row.id)):
         job.MergeFrom(pb.Job(progress=now.done, expected_end=now.expected_end, not_stoppable=now.not_stoppable))
     if row.tasks:
@@ -119,6 +121,8 @@ def node_views(scheduler: Scheduler) -> list[pb.Node]:
     for status in scheduler.core.nodes():
         node = scheduler.nodes[status.node.name]
         closed, reason = scheduler.closed.get(node.name, ("", ""))
+        if not closed and status.state == "maintenance":
+            closed, reason = status.state, status.reason
         if node.name in scheduler.away:
             closed, reason = "down", scheduler.away[node.name] + (f"; also {closed}" if closed else "")
         views.append(
@@ -155,6 +159,7 @@ def _free_by_group(node: Node, status: NodeStatus) -> Iterator[tuple[DeviceGroup
     free = {
         "gpu": iter(status.free_gpus),
         "fpga": iter(status.free_fpgas),
+        "npu": iter(status.free_npus),
         "cpu": iter(status.free_cpu_units),
     }
     return ((group, sum(islice(free[group.kind], group.count))) for group in node.devices)

@@ -40,7 +40,7 @@ def _items(flag: str, values: list[str]) -> list[str]:
     return split_items(values)
 
 
-def _pairs(flag: str, values: list[str]) -> dict[str, str]:
+def split_pairs(flag: str, values: list[str]) -> dict[str, str]:
     for value in values:
         if value.find("=") < 1:
             raise InputError(f"{flag} takes KEY=VALUE, not {value!r}")
@@ -48,7 +48,7 @@ def _pairs(flag: str, values: list[str]) -> dict[str, str]:
 
 
 def _speeds(flag: str, values: list[str]) -> dict[str, float]:
-    pairs = _pairs(flag, split_items(values))
+    pairs = split_pairs(flag, split_items(values))
     try:
         return {model: float(speed) for model, speed in pairs.items()}
     except ValueError as error:
@@ -66,10 +66,10 @@ _OPTIONS = {
     _JOB: [
         _Option("--name", str, "NAME", "Default: the program's name."),
         _Option("--array", str, "0-99%4", "A task for each index; 4 at a time."),
-        _Option("--env", _MANY, "NAME=VALUE", "Add to its environment.", convert=_pairs),
+        _Option("--env", _MANY, "NAME=VALUE", "Add to its environment.", convert=split_pairs),
         _Option("--cwd", str, "DIR", "Run there, not in this directory."),
         _Option("--tag", str, "TAG", "A group to find it by, in `duetto list`."),
-        _Option("--metadata", _MANY, "KEY=VALUE", "Kept with the job.", convert=_pairs),
+        _Option("--metadata", _MANY, "KEY=VALUE", "Kept with the job.", convert=split_pairs),
         _Option("--image", str, "IMAGE", "Run in a container: a file or folder for Apptainer, or a name for podman."),
         _Option("--snapshot", bool, "", "Run in a copy of the directory as it is now, without what .gitignore names."),
         _Option("--ray", bool, "", "Give it a Ray cluster of its own, over its nodes. The command runs once."),
@@ -109,8 +109,9 @@ _OPTIONS = {
         _Option("--fpgas", int, "N", "Whole FPGAs."),
         _Option("--bitstream", str, "FILE", "Loaded into its FPGAs first."),
         _Option("--cpu-units", int, "N", "Whole clusters of like cores."),
+        _Option("--npus", int, "N", "Whole NPUs."),
         _Option("--model", _MANY, "MODEL,...", "Acceptable device models.", "models", _items),
-        _Option("--label", _MANY, "KEY=VALUE", "A label that its nodes must have.", "labels", _pairs),
+        _Option("--label", _MANY, "KEY=VALUE", "A label that its nodes must have.", "labels", split_pairs),
         _Option("--host", _MANY, "NODE,...", "Acceptable nodes, such as gpu-[01-08].", "hosts"),
         _Option("--exclude", _MANY, "NODE,...", "Nodes that it must not use.", "excluded_hosts"),
         _Option("--exclusive", bool, "", "No other job shares its nodes."),

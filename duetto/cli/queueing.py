@@ -87,7 +87,7 @@ def place_text(allocation: Iterable[NodeShare]) -> str:
     """Such as `gpu-a (v100 0,1; emulated)`."""
     places = []
     for share in allocation:
-        numbers = ",".join(map(str, share.gpus or share.fpgas or share.cpu_units))
+        numbers = ",".join(map(str, share.gpus or share.fpgas or share.cpu_units or share.npus))
         notes = "; ".join(filter(None, [numbers and f"{share.model} {numbers}", "emulated" * share.emulated]))
         places.append(f"{share.node} ({notes})" if notes else share.node)
     return ", ".join(places)

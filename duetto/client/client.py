@@ -1,15 +1,28 @@
 """`duetto.Client`: the live queue, from Python."""
 
-import json
 import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
-from google.protobuf.message import Message
-
-from duetto.client.job_options import JobId, JobOptions, Word, caller_context, job_id, job_ids, job_spec
+from duetto.client.cluster_calls import ClusterCalls
+from duetto.client.job_changes import job_changes
+from duetto.client.job_options import (
+    CONDITIONS,
+    JobId,
+    JobOptions,
+    SignalTarget,
+    Word,
+    caller_context,
+    job_id,
+    job_spec,
+    signal_number,
+    signal_target,
+    split_ids,
+    task_indices,
+)
+from duetto.client.messages import build_request, valid_text
 from duetto.client.process_calls import ProcessCalls
 from duetto.client.results import STATES, JobStatus, as_dict
 from duetto.platform.api import limits
@@ -18,17 +31,20 @@ from duetto.platform.api.errors import WaitTimeoutError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.home import Home
-
-Request = TypeVar("Request", bound=Message)
+from duetto.platform.logins import Login, with_saved_login
+from duetto.platform.units import parse_duration
 
 _BATCH_JOBS = 2_000  # The service answers nobody else while it takes one batch.
 
 
-class Client(ProcessCalls):
+class Client(ClusterCalls, ProcessCalls):
     """A connection to a service; threads may share it.
 
     With no arguments it uses `DUETTO_ADDRESS`, `DUETTO_TOKEN` and `DUETTO_TLS_CA`, or else the service that runs in
-    `DUETTO_HOME`. If the service goes away, calls wait up to `patience` seconds for it to come back.
+    `DUETTO_HOME`, or else what `duetto login` kept. If the service goes away, calls wait up to `patience` seconds
+    for it to come back.
+
+    A task of an array may be named by its index, as in `"20_3"`, and several tasks as in `"20_[1,3-5]"`.
     """
 
     def __init__(
@@ -41,13 +57,13 @@ class Client(ProcessCalls):
         patience: float = 300.0,
     ) -> None:
         given = {} if home else os.environ
-        self._connection = Connection(
+        login = Login(
             address or given.get("DUETTO_ADDRESS") or None,
             token or given.get("DUETTO_TOKEN"),
-            Home(home),
             os.fspath(tls_ca) if tls_ca else given.get("DUETTO_TLS_CA"),
-            patience,
         )
+        login = login if home else with_saved_login(login)
+        self._connection = Connection(login.address, login.token, Home(home), login.tls_ca, patience)
         self._call = self._connection.call
 
     def __enter__(self) -> Self:
@@ -74,7 +90,7 @@ class Client(ProcessCalls):
         request = pb.SubmitRequest(
             job=self._spec(command, options),
             context=caller_context(inherit_env),
-            idempotency_key=_text(idempotency_key or os.urandom(16).hex()),
+            idempotency_key=valid_text(idempotency_key or os.urandom(16).hex()),
         )
         return self._call("Submit", request, pb.SubmitReply).id
 
@@ -85,7 +101,7 @@ class Client(ProcessCalls):
 
         They go in batches, each all or none. If a later batch is refused, the error's `submitted` has the ids so far.
         """
-        context, key = caller_context(inherit_env), _text(idempotency_key or os.urandom(16).hex())
+        context, key = caller_context(inherit_env), valid_text(idempotency_key or os.urandom(16).hex())
         ids: list[int] = []
         try:
             for batch in _batches(jobs, self._spec):
@@ -103,7 +119,7 @@ class Client(ProcessCalls):
         return ids
 
     def status(self, job: JobId) -> JobStatus:
-        return JobStatus(self._call("Status", pb.JobId(id=job_id(job)), pb.Job))
+        return JobStatus(self._call("Status", pb.JobId(id=self._job_id(job)), pb.Job))
 
     def wait(self, jobs: JobId | Iterable[JobId], timeout: float | None = None) -> list[JobStatus]:
         """The jobs, in the order given, once all have ended. Raises `WaitTimeoutError`, a `TimeoutError`."""
@@ -111,7 +127,7 @@ class Client(ProcessCalls):
             raise InputError("the timeout is not a number")
         deadline = None if timeout is None or timeout > limits.LONGEST else time.monotonic() + timeout
         ended: list[JobStatus] = []
-        for ids in _chunks(jobs):
+        for ids in self._chunks(jobs):
             # Jobs that have already ended are reported even if no time is left.
             left = None if deadline is None else max(0.0, deadline - time.monotonic())
             request = pb.WaitRequest(ids=ids, timeout=left)
@@ -134,21 +150,32 @@ class Client(ProcessCalls):
         after: JobId = 0,
         limit: int | None = None,
         history: bool = False,
+        ids: JobId | Iterable[JobId] | None = None,
+        since: float = 0,
+        reasons: bool = False,
     ) -> Iterator[JobStatus]:
-        """Jobs that match every filter given, in order of id, from the one that follows `after`."""
-        request = _request(
+        """Jobs that match every filter given, in order of id, from the one that follows `after`.
+
+        `since` leaves out jobs that ended before that Unix time, and `reasons` fills each job's `waiting_for`.
+        """
+        request = build_request(
             pb.ListRequest,
-            states=[_state(state) for state in ([states] if isinstance(states, str) else states)],
+            states=_states(states),
             user=user,
             name=os.fsencode(name),
             tag=tag,
             array_id=job_id(array),
             node=node,
             newest_first=newest_first,
-            cursor=job_id(after),
+            cursor=self._job_id(after),
             with_commands=True,
             with_history=history,
+            ids=() if ids is None else self.resolve(ids),
+            since=since,
+            with_reasons=reasons,
         )
+        if ids is not None and not request.ids:
+            return
         if limit is not None and limit < 0:
             raise InputError(f"the limit must be 0 or more, not {limit}")
         while limit != 0:
@@ -162,7 +189,7 @@ class Client(ProcessCalls):
 
     def stream_logs(self, job: JobId, *, follow: bool = True, attempt: int = 0, rank: int = 0) -> Iterator[bytes]:
         """A job's output, piece by piece. With `follow`, until the job has ended, through retries and restarts."""
-        request = _request(pb.LogsRequest, id=job_id(job), follow=follow, attempt=attempt, rank=rank)
+        request = build_request(pb.LogsRequest, id=self._job_id(job), follow=follow, attempt=attempt, rank=rank)
         outage = Outage(self._connection)
         while True:
             try:
@@ -179,11 +206,57 @@ class Client(ProcessCalls):
 
     def why(self, job: JobId) -> dict[str, Any]:
         """`state`, `code`, `message`, `expected_start`, `expected_end` and `progress`."""
-        return as_dict(self._call("Why", pb.JobId(id=job_id(job)), pb.Explanation))
+        return as_dict(self._call("Why", pb.JobId(id=self._job_id(job)), pb.Explanation))
 
     def cancel(self, jobs: JobId | Iterable[JobId]) -> None:
         """Returns once the cancellation is durable; `wait` for the processes to be gone."""
         self._change("Cancel", jobs)
+
+    def cancel_matching(
+        self, *, user: str = "", name: str | bytes = "", states: Iterable[str] = (), tag: str = "", node: str = ""
+    ) -> list[int]:
+        """Cancel your jobs that match every filter, and return their ids. An administrator may give a user, or `*`."""
+        filters = {"user": user, "name": os.fsencode(name), "states": _states(states), "tag": tag, "node": node}
+        return [*self._call("CancelMatching", build_request(pb.ListRequest, **filters), pb.JobIds).ids]
+
+    def update(self, jobs: JobId | Iterable[JobId], *, throttle: int | None = None, **options: Any) -> None:
+        """Change options of waiting jobs, or a running job's time limit. `time_limit="+1h"` adds to the limit.
+
+        An empty value clears an option. `env` and `metadata` add to what the job has, and the dependencies given
+        replace all the earlier ones. `throttle` is the most tasks of an array that may run at once.
+        """
+        options, limit = self._resolved({**options, "throttle": throttle}), options.get("time_limit")
+        requests = []
+        if isinstance(limit, str) and limit.startswith("+"):
+            for job in map(self.status, self.resolve(jobs)):
+                if job.time_limit is None:
+                    raise InputError(f"job {job.id} has no time limit to add to")
+                longer = job.time_limit + parse_duration(limit[1:])
+                requests.append(pb.UpdateRequest(ids=[job.id], changes=job_changes({**options, "time_limit": longer})))
+        else:
+            requests = [pb.UpdateRequest(ids=ids, changes=job_changes(options)) for ids in self._chunks(jobs)]
+        for request in requests:
+            self._call("Update", request, pb.Empty)
+
+    def rerun(self, job: JobId, *, failed: bool = False, **options: Any) -> int:
+        """Queue a new job that does what an ended one did, changed by options as in `update`. Returns its id.
+
+        With `failed`, the new array has only the indices of the tasks that did not succeed.
+        """
+        changes, key = job_changes(self._resolved(options)), os.urandom(16).hex()
+        request = pb.RerunRequest(id=self._job_id(job), failed=failed, changes=changes, idempotency_key=key)
+        return self._call("Rerun", request, pb.SubmitReply).id
+
+    def requeue(self, jobs: JobId | Iterable[JobId], *, hold: bool = False) -> None:
+        """Put running or ended jobs back in the queue, under their ids. A running one gets SIGTERM first."""
+        for ids in self._chunks(jobs):
+            self._call("Requeue", pb.RequeueRequest(ids=ids, hold=hold), pb.Empty)
+
+    def signal(self, jobs: JobId | Iterable[JobId], signal: int | str, *, to: SignalTarget = "main") -> None:
+        """Send a signal, such as `USR1`, to running jobs on each of their nodes."""
+        for ids in self._chunks(jobs):
+            request = build_request(pb.SignalRequest, ids=ids, signal=signal_number(signal), to=signal_target(to))
+            self._call("Signal", request, pb.Empty, repeatable=False)
 
     def hold(self, jobs: JobId | Iterable[JobId]) -> None:
         self._change("Hold", jobs)
@@ -196,86 +269,42 @@ class Client(ProcessCalls):
         self._change("Delete", jobs)
 
     def set_priority(self, jobs: JobId | Iterable[JobId], priority: int) -> None:
-        for ids in _chunks(jobs):
-            self._call("SetPriority", _request(pb.SetPriorityRequest, ids=ids, priority=priority), pb.Empty)
+        for ids in self._chunks(jobs):
+            self._call("SetPriority", build_request(pb.SetPriorityRequest, ids=ids, priority=priority), pb.Empty)
 
-    def info(self) -> dict[str, Any]:
-        """What `duetto info --json` prints. Fails at once if no service is ready."""
-        info = as_dict(self._call("Info", pb.Empty(), pb.ServiceInfo, timeout=30, repeatable=False))
-        policy = info.pop("policy")
-        return {
-            **info,
-            "policy": policy["name"],
-            "previous_policy": policy["previous"] or None,
-            "fallbacks": policy["fallbacks"],
-            "policy_config": json.loads(policy["config"] or "{}"),
-            "rules": json.loads(info["rules"] or "{}"),
-            "clients": json.loads(info["clients"] or "{}"),
-            "nodes": self.nodes(),
-        }
+    def resolve(self, jobs: JobId | Iterable[JobId]) -> list[int]:
+        """The ids, as numbers. The service is asked only about tasks that are named by their index."""
+        ids: list[int] = []
+        for job in split_ids(jobs):
+            if isinstance(job, str) and (tasks := task_indices(job)):
+                ids.extend(self._call("FindTasks", tasks, pb.JobIds).ids)
+            else:
+                ids.append(job_id(job))
+        return ids
 
-    def nodes(self) -> list[dict[str, Any]]:
-        return [as_dict(node) for node in self._call("Nodes", pb.Empty(), pb.NodeList).nodes]
+    def _job_id(self, job: JobId) -> int:
+        first, *others = self.resolve(job if isinstance(job, int | str) else str(job))
+        if others:
+            raise InputError(f"{job!r:.100} names several jobs; give one")
+        return first
 
-    def usage(self, *, since: float = 0, user: str = "") -> list[dict[str, Any]]:
-        """Device-hours and fees by user and model, from the UTC day of the Unix time `since`."""
-        reply = self._call("Usage", _request(pb.UsageRequest, since=since, user=user), pb.UsageReply)
-        return [as_dict(row) for row in reply.rows]
+    def _chunks(self, jobs: JobId | Iterable[JobId]) -> Iterator[list[int]]:
+        ids = self.resolve(jobs)
+        return (ids[start : start + _BATCH_JOBS] for start in range(0, len(ids), _BATCH_JOBS))
 
-    def speeds(self) -> list[dict[str, Any]]:
-        """Each program's relative speed on each device model, as learnt from its jobs' progress."""
-        return [as_dict(row) for row in self._call("Speeds", pb.Empty(), pb.SpeedList).speeds]
-
-    def drain(self, node: str, reason: str = "") -> None:
-        self._call("Drain", _request(pb.NodeRequest, name=node, reason=reason), pb.Empty)
-
-    def resume(self, node: str) -> None:
-        self._call("Resume", _request(pb.NodeRequest, name=node), pb.Empty)
-
-    def create_token(self, user: str, *, admin: bool = False) -> dict[str, Any]:
-        """The new token, with its `secret`, which can never be shown again."""
-        request = _request(pb.CreateTokenRequest, user=user, admin=admin)
-        return as_dict(self._call("CreateToken", request, pb.Token, repeatable=False))
-
-    def tokens(self) -> list[dict[str, Any]]:
-        listed = map(as_dict, self._call("ListTokens", pb.Empty(), pb.TokenList).tokens)
-        return [{key: value for key, value in token.items() if key != "secret"} for token in listed]
-
-    def revoke_token(self, token_id: int) -> None:
-        self._call("RevokeToken", _request(pb.RevokeTokenRequest, id=token_id), pb.Empty, repeatable=False)
-
-    def set_policy(self, policy: Word) -> str:
-        """Switch to a named policy, or to a file on the service's machine. Returns the name now in force."""
-        request = pb.SetPolicyRequest(policy=_text(os.fsdecode(policy)))
-        return self._call("SetPolicy", request, pb.PolicyInfo, repeatable=False).name
-
-    def roll_back_policy(self) -> str:
-        """Undo the latest switch. Returns the name now in force."""
-        return self._call("SetPolicy", pb.SetPolicyRequest(roll_back=True), pb.PolicyInfo, repeatable=False).name
-
-    def shutdown(self, running: str = "leave") -> None:
-        """Begin to stop the service. Its running jobs are left to go on, or it can `drain` or `cancel` them first."""
-        if running.upper() not in pb.ShutdownRequest.Mode.DESCRIPTOR.values_by_name:
-            raise InputError(f"{running!r} is not one of leave, drain and cancel")
-        self._call("Shutdown", pb.ShutdownRequest(mode=running.upper()), pb.Empty, repeatable=False)  # type: ignore[arg-type]
+    def _resolved(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The options, with the jobs that they depend on as numbers."""
+        named = [option for option in options if option in CONDITIONS and isinstance(options[option], Iterable)]
+        if not named:
+            return options
+        return {**options, **{option: options[option] and self.resolve(options[option]) for option in named}}
 
     def _spec(self, command: Sequence[Word], options: Mapping[str, Any]) -> pb.JobSpec:
-        return job_spec(command, options)
+        return job_spec(command, self._resolved(options))
 
     def _change(self, method: str, jobs: JobId | Iterable[JobId]) -> None:
-        for ids in _chunks(jobs):
+        for ids in self._chunks(jobs):
             self._call(method, pb.JobIds(ids=ids), pb.Empty)
-
-
-def _request(kind: type[Request], **fields: Any) -> Request:
-    """The message. A value that its field cannot hold is an `InputError` that names the field."""
-    request = kind()
-    for name, value in fields.items():
-        try:
-            request.MergeFrom(kind(**{name: value}))
-        except (TypeError, ValueError, OverflowError) as error:
-            raise InputError(f"{name} cannot be {value!r:.100}: {error}") from error
-    return request
 
 
 def _batches(
@@ -295,20 +324,11 @@ def _batches(
         yield batch
 
 
-def _chunks(jobs: JobId | Iterable[JobId]) -> Iterator[list[int]]:
-    ids = job_ids(jobs)
-    return (ids[start : start + _BATCH_JOBS] for start in range(0, len(ids), _BATCH_JOBS))
+def _states(names: Iterable[str]) -> list[Any]:
+    return [_state(name) for name in ([names] if isinstance(names, str) else names)]
 
 
 def _state(name: str) -> Any:
     if name not in STATES.values():
         raise InputError(f"{name!r} is not a state; choose from {', '.join(STATES.values())}")
     return pb.State.Value(name.upper())
-
-
-def _text(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{text!r:.100} is not valid UTF-8") from None
-    return text

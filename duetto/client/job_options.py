@@ -6,9 +6,10 @@ import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from duetto.client.moments import parse_moment
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.errors import InputError
-from duetto.platform.units import parse_delay, parse_duration, parse_moment, parse_size
+from duetto.platform.units import parse_delay, parse_duration, parse_size
 
 Word = str | bytes | os.PathLike[str]
 JobId = int | str
@@ -16,7 +17,8 @@ SignalTarget = Literal["main", "commands", "all"]
 """A job's main process, the commands that were started inside it, or all its processes."""
 
 _SECRETS = (b"DUETTO_TOKEN", b"RAY_AUTH_TOKEN", b"RAY_JOB_HEADERS")  # These are never stored with a job.
-_ID_IN_LIST = re.compile(r"(?:\[[\d,:-]*\]|[^,])+")  # A comma in `20_[1,3]` does not end it.
+_ID_IN_LIST = re.compile(r"(?:\[[\d,:%-]*\]|[^,])+")  # A comma in `20_[1,3]` does not end it.
+_TASKS = re.compile(r"(\d{1,18})_(?:(\d{1,18})|\[([\d,:%-]+)\])")
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18})(?::(\d{1,18}))?)?")
 CONDITIONS = {
     "after": pb.Dependency.SUCCESS,
@@ -25,8 +27,8 @@ CONDITIONS = {
     "after_start": pb.Dependency.START,
     "after_corresponding": pb.Dependency.CORRESPONDING,
 }
-_ALIASES = {"mem": "memory", "time": "time_limit"}  # as the command line spells them
-_RESOURCES = {"nodes", "cpus", "fpgas", "bitstream", "cpu_units", "labels", "exclusive"}
+ALIASES = {"mem": "memory", "time": "time_limit"}  # as the command line spells them
+_RESOURCES = {"nodes", "cpus", "fpgas", "bitstream", "cpu_units", "npus", "labels", "exclusive"}
 _PLAIN = {
     *("speeds", "priority", "retries", "preemptible", "resumable", "held", "tag", "metadata", "append", "singleton"),
     *("requeue_at_limit", "retry_lost_only", "first_node_only", "interactive", "snapshot", "uploads"),
@@ -49,6 +51,7 @@ class JobOptions(TypedDict, total=False):
     fpgas: int | None
     bitstream: str | None
     cpu_units: int | None
+    npus: int | None
     models: Sequence[str] | None
     labels: Mapping[str, str] | None
     hosts: Sequence[str] | None  # names, or ranges such as "gpu-[01-08]"
@@ -106,7 +109,7 @@ def job_spec(command: Sequence[Word], options: Mapping[str, Any]) -> pb.JobSpec:
         spec = pb.JobSpec(command=[os.fsencode(word) for word in command])
         for option, value in options.items():
             if value is not None and option != "command":
-                _set(spec, _ALIASES.get(option, option), value)
+                _set(spec, ALIASES.get(option, option), value)
     except InputError:
         raise
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -132,6 +135,12 @@ def job_id(value: JobId) -> int:
     return int(text)
 
 
+def task_indices(text: str) -> pb.FindTasksRequest | None:
+    """The array and the indices in `20_3` or `20_[1,3-5]`. It is None for any other text."""
+    match = _TASKS.fullmatch(text.strip())
+    return match and pb.FindTasksRequest(array=int(match[1]), indices=_array(match[2] or match[3]).ranges)
+
+
 def caller_context(inherit_env: bool) -> pb.Context:
     """The directory, environment and umask of this process."""
     try:
@@ -151,7 +160,7 @@ def _set(spec: pb.JobSpec, option: str, value: Any) -> None:
     elif option in _RESOURCES:
         spec.resources.MergeFrom(pb.Resources(**{option: value}))
     elif option in _DURATIONS:
-        setattr(spec, option, _seconds(value))
+        setattr(spec, option, duration_seconds(value))
     elif option in ("memory", "gpu_memory"):
         setattr(spec.resources, option, parse_size(value) if isinstance(value, str) else value)
     elif option in ("models", "hosts", "excluded_hosts"):
@@ -170,7 +179,7 @@ def _listed(value: str | Iterable[str]) -> list[str]:
     return [value] if isinstance(value, str) else [*value]
 
 
-def _seconds(value: float | str) -> float:
+def duration_seconds(value: float | str) -> float:
     return parse_duration(value) if isinstance(value, str) else value
 
 
@@ -243,7 +252,7 @@ _SETTERS: dict[str, Callable[[pb.JobSpec, Any], object]] = {
     "stop_signal": lambda spec, name: setattr(spec, "stop_signal", signal_number(name)),
     "stop_to": lambda spec, name: setattr(spec, "stop_to", signal_target(name)),
     "warn_signal": lambda spec, name: setattr(spec.warning, "signal", signal_number(name)),
-    "warn_before": lambda spec, duration: setattr(spec.warning, "before", _seconds(duration)),
+    "warn_before": lambda spec, duration: setattr(spec.warning, "before", duration_seconds(duration)),
     "warn_to": lambda spec, name: setattr(spec.warning, "to", signal_target(name)),
     "ray": lambda spec, wanted: wanted and spec.ray.SetInParent(),
     "ray_max_jobs": lambda spec, most: setattr(spec.ray, "max_jobs", most),

@@ -21,6 +21,7 @@ class NodeShare(NamedTuple):
     cpu_units: tuple[int, ...]
     emulated: bool
     speed: float
+    npus: tuple[int, ...] = ()
 
 
 class AttemptStatus(NamedTuple):
@@ -86,6 +87,7 @@ class JobStatus:
     array_throttle: int
     submitted_by: int | None
     waiting_for: str
+    gpu_idle_since: float | None
     cpu_seconds: float | None
     peak_memory: int | None
     gpu_utilization: float | None
@@ -164,7 +166,9 @@ def _plain(value: Any) -> Any:
 
 def _shares(allocation: Any) -> tuple[NodeShare, ...]:
     return tuple(
-        NodeShare(s.node, s.model, tuple(s.gpus), tuple(s.fpgas), tuple(s.cpu_units), s.emulated, s.speed)
+        NodeShare(
+            s.node, s.model, tuple(s.gpus), tuple(s.fpgas), tuple(s.cpu_units), s.emulated, s.speed, tuple(s.npus)
+        )
         for s in allocation
     )
 

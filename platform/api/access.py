@@ -13,6 +13,8 @@ from duetto.platform.home import Home, write_private
 class Caller(NamedTuple):
     user: str
     admin: bool = False
+    job: int | None = None  # the job whose own token this is
+    may_submit: bool = True
 
     def owns(self, user: str) -> bool:
         """Whether it may change that user's jobs, and read what is private in them."""
@@ -21,6 +23,10 @@ class Caller(NamedTuple):
     def require_owner(self, job_id: int, user: str) -> None:
         if not self.owns(user):
             raise PermissionDeniedError(f"job {job_id} belongs to {user}, not to {self.user}")
+
+    def require_submitter(self) -> None:
+        if not self.may_submit:
+            raise PermissionDeniedError(f"{self.user} has no token any more, so their jobs cannot add work")
 
     def require_admin(self) -> None:
         if not self.admin:
@@ -51,14 +57,20 @@ class Authenticator:
 
     def __init__(self, callers: dict[bytes, Caller], calls_per_second: float, clock: Callable[[], float]) -> None:
         self.callers = callers  # by the hash of their token
+        self.identify_job: Callable[[str], Caller | None] = lambda secret: None
         self._rate = calls_per_second
         self._clock = clock
         self._buckets: dict[str, tuple[float, float]] = {}  # each user's remaining calls, and when they were counted
 
     def identify(self, secret: str) -> Caller:
         if not secret:
-            raise UnauthenticatedError("this service needs a token; set DUETTO_TOKEN")
+            raise UnauthenticatedError("this service needs a token; run `duetto login`, or set DUETTO_TOKEN")
         caller = self.callers.get(token_hash(secret))
+        if caller is None and (job := self.identify_job(secret)):
+            # Otherwise a user whose tokens have all been revoked could stay for ever, with jobs that submit jobs.
+            return job._replace(may_submit=any(other.user == job.user for other in self.callers.values()))
+        if caller is None and secret.startswith("duetto_job_"):
+            raise UnauthenticatedError("the token is that of a job which is no longer running")
         if caller is None:
             raise UnauthenticatedError("the token is unknown, or has been revoked")
         return caller

@@ -10,14 +10,16 @@ from msgspec import structs
 from duetto.platform.api import limits
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.specs import check_count, check_names, check_range, check_words, node_names
-from duetto.platform.core.jobs import Dependency, Job, Request, Share
+from duetto.platform.core.jobs import Job, Request, Share
 from duetto.platform.errors import InputError
 from duetto.platform.units import MILLI
 
 DEFAULT_RETRY_DELAY = 5.0
+_ORDERING = {"priority", "held", "singleton"}
 
 
 def core_job(spec: pb.JobSpec, job_id: int, user: str, submitted: float, tasks: int) -> Job:
+    """Its dependencies are left out, since they take a look at the store."""
     program = program_of(spec)
     return Job(
         id=job_id,
@@ -30,7 +32,6 @@ def core_job(spec: pb.JobSpec, job_id: int, user: str, submitted: float, tasks: 
         limit=spec.time_limit or None,
         estimate=spec.estimate or None,
         speeds=tuple(sorted(spec.speeds.items())) if spec.speeds else (),
-        after=tuple(map(_dependency, spec.after)) if spec.after else (),
         retries=spec.retries,
         retry_delay=spec.retry_delay if spec.HasField("retry_delay") else DEFAULT_RETRY_DELAY,
         preemptible=spec.preemptible,
@@ -38,7 +39,18 @@ def core_job(spec: pb.JobSpec, job_id: int, user: str, submitted: float, tasks: 
         held=spec.held,
         tasks=tasks,
         throttle=spec.array.throttle if tasks else 0,
+        earliest_start=spec.not_before or None,
+        singleton=spec.singleton,
+        renewable=spec.requeue_at_limit,
+        retry_lost_only=spec.retry_lost_only,
     )
+
+
+def with_changes(job: Job, old: pb.JobSpec, new: pb.JobSpec) -> Job:
+    """A copy of a job or a task, with what differs between two of its specs. What orders jobs is left as it is."""
+    before, after = (structs.asdict(core_job(spec, 0, "", 0, 0)) for spec in (old, new))
+    differing = {field: value for field, value in after.items() if value != before[field]}
+    return structs.replace(job, **{field: differing[field] for field in differing.keys() - _ORDERING})
 
 
 def program_of(spec: pb.JobSpec) -> str:
@@ -60,10 +72,6 @@ def _request_of(resources: pb.Resources) -> Request:
     return _request(resources.SerializeToString(deterministic=True))
 
 
-def _dependency(one: pb.Dependency) -> Dependency:
-    return Dependency(one.job, pb.Dependency.Condition.Name(one.on).lower())  # type: ignore[arg-type]
-
-
 @lru_cache(maxsize=1024)  # A million waiting jobs share a few requests.
 def _request(serialised: bytes) -> Request:
     wanted = pb.Resources.FromString(serialised)
@@ -71,7 +79,7 @@ def _request(serialised: bytes) -> Request:
     cpus = wanted.cpus if wanted.HasField("cpus") else 1
     check_range("nodes", nodes, 1, 1e9)
     check_range("cpus", cpus, 1 / MILLI, 1e9)
-    for field in ("memory", "gpu_memory", "fpgas", "cpu_units"):
+    for field in ("memory", "gpu_memory", "fpgas", "cpu_units", "npus"):
         check_range(field.replace("_", " "), getattr(wanted, field), 0, 2**62)
     if wanted.gpus:
         check_range("gpus", wanted.gpus, 1 / MILLI, 1e9)
@@ -93,9 +101,12 @@ def _request(serialised: bytes) -> Request:
         gpu_memory=wanted.gpu_memory,
         fpgas=wanted.fpgas,
         cpu_units=wanted.cpu_units,
+        npus=wanted.npus,
         bitstream=wanted.bitstream or None,
         models=tuple(sorted(set(wanted.models))),
         labels=tuple(sorted(wanted.labels.items())),
         hosts=tuple(sorted(node_names(wanted.hosts))),
+        excluded_hosts=tuple(sorted(node_names(wanted.excluded_hosts))),
+        exclusive=wanted.exclusive,
         device=wanted.device if wanted.HasField("device") else None,
     )

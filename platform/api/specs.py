@@ -46,7 +46,7 @@ def check_spec(spec: pb.JobSpec) -> None:
     if any(dependency.on not in pb.Dependency.Condition.values() for dependency in spec.after):
         raise InputError("a dependency has an unknown condition")
     if spec.HasField("array"):
-        _check_array(spec.array)
+        check_array(spec.array)
     if 0 < spec.resources.memory < limits.LEAST_MEMORY:
         amount = spec.resources.memory
         raise InputError(
@@ -168,6 +168,10 @@ def array_indices(array: pb.Array) -> list[int]:
     return sorted(set(chain(*_ranges(array))))
 
 
+def is_workflow_task(spec: pb.JobSpec) -> bool:
+    return any(variable.startswith(b"DUETTO_WORKFLOW_ID=") for variable in spec.environment)
+
+
 def shown_name(spec: pb.JobSpec) -> bytes:
     return spec.name or spec.command[0].rpartition(b"/")[2][: limits.NAME_BYTES]
 
@@ -176,7 +180,7 @@ def _ranges(array: pb.Array) -> list[range]:
     return [range(part.first, part.last + 1, part.step or 1) for part in array.ranges]
 
 
-def _check_array(array: pb.Array) -> None:
+def check_array(array: pb.Array) -> None:
     if not array.ranges:
         raise InputError("an array needs at least one task")
     for part in array.ranges:

@@ -92,6 +92,14 @@ def find_damaged_rows(scan: Scan) -> DamagedRows:
     has_checksums = any(scan("SELECT 1 FROM pragma_table_info('jobs') WHERE name = 'checksum'"))
     stored = f"SELECT id, spec, {'checksum' if has_checksums else 'NULL'} FROM jobs WHERE parent IS NULL"
     specs = [job for job, spec, checksum in scan(stored) if not _is_sound(_check_spec, spec, checksum)]
+    if any(scan("SELECT 1 FROM sqlite_schema WHERE name = 'task_specs'")):
+        sound = {
+            (array, digest)
+            for array, digest, spec in scan("SELECT * FROM task_specs")
+            if _is_sound(_check_digest, digest, spec)
+        }
+        tasks = scan("SELECT id, parent, task_spec FROM jobs WHERE task_spec IS NOT NULL")
+        specs += [task for task, array, digest in tasks if (array, digest) not in sound]
     allocations = {text for (text,) in scan("SELECT DISTINCT allocation FROM attempts")}
     allocations = {text for text in allocations if not _is_sound(_check_allocation, text)}
     every_attempt = scan("SELECT job, number, allocation FROM attempts") if allocations else ()
@@ -153,7 +161,7 @@ def _without_damaged_rows(rows: DamagedRows, now: float) -> list[Statement]:
     close = f"UPDATE attempts SET ended = ?2, outcome = 'lost' WHERE job {scope} AND ended IS NULL"
     return [
         *((sql, (job, now)) for sql in (fail, close) for job in rows.jobs),
-        *(("UPDATE jobs SET spec = x'', checksum = 0 WHERE id = ?", (job,)) for job in rows.specs),
+        *(("UPDATE jobs SET spec = x'', checksum = 0, task_spec = NULL WHERE id = ?", (job,)) for job in rows.specs),
         *(("DELETE FROM attempts WHERE job = ? AND number = ?", key) for key in rows.attempts),
         *(("DELETE FROM environments WHERE digest = ?", (digest,)) for digest in rows.environments),
         *(("DELETE FROM settings WHERE name = ?", (name,)) for name in rows.settings),
@@ -192,6 +200,11 @@ def _check_spec(spec: bytes, checksum: int | None) -> None:
         pb.JobSpec.FromString(spec)
     elif zlib.crc32(spec) != checksum:
         raise ValueError("the checksum differs")
+
+
+def _check_digest(digest: bytes, spec: bytes) -> None:
+    if digest_of([spec]) != digest:
+        raise ValueError("the digest differs")
 
 
 def _check_allocation(text: str) -> None:

@@ -32,6 +32,26 @@ class StoredToken(NamedTuple):
     created: float
 
 
+class Charge(NamedTuple):
+    """What a user's jobs held and used of one device model on one day."""
+
+    day: int  # since the Unix epoch
+    user: str
+    model: str
+    attempts: int
+    device_seconds: float
+    fee: float
+    cpu_seconds: float
+    measured_gpu_seconds: float
+    busy_gpu_seconds: float
+
+
+_ADD_USAGE = (
+    f"INSERT INTO usage VALUES ({', '.join('?' * len(Charge._fields))}) ON CONFLICT (day, user, model) DO UPDATE SET "
+    + ", ".join(f"{amount} = {amount} + excluded.{amount}" for amount in Charge._fields[3:])
+)
+
+
 class Store(Database):
     def __init__(self, path: Path) -> None:
         self._id_ceiling = id_ceiling(path)
@@ -106,20 +126,14 @@ class Store(Database):
     def remove_token(self, token_id: int) -> None:
         self.commit([("DELETE FROM tokens WHERE id = ?", (token_id,))])
 
-    def add_usage(self, now: float, user: str, model: str, attempts: int, device_seconds: float, fee: float) -> None:
-        self.write(
-            "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6, 0, 0, 0) ON CONFLICT (day, user, model) DO UPDATE"
-            " SET attempts = attempts + ?4, device_seconds = device_seconds + ?5, fee = fee + ?6",
-            (int(now // DAY), user, model, attempts, device_seconds, fee),
-        )
+    def add_usage(self, charge: Charge) -> None:
+        self.write(_ADD_USAGE, charge)
 
-    def usage(self, since: float) -> list[tuple[str, str, int, float, float]]:
-        """Rows of user, model, attempts, device-seconds and fee."""
-        return self.read(
-            "SELECT user, model, sum(attempts), sum(device_seconds), sum(fee) FROM usage WHERE day >= ?"
-            " GROUP BY user, model",
-            (since // DAY,),
+    def usage(self, first_day: float, last_day: float) -> list[Charge]:
+        rows = self.read(
+            f"SELECT {', '.join(Charge._fields)} FROM usage WHERE day BETWEEN ? AND ?", (first_day, last_day)
         )
+        return [Charge(*row) for row in rows]
 
 
 def id_ceiling(store: Path) -> int:

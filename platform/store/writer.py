@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from duetto.platform.api.generated import duetto_pb2 as pb
+from duetto.platform.store.damage import digest_of
 from duetto.platform.store.database import Statement, saving
 from duetto.platform.store.store import Store
 
@@ -30,6 +31,7 @@ class NewSubmission(NamedTuple):
     umask: int
     key: str
     fingerprint: bytes
+    submitted_by: int | None = None
 
 
 class MeasuredUse(NamedTuple):
@@ -50,16 +52,16 @@ class JobWriter:
         self._turn: int = store.read("SELECT coalesce(max(turn), 0) FROM attempts WHERE ended IS NULL")[0][0]
 
     def add(self, submission: NewSubmission) -> None:
-        user, time, jobs, digest, variables, umask, key, fingerprint = submission
+        user, time, jobs, digest, variables, umask, key, fingerprint, submitted_by = submission
         next_id = jobs[-1].id + len(jobs[-1].indices) + 1
         self._store.reserve_ids(next_id)
         statements: list[Statement] = [
             (
                 "INSERT INTO jobs (id, tasks, user, name, tag, priority, held, submitted, environment, umask, spec,"
-                " checksum) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                " checksum, submitted_by) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 (
                     *(job_id, len(indices), user, name, spec.tag, spec.priority, spec.held, time, digest, umask),
-                    *(serialised, zlib.crc32(serialised)),
+                    *(serialised, zlib.crc32(serialised), submitted_by),
                 ),
             )
             for job_id, spec, serialised, name, indices in jobs
@@ -177,6 +179,42 @@ class JobWriter:
 
     def set_priority(self, job: int, priority: int) -> None:
         self._write(f"UPDATE jobs SET priority = ?2 WHERE {_SCOPE} AND ended IS NULL", (job, priority))
+
+    def replace_spec(self, job: int, array: int | None, spec: bytes) -> None:
+        if array is None:
+            self._write("UPDATE jobs SET spec = ?, checksum = ? WHERE id = ?", (spec, zlib.crc32(spec), job))
+        else:
+            self._write("UPDATE jobs SET task_spec = ? WHERE id = ?", (self._keep_task_spec(array, spec), job))
+
+    def keep_spec_of_ended_tasks(self, array: int, spec: bytes) -> None:
+        """Call it before the array's spec is replaced, so that these tasks go on showing how they ran."""
+        self._write(
+            f"UPDATE jobs SET task_spec = ?2 WHERE {_SCOPE} AND id > ?1 AND ended IS NOT NULL AND task_spec IS NULL",
+            (array, self._keep_task_spec(array, spec)),
+        )
+
+    def _keep_task_spec(self, array: int, spec: bytes) -> bytes:
+        digest = digest_of([spec])
+        self._write("INSERT OR IGNORE INTO task_specs VALUES (?, ?, ?)", (array, digest, spec))
+        return digest
+
+    def rename(self, job: int, name: bytes | None, tag: str | None) -> None:
+        self._write(
+            f"UPDATE jobs SET name = coalesce(?2, name), tag = coalesce(?3, tag) WHERE {_SCOPE} AND ended IS NULL",
+            (job, name, tag),
+        )
+
+    def limit_changed(self, job: int, attempt: int) -> None:
+        self._write("UPDATE attempts SET limit_changed = 1 WHERE job = ? AND number = ?", (job, attempt))
+
+    def reopen(self, jobs: Sequence[int], time: float) -> None:
+        """Those of the jobs that had ended wait again. Their attempts are kept."""
+        self._write(
+            "UPDATE jobs SET state = 1, ended = NULL, reason = '', failures = 0, not_before = NULL, released = ?2,"
+            " history = iif(json_valid(history), json_remove(history, '$.used', '$.losses', '$.renewals'), NULL)"
+            " WHERE id IN (SELECT value FROM json_each(?1)) AND ended IS NOT NULL",
+            (json.dumps(jobs), time),
+        )
 
     def delete(self, jobs: Iterable[int]) -> None:
         self._store.commit([(f"DELETE FROM jobs WHERE {_SCOPE}", (job,)) for job in jobs])

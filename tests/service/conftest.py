@@ -3,12 +3,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from duetto.actors.scheduler.job_calls import JobCalls
+from duetto import Client
 from duetto.actors.scheduler.loop import SchedulerLoop
+from duetto.actors.scheduler.queue import Queue
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.client.job_options import job_spec
 from duetto.platform.api.access import Caller
 from duetto.platform.api.generated import duetto_pb2 as pb
+from duetto.platform.api.server import method_name
 from duetto.platform.core.core import Core
 from duetto.platform.core.jobs import Outcome
 from duetto.platform.core.rules import LIVE_RULES
@@ -32,6 +34,7 @@ class Bench:
 
     def start(self):
         self.launches, self.stops, self.acknowledged = {}, [], []
+        self.limits, self.signals = [], []
         self.store = Store(self.home.store)
         self.scheduler = Scheduler(self.store, Core(self.policy(), self.rules), self, lambda: self.now)
         self.scheduler.recover()
@@ -52,6 +55,12 @@ class Bench:
     def stop(self, stop):
         self.stops.append(stop)
 
+    def change_limit(self, change):
+        self.limits.append(change)
+
+    def send_signal(self, request):
+        self.signals.append(request)
+
     def acknowledge(self, job, attempt):
         self.acknowledged.append(job)
 
@@ -69,9 +78,20 @@ class Bench:
         async def call():
             loop = SchedulerLoop(pytest.fail)
             loop.attach(self.scheduler)
-            return await getattr(JobCalls(loop, None), method)(Caller(user), request)
+            caller = user if isinstance(user, Caller) else Caller(user, admin=user == "admin")
+            return await getattr(Queue(loop, None, None, None), method)(caller, request)
 
         return asyncio.run(call())
+
+    def client(self, user="ann"):
+        """The real client, whose calls go straight to the scheduler."""
+
+        def call(method, request, reply, **_):
+            return self.call(method_name(method), request, user)
+
+        client = Client(home=self.home.root)
+        client._call = client._connection.call = call
+        return client
 
     def status(self, job):
         return self.call("status", pb.JobId(id=job))

@@ -20,8 +20,9 @@ from duetto.platform.api import limits
 from tests.support.service import Service, eventually
 
 ANYONES = {"Submit", "SubmitMany", "Status", "ListJobs", "Wait", "Why", "Info", "Nodes", "Usage", "Speeds"}
-OWNERS = {"Logs", "Cancel", "Hold", "Release", "SetPriority", "Delete"}
-ADMINISTRATORS = {"Drain", "Resume", "CreateToken", "ListTokens", "RevokeToken", "SetPolicy", "Shutdown"}
+ANYONES |= {"FindTasks", "CancelMatching"}  # The second covers only the caller's own jobs.
+OWNERS = {"Logs", "Cancel", "Hold", "Release", "SetPriority", "Delete", "Update", "Rerun", "Requeue", "Signal"}
+ADMINISTRATORS = {"Drain", "Resume", "CreateToken", "ListTokens", "RevokeToken", "SetPolicy", "SetRules", "Shutdown"}
 
 
 @pytest.fixture(scope="module")

@@ -156,7 +156,9 @@ def test_a_result_that_comes_late_keeps_its_real_times_and_fee(bench):
     bench.now += 86400
     bench.finish(job, started=started + 1, seconds=1800.0)
     assert (bench.status(job).started, bench.status(job).ended) == (started + 1, started + 1801)
-    assert bench.store.usage(0) == [("ann", "v100", 1, 3600.0, 3.0)]
+    assert [(row["user"], row["device_hours"], row["fee"]) for row in bench.client().usage()] == [
+        ("ann", 1, pytest.approx(3))
+    ]
 
 
 def test_paging_with_filters_gives_each_match_once_in_either_order(bench):

@@ -10,10 +10,11 @@ PANEL = "Service"
 
 
 def command(
-    nodes: Annotated[list[str], typer.Argument(metavar="NODE...", show_default=False)],
+    nodes: Annotated[
+        list[str], typer.Argument(metavar="NODE...", help="Names, or ranges such as gpu-[01-08].", show_default=False)
+    ],
     reason: Annotated[str, typer.Option(help="Shown in `duetto nodes`.", show_default=False)] = "",
 ) -> None:
     """Start nothing more on nodes. Their running jobs go on."""
     with Client() as client:
-        for node in nodes:
-            client.drain(node, reason)
+        client.drain(nodes, reason)

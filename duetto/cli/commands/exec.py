@@ -6,7 +6,7 @@ import typer
 
 from duetto.cli import terminal
 from duetto.cli.job_arguments import JobArgument
-from duetto.cli.job_options import _pairs
+from duetto.cli.job_options import split_pairs
 from duetto.client import Client
 
 PANEL = "Queue"
@@ -26,7 +26,7 @@ def command(
 
     The command gets a terminal if this one has one. It ends when the job does, and when this command does.
     """
-    variables = {**terminal.variables(), **_pairs("--env", env or [])}
+    variables = {**terminal.variables(), **split_pairs("--env", env or [])}
     with Client() as client:
         process = client.exec(job, words or (), node=node, rank=rank, env=variables, cwd=cwd, terminal=terminal.size())
         raise typer.Exit(terminal.attach(process))

@@ -25,7 +25,9 @@ def command(
     user: Annotated[str, typer.Option(help="Only this user's.", show_default=False)] = "",
     name: Annotated[str, typer.Option(help="Only with this name.", show_default=False)] = "",
     tag: Annotated[str, typer.Option(help="Only with this tag.", show_default=False)] = "",
-    node: Annotated[str, typer.Option(help="Only those last placed there.", show_default=False)] = "",
+    node: Annotated[
+        str, typer.Option(help="Only those last placed there; also a range, such as gpu-[01-08].", show_default=False)
+    ] = "",
     array: Annotated[str, typer.Option(metavar="ID", help="Only this array's tasks.", show_default=False)] = "0",
     newest: Annotated[bool, typer.Option("--newest", help="Newest first.")] = False,
     limit: Annotated[int | None, typer.Option(min=1, help="At most so many. Default: 1,000; with --json, all.")] = None,

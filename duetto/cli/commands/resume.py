@@ -9,8 +9,11 @@ from duetto.client import Client
 PANEL = "Service"
 
 
-def command(nodes: Annotated[list[str], typer.Argument(metavar="NODE...", show_default=False)]) -> None:
+def command(
+    nodes: Annotated[
+        list[str], typer.Argument(metavar="NODE...", help="Names, or ranges such as gpu-[01-08].", show_default=False)
+    ],
+) -> None:
     """Let nodes that were drained or set aside take jobs again."""
     with Client() as client:
-        for node in nodes:
-            client.resume(node)
+        client.resume(nodes)

@@ -26,7 +26,7 @@ def create(
         print_json(token)
     else:
         print(token["secret"])
-        print(f"This is token {token['id']}; {user} should set DUETTO_TOKEN to it.", file=sys.stderr)
+        print(f"This is token {token['id']}; {user} gives it to `duetto login`.", file=sys.stderr)
 
 
 @app.command("list")

@@ -11,9 +11,9 @@ PANEL = "Queue"
 def command(job_id: JobArgument, as_json: JsonFlag = False) -> None:
     """Say why a job waits, and when it is expected to start or end."""
     with Client() as client:
-        answer = client.why(job_id)
+        answer, (number,) = client.why(job_id), client.resolve(job_id)
     if as_json:
-        print_json({"id": int(job_id), **answer})
+        print_json({"id": number, **answer})
         return
     print(f"Job {job_id}: {printable(answer['message'])}")
     if answer["progress"] is not None:

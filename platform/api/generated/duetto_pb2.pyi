@@ -186,6 +186,7 @@ class Resources(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     EXCLUDED_HOSTS_FIELD_NUMBER: builtins.int
     EXCLUSIVE_FIELD_NUMBER: builtins.int
+    NPUS_FIELD_NUMBER: builtins.int
     nodes: builtins.int
     """default 1; more make a gang, which starts on all its nodes or none"""
     cpus: builtins.float
@@ -204,6 +205,8 @@ class Resources(google.protobuf.message.Message):
     """the number of a GPU or FPGA to prefer, if it is free"""
     exclusive: builtins.bool
     """no other job shares its nodes"""
+    npus: builtins.int
+    """whole NPUs"""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """acceptable device models; none means any"""
@@ -237,9 +240,10 @@ class Resources(google.protobuf.message.Message):
         device: builtins.int | None = ...,
         excluded_hosts: collections.abc.Iterable[builtins.str] | None = ...,
         exclusive: builtins.bool = ...,
+        npus: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cpus", b"_cpus", "_device", b"_device", "_nodes", b"_nodes", "cpus", b"cpus", "device", b"device", "nodes", b"nodes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cpus", b"_cpus", "_device", b"_device", "_nodes", b"_nodes", "bitstream", b"bitstream", "cpu_units", b"cpu_units", "cpus", b"cpus", "device", b"device", "excluded_hosts", b"excluded_hosts", "exclusive", b"exclusive", "fpgas", b"fpgas", "gpu_memory", b"gpu_memory", "gpus", b"gpus", "hosts", b"hosts", "labels", b"labels", "memory", b"memory", "models", b"models", "nodes", b"nodes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cpus", b"_cpus", "_device", b"_device", "_nodes", b"_nodes", "bitstream", b"bitstream", "cpu_units", b"cpu_units", "cpus", b"cpus", "device", b"device", "excluded_hosts", b"excluded_hosts", "exclusive", b"exclusive", "fpgas", b"fpgas", "gpu_memory", b"gpu_memory", "gpus", b"gpus", "hosts", b"hosts", "labels", b"labels", "memory", b"memory", "models", b"models", "nodes", b"nodes", "npus", b"npus"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cpus", b"_cpus"]) -> typing.Literal["cpus"] | None: ...
     @typing.overload
@@ -817,6 +821,7 @@ class Share(google.protobuf.message.Message):
     CPU_UNITS_FIELD_NUMBER: builtins.int
     EMULATED_FIELD_NUMBER: builtins.int
     SPEED_FIELD_NUMBER: builtins.int
+    NPUS_FIELD_NUMBER: builtins.int
     node: builtins.str
     model: builtins.str
     """of the job's main device"""
@@ -830,6 +835,8 @@ class Share(google.protobuf.message.Message):
     def fpgas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def cpu_units(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def npus(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -840,8 +847,9 @@ class Share(google.protobuf.message.Message):
         cpu_units: collections.abc.Iterable[builtins.int] | None = ...,
         emulated: builtins.bool = ...,
         speed: builtins.float = ...,
+        npus: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cpu_units", b"cpu_units", "emulated", b"emulated", "fpgas", b"fpgas", "gpus", b"gpus", "model", b"model", "node", b"node", "speed", b"speed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpu_units", b"cpu_units", "emulated", b"emulated", "fpgas", b"fpgas", "gpus", b"gpus", "model", b"model", "node", b"node", "npus", b"npus", "speed", b"speed"]) -> None: ...
 
 global___Share = Share
 
@@ -867,7 +875,9 @@ class Attempt(google.protobuf.message.Message):
     started: builtins.float
     ended: builtins.float
     outcome: builtins.str
-    """Empty while it runs; then succeeded, failed, cancelled, timed_out, out_of_memory, stopped, preempted or lost."""
+    """Empty while it runs; then succeeded, failed, cancelled, timed_out, out_of_memory, stopped, preempted,
+    requeued or lost.
+    """
     exit_code: builtins.int
     reason: builtins.str
     """why it ended, or why it is being stopped"""
@@ -1014,6 +1024,7 @@ class Job(google.protobuf.message.Message):
     ARRAY_THROTTLE_FIELD_NUMBER: builtins.int
     SUBMITTED_BY_FIELD_NUMBER: builtins.int
     WAITING_FOR_FIELD_NUMBER: builtins.int
+    GPU_IDLE_SINCE_FIELD_NUMBER: builtins.int
     CPU_SECONDS_FIELD_NUMBER: builtins.int
     PEAK_MEMORY_FIELD_NUMBER: builtins.int
     GPU_UTILIZATION_FIELD_NUMBER: builtins.int
@@ -1073,6 +1084,8 @@ class Job(google.protobuf.message.Message):
     """the job whose token submitted it"""
     waiting_for: builtins.str
     """the `code` that Why gives for a waiting job; from ListJobs if asked"""
+    gpu_idle_since: builtins.float
+    """of a running job: since then, its GPUs' mean utilisation is under 5%"""
     cpu_seconds: builtins.float
     """What was measured; missing where it is not known. For an array, these cover its tasks' ended attempts.
     over all its attempts
@@ -1158,6 +1171,7 @@ class Job(google.protobuf.message.Message):
         array_throttle: builtins.int = ...,
         submitted_by: builtins.int | None = ...,
         waiting_for: builtins.str = ...,
+        gpu_idle_since: builtins.float | None = ...,
         cpu_seconds: builtins.float | None = ...,
         peak_memory: builtins.int | None = ...,
         gpu_utilization: builtins.float | None = ...,
@@ -1169,8 +1183,8 @@ class Job(google.protobuf.message.Message):
         image: builtins.bytes = ...,
         snapshot: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_cpu_seconds", b"_cpu_seconds", "_eligible", b"_eligible", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_expected_end", b"_expected_end", "_gpu_utilization", b"_gpu_utilization", "_not_before", b"_not_before", "_peak_memory", b"_peak_memory", "_progress", b"_progress", "_started", b"_started", "_submitted_by", b"_submitted_by", "_time_limit", b"_time_limit", "array_id", b"array_id", "array_index", b"array_index", "cpu_seconds", b"cpu_seconds", "eligible", b"eligible", "ended", b"ended", "estimate", b"estimate", "exit_code", b"exit_code", "expected_end", b"expected_end", "gpu_utilization", b"gpu_utilization", "not_before", b"not_before", "peak_memory", b"peak_memory", "progress", b"progress", "ray", b"ray", "resources", b"resources", "started", b"started", "submitted_by", b"submitted_by", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_cpu_seconds", b"_cpu_seconds", "_eligible", b"_eligible", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_expected_end", b"_expected_end", "_gpu_utilization", b"_gpu_utilization", "_not_before", b"_not_before", "_peak_memory", b"_peak_memory", "_progress", b"_progress", "_started", b"_started", "_submitted_by", b"_submitted_by", "_time_limit", b"_time_limit", "after", b"after", "allocation", b"allocation", "array_id", b"array_id", "array_index", b"array_index", "array_throttle", b"array_throttle", "attempts", b"attempts", "command", b"command", "cpu_seconds", b"cpu_seconds", "directory", b"directory", "eligible", b"eligible", "ended", b"ended", "error", b"error", "estimate", b"estimate", "exit_code", b"exit_code", "expected_end", b"expected_end", "first_node_only", b"first_node_only", "gpu_utilization", b"gpu_utilization", "held", b"held", "history", b"history", "id", b"id", "image", b"image", "interactive", b"interactive", "metadata", b"metadata", "name", b"name", "not_before", b"not_before", "not_stoppable", b"not_stoppable", "output", b"output", "peak_memory", b"peak_memory", "preemptible", b"preemptible", "priority", b"priority", "program", b"program", "progress", b"progress", "ray", b"ray", "reason", b"reason", "requeue_at_limit", b"requeue_at_limit", "resources", b"resources", "resumable", b"resumable", "retries", b"retries", "retry_lost_only", b"retry_lost_only", "singleton", b"singleton", "snapshot", b"snapshot", "speeds", b"speeds", "started", b"started", "state", b"state", "stops", b"stops", "submitted", b"submitted", "submitted_by", b"submitted_by", "tag", b"tag", "tasks", b"tasks", "time_limit", b"time_limit", "user", b"user", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_cpu_seconds", b"_cpu_seconds", "_eligible", b"_eligible", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_expected_end", b"_expected_end", "_gpu_idle_since", b"_gpu_idle_since", "_gpu_utilization", b"_gpu_utilization", "_not_before", b"_not_before", "_peak_memory", b"_peak_memory", "_progress", b"_progress", "_started", b"_started", "_submitted_by", b"_submitted_by", "_time_limit", b"_time_limit", "array_id", b"array_id", "array_index", b"array_index", "cpu_seconds", b"cpu_seconds", "eligible", b"eligible", "ended", b"ended", "estimate", b"estimate", "exit_code", b"exit_code", "expected_end", b"expected_end", "gpu_idle_since", b"gpu_idle_since", "gpu_utilization", b"gpu_utilization", "not_before", b"not_before", "peak_memory", b"peak_memory", "progress", b"progress", "ray", b"ray", "resources", b"resources", "started", b"started", "submitted_by", b"submitted_by", "time_limit", b"time_limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_cpu_seconds", b"_cpu_seconds", "_eligible", b"_eligible", "_ended", b"_ended", "_estimate", b"_estimate", "_exit_code", b"_exit_code", "_expected_end", b"_expected_end", "_gpu_idle_since", b"_gpu_idle_since", "_gpu_utilization", b"_gpu_utilization", "_not_before", b"_not_before", "_peak_memory", b"_peak_memory", "_progress", b"_progress", "_started", b"_started", "_submitted_by", b"_submitted_by", "_time_limit", b"_time_limit", "after", b"after", "allocation", b"allocation", "array_id", b"array_id", "array_index", b"array_index", "array_throttle", b"array_throttle", "attempts", b"attempts", "command", b"command", "cpu_seconds", b"cpu_seconds", "directory", b"directory", "eligible", b"eligible", "ended", b"ended", "error", b"error", "estimate", b"estimate", "exit_code", b"exit_code", "expected_end", b"expected_end", "first_node_only", b"first_node_only", "gpu_idle_since", b"gpu_idle_since", "gpu_utilization", b"gpu_utilization", "held", b"held", "history", b"history", "id", b"id", "image", b"image", "interactive", b"interactive", "metadata", b"metadata", "name", b"name", "not_before", b"not_before", "not_stoppable", b"not_stoppable", "output", b"output", "peak_memory", b"peak_memory", "preemptible", b"preemptible", "priority", b"priority", "program", b"program", "progress", b"progress", "ray", b"ray", "reason", b"reason", "requeue_at_limit", b"requeue_at_limit", "resources", b"resources", "resumable", b"resumable", "retries", b"retries", "retry_lost_only", b"retry_lost_only", "singleton", b"singleton", "snapshot", b"snapshot", "speeds", b"speeds", "started", b"started", "state", b"state", "stops", b"stops", "submitted", b"submitted", "submitted_by", b"submitted_by", "tag", b"tag", "tasks", b"tasks", "time_limit", b"time_limit", "user", b"user", "waiting_for", b"waiting_for"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_array_id", b"_array_id"]) -> typing.Literal["array_id"] | None: ...
     @typing.overload
@@ -1187,6 +1201,8 @@ class Job(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_expected_end", b"_expected_end"]) -> typing.Literal["expected_end"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_idle_since", b"_gpu_idle_since"]) -> typing.Literal["gpu_idle_since"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_gpu_utilization", b"_gpu_utilization"]) -> typing.Literal["gpu_utilization"] | None: ...
     @typing.overload
@@ -1222,13 +1238,16 @@ class ListRequest(google.protobuf.message.Message):
     CURSOR_FIELD_NUMBER: builtins.int
     WITH_COMMANDS_FIELD_NUMBER: builtins.int
     WITH_HISTORY_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    WITH_REASONS_FIELD_NUMBER: builtins.int
     user: builtins.str
     name: builtins.bytes
     tag: builtins.str
     tag_prefix: builtins.str
     array_id: builtins.int
     node: builtins.str
-    """where its last attempt ran"""
+    """where its last attempt ran; it may be a range, such as gpu-[01-08]"""
     newest_first: builtins.bool
     page_size: builtins.int
     """default 1,000; at most 10,000. A page may hold fewer, or none, and still not be the last."""
@@ -1236,9 +1255,17 @@ class ListRequest(google.protobuf.message.Message):
     """`next_cursor` of the page before"""
     with_commands: builtins.bool
     with_history: builtins.bool
+    since: builtins.float
+    """only jobs that had not ended by then"""
+    with_reasons: builtins.bool
+    """fills `waiting_for`"""
     @property
     def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___State.ValueType]:
         """none means all"""
+
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """at most 10,000; an array's id stands for its tasks, and unknown ones are left out"""
 
     def __init__(
         self,
@@ -1255,8 +1282,11 @@ class ListRequest(google.protobuf.message.Message):
         cursor: builtins.int = ...,
         with_commands: builtins.bool = ...,
         with_history: builtins.bool = ...,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        since: builtins.float = ...,
+        with_reasons: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["array_id", b"array_id", "cursor", b"cursor", "name", b"name", "newest_first", b"newest_first", "node", b"node", "page_size", b"page_size", "states", b"states", "tag", b"tag", "tag_prefix", b"tag_prefix", "user", b"user", "with_commands", b"with_commands", "with_history", b"with_history"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["array_id", b"array_id", "cursor", b"cursor", "ids", b"ids", "name", b"name", "newest_first", b"newest_first", "node", b"node", "page_size", b"page_size", "since", b"since", "states", b"states", "tag", b"tag", "tag_prefix", b"tag_prefix", "user", b"user", "with_commands", b"with_commands", "with_history", b"with_history", "with_reasons", b"with_reasons"]) -> None: ...
 
 global___ListRequest = ListRequest
 
@@ -1394,6 +1424,161 @@ class SetPriorityRequest(google.protobuf.message.Message):
 global___SetPriorityRequest = SetPriorityRequest
 
 @typing.final
+class FindTasksRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ARRAY_FIELD_NUMBER: builtins.int
+    INDICES_FIELD_NUMBER: builtins.int
+    array: builtins.int
+    @property
+    def indices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___IndexRange]: ...
+    def __init__(
+        self,
+        *,
+        array: builtins.int = ...,
+        indices: collections.abc.Iterable[global___IndexRange] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["array", b"array", "indices", b"indices"]) -> None: ...
+
+global___FindTasksRequest = FindTasksRequest
+
+@typing.final
+class Changes(google.protobuf.message.Message):
+    """The named fields, such as `time_limit` or `resources.gpus`, become as in `values`, and are cleared if it lacks them.
+    New entries of `environment` and `metadata` join the old. A job's command, files and indices cannot be changed.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIELDS_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def values(self) -> global___JobSpec: ...
+    def __init__(
+        self,
+        *,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+        values: global___JobSpec | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "values", b"values"]) -> None: ...
+
+global___Changes = Changes
+
+@typing.final
+class UpdateRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def changes(self) -> global___Changes: ...
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        changes: global___Changes | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["changes", b"changes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "ids", b"ids"]) -> None: ...
+
+global___UpdateRequest = UpdateRequest
+
+@typing.final
+class RerunRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    failed: builtins.bool
+    """of an array, only the tasks that did not succeed"""
+    idempotency_key: builtins.str
+    @property
+    def changes(self) -> global___Changes: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        failed: builtins.bool = ...,
+        changes: global___Changes | None = ...,
+        idempotency_key: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["changes", b"changes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "failed", b"failed", "id", b"id", "idempotency_key", b"idempotency_key"]) -> None: ...
+
+global___RerunRequest = RerunRequest
+
+@typing.final
+class RequeueRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    HOLD_FIELD_NUMBER: builtins.int
+    hold: builtins.bool
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        hold: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hold", b"hold", "ids", b"ids"]) -> None: ...
+
+global___RequeueRequest = RequeueRequest
+
+@typing.final
+class SignalRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    SIGNAL_FIELD_NUMBER: builtins.int
+    TO_FIELD_NUMBER: builtins.int
+    signal: builtins.int
+    to: global___SignalTarget.ValueType
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        signal: builtins.int = ...,
+        to: global___SignalTarget.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "signal", b"signal", "to", b"to"]) -> None: ...
+
+global___SignalRequest = SignalRequest
+
+@typing.final
+class SetRulesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: builtins.int
+    RESET_FIELD_NUMBER: builtins.int
+    changes: builtins.str
+    """A JSON object in the form of the setting `rules`, which is merged into it. null removes a quota or a window."""
+    @property
+    def reset(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """dotted keys, such as limits.max_time, that go back to the configuration first"""
+
+    def __init__(
+        self,
+        *,
+        changes: builtins.str = ...,
+        reset: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "reset", b"reset"]) -> None: ...
+
+global___SetRulesRequest = SetRulesRequest
+
+@typing.final
 class PolicyInfo(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1473,6 +1658,7 @@ class ServiceInfo(google.protobuf.message.Message):
     TLS_CA_FIELD_NUMBER: builtins.int
     TOTALS_FIELD_NUMBER: builtins.int
     RULES_FIELD_NUMBER: builtins.int
+    RULE_CHANGES_FIELD_NUMBER: builtins.int
     CLIENTS_FIELD_NUMBER: builtins.int
     version: builtins.str
     address: builtins.str
@@ -1495,6 +1681,8 @@ class ServiceInfo(google.protobuf.message.Message):
     """on the service's machine; the certificate that clients must trust"""
     rules: builtins.str
     """the scheduling rules in force, in JSON"""
+    rule_changes: builtins.str
+    """the part of `rules` that SetRules gave, in JSON"""
     clients: builtins.str
     """the administrator's settings for client programs, in JSON"""
     @property
@@ -1529,10 +1717,11 @@ class ServiceInfo(google.protobuf.message.Message):
         tls_ca: builtins.str = ...,
         totals: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         rules: builtins.str = ...,
+        rule_changes: builtins.str = ...,
         clients: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "admin", b"admin", "clients", b"clients", "http_address", b"http_address", "jobs", b"jobs", "links", b"links", "policy", b"policy", "ray_address", b"ray_address", "ray_token_file", b"ray_token_file", "rules", b"rules", "scheduler_pid", b"scheduler_pid", "started", b"started", "tls_ca", b"tls_ca", "token_file", b"token_file", "totals", b"totals", "user", b"user", "version", b"version", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "admin", b"admin", "clients", b"clients", "http_address", b"http_address", "jobs", b"jobs", "links", b"links", "policy", b"policy", "ray_address", b"ray_address", "ray_token_file", b"ray_token_file", "rule_changes", b"rule_changes", "rules", b"rules", "scheduler_pid", b"scheduler_pid", "started", b"started", "tls_ca", b"tls_ca", "token_file", b"token_file", "totals", b"totals", "user", b"user", "version", b"version", "warnings", b"warnings"]) -> None: ...
 
 global___ServiceInfo = ServiceInfo
 
@@ -1547,7 +1736,7 @@ class Devices(google.protobuf.message.Message):
     MEMORY_FIELD_NUMBER: builtins.int
     EMULATED_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """cpu, gpu or fpga"""
+    """cpu, gpu, fpga or npu"""
     model: builtins.str
     count: builtins.int
     free: builtins.float
@@ -1602,7 +1791,7 @@ class Node(google.protobuf.message.Message):
     DESCRIPTION_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
-    """up, drained, set_aside or down"""
+    """up, drained, set_aside, maintenance or down"""
     reason: builtins.str
     cpus: builtins.float
     free_cpus: builtins.float
@@ -1666,6 +1855,7 @@ class NodeRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     name: builtins.str
+    """or several, as in gpu-[01-08],login"""
     reason: builtins.str
     def __init__(
         self,
@@ -1683,23 +1873,33 @@ class UsageRequest(google.protobuf.message.Message):
 
     SINCE_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    BY_MONTH_FIELD_NUMBER: builtins.int
     since: builtins.float
     """rounded down to the start of its day, in UTC"""
     user: builtins.str
     """default: everybody"""
+    until: builtins.float
+    """the days that begin at or after this are left out"""
+    by_month: builtins.bool
+    """in UTC"""
     def __init__(
         self,
         *,
         since: builtins.float = ...,
         user: builtins.str = ...,
+        until: builtins.float | None = ...,
+        by_month: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["since", b"since", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_until", b"_until", "until", b"until"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_until", b"_until", "by_month", b"by_month", "since", b"since", "until", b"until", "user", b"user"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_until", b"_until"]) -> typing.Literal["until"] | None: ...
 
 global___UsageRequest = UsageRequest
 
 @typing.final
 class UsageRow(google.protobuf.message.Message):
-    """Attempts count when they end, on the day that they end; those still running count up to now."""
+    """An attempt's time counts on the days on which it ran, and the attempt itself on the last. Running ones count up to now."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1708,11 +1908,20 @@ class UsageRow(google.protobuf.message.Message):
     ATTEMPTS_FIELD_NUMBER: builtins.int
     DEVICE_HOURS_FIELD_NUMBER: builtins.int
     FEE_FIELD_NUMBER: builtins.int
+    MONTH_FIELD_NUMBER: builtins.int
+    CPU_HOURS_FIELD_NUMBER: builtins.int
+    GPU_UTILIZATION_FIELD_NUMBER: builtins.int
     user: builtins.str
     model: builtins.str
     attempts: builtins.int
     device_hours: builtins.float
     fee: builtins.float
+    month: builtins.str
+    """such as 2027-01, if it was asked for"""
+    cpu_hours: builtins.float
+    """the CPU time that was measured"""
+    gpu_utilization: builtins.float
+    """from 0 to 1, over the GPU time for which it was measured"""
     def __init__(
         self,
         *,
@@ -1721,8 +1930,13 @@ class UsageRow(google.protobuf.message.Message):
         attempts: builtins.int = ...,
         device_hours: builtins.float = ...,
         fee: builtins.float = ...,
+        month: builtins.str = ...,
+        cpu_hours: builtins.float = ...,
+        gpu_utilization: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "device_hours", b"device_hours", "fee", b"fee", "model", b"model", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gpu_utilization", b"_gpu_utilization", "gpu_utilization", b"gpu_utilization"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gpu_utilization", b"_gpu_utilization", "attempts", b"attempts", "cpu_hours", b"cpu_hours", "device_hours", b"device_hours", "fee", b"fee", "gpu_utilization", b"gpu_utilization", "model", b"model", "month", b"month", "user", b"user"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_utilization", b"_gpu_utilization"]) -> typing.Literal["gpu_utilization"] | None: ...
 
 global___UsageRow = UsageRow
 

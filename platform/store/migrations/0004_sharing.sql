@@ -1,5 +1,18 @@
--- From this format on, a task that was updated on its own has a `spec` of its own.
 ALTER TABLE jobs ADD submitted_by INTEGER; -- the job whose token submitted it
+
+-- A task shares its array's spec until an update makes them differ. Equal specs of one array are stored once.
+CREATE TABLE task_specs (
+    array INTEGER NOT NULL,
+    digest BLOB NOT NULL,
+    spec BLOB NOT NULL,
+    PRIMARY KEY (array, digest)
+);
+ALTER TABLE jobs ADD task_spec BLOB; -- its digest in task_specs
+CREATE TRIGGER array_deleted AFTER DELETE ON jobs WHEN old.tasks > 0 BEGIN
+    DELETE FROM task_specs WHERE array = old.id;
+END;
+
+ALTER TABLE attempts ADD limit_changed INTEGER NOT NULL DEFAULT 0; -- if so, its nodes are told again after a restart
 
 -- What was measured, over all the attempt's nodes. These are written when it ends.
 ALTER TABLE attempts ADD cpu_seconds REAL;
