@@ -17,6 +17,7 @@ from duetto.actors.http.uploads import Uploads
 from duetto.actors.scheduler.queue import Queue
 from duetto.actors.workflows.calls import WorkflowCalls
 from duetto.platform.api.access import Authenticator
+from duetto.platform.launch.messages import RunAs
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +25,13 @@ MAX_REQUEST_BYTES = 1024**2  # uploads are streamed, and have their own limit
 
 
 def build_app(
-    queue: Queue, workflows: WorkflowCalls, authenticator: Authenticator, uploads: Uploads
+    queue: Queue, workflows: WorkflowCalls, authenticator: Authenticator, uploads: Uploads, run_as: RunAs = "service"
 ) -> web.Application:
     page = Page(queue)
     app = web.Application(middlewares=[require_token(sign_in=page.index)], client_max_size=MAX_REQUEST_BYTES)
     app[AUTHENTICATOR] = authenticator
     app.on_response_prepare.append(add_headers)
-    for part in (RayJobs(queue, uploads), RayState(), Metrics(queue), page, WorkflowPages(workflows)):
+    for part in (RayJobs(queue, uploads, run_as), RayState(), Metrics(queue), page, WorkflowPages(workflows)):
         app.add_routes(part.routes())
     return app
 

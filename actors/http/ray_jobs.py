@@ -20,6 +20,7 @@ from duetto.platform.api.errors import NotFoundError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import validate
+from duetto.platform.launch.messages import RunAs
 
 API_VERSION = "4"
 MOST_LISTED = 10_000  # the newest; Ray's client cannot ask for pages
@@ -29,7 +30,8 @@ _SUBMISSION_ID = re.compile(
 
 
 class RayJobs:
-    def __init__(self, queue: Queue, uploads: Uploads) -> None:
+    def __init__(self, queue: Queue, uploads: Uploads, run_as: RunAs) -> None:
+        self._run_as = run_as
         self._queue = queue
         self._uploads = uploads
         self._submitting = asyncio.Lock()
@@ -76,7 +78,8 @@ class RayJobs:
         async with self._submitting:
             if earlier := await self._tagged(caller, name, caller.user):
                 raise InputError(f"a job with submission_id {name} already exists (Duetto job {earlier.id})")
-            await self._queue.submit(caller, submit_request(submission, name, caller.user, self._uploads))
+            wanted = submit_request(submission, name, caller.user, self._uploads, self._run_as)
+            await self._queue.submit(caller, wanted)
         return web.json_response({"job_id": name, "submission_id": name})
 
     async def list_jobs(self, request: web.Request) -> web.Response:

@@ -14,6 +14,7 @@ from duetto.actors.workflows.calls import WorkflowCalls
 from duetto.platform.api.access import Authenticator
 from duetto.platform.errors import DuettoError
 from duetto.platform.home import Home
+from duetto.platform.launch.messages import RunAs
 
 if TYPE_CHECKING:
     from aiohttp import web
@@ -24,7 +25,10 @@ _SECONDS_BETWEEN_PRUNINGS = 3600
 
 
 class HttpServer:
-    def __init__(self, queue: Queue, authenticator: Authenticator, home: Home, workflows: WorkflowCalls) -> None:
+    def __init__(
+        self, queue: Queue, authenticator: Authenticator, home: Home, workflows: WorkflowCalls, run_as: RunAs
+    ) -> None:
+        self._run_as = run_as
         self._queue = queue
         self._workflows = workflows
         self._authenticator = authenticator
@@ -60,9 +64,8 @@ class HttpServer:
             await asyncio.to_thread(importlib.import_module, "duetto.actors.http.app")  # jobs go on starting meanwhile
             from duetto.actors.http.app import build_app, serve
 
-            self._runner = await serve(
-                build_app(self._queue, self._workflows, self._authenticator, self._uploads), listener, tls
-            )
+            app = build_app(self._queue, self._workflows, self._authenticator, self._uploads, self._run_as)
+            self._runner = await serve(app, listener, tls)
         except Exception:
             log.exception("the HTTP server did not start")
             listener.close()  # so that clients are refused, and not left waiting

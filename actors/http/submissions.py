@@ -19,6 +19,7 @@ from duetto.platform.api.access import Caller
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import as_plain_data, validate
+from duetto.platform.launch.messages import RunAs
 from duetto.platform.topology import Document
 from duetto.platform.units import MILLI, parse_duration
 
@@ -31,9 +32,8 @@ _PACKAGE = "gcs://"
 _MODEL_RESOURCE, _MODEL_LABEL = "accelerator_type:", "ray.io/accelerator-type"
 _LAUNCHER = [b"/bin/sh", b"-c", b'exec "$DUETTO_PYTHON" -P -m duetto.actors.http.entrypoint "$1"', b"ray-job"]
 # Ray's client sends no environment. A job gets these from the service's, and nothing that may be secret.
-_INHERITED = re.compile(
-    rb"PATH|HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TZ|TMPDIR|LD_LIBRARY_PATH|PYTHONPATH|VIRTUAL_ENV|CONDA_PREFIX|CUDA_HOME"
-)
+_INHERITED = re.compile(rb"PATH|LANG|LC_\w+|TZ|LD_LIBRARY_PATH|PYTHONPATH|VIRTUAL_ENV|CONDA_PREFIX|CUDA_HOME")
+_ACCOUNT = (b"HOME", b"USER", b"LOGNAME", b"SHELL", b"TMPDIR")  # only if it runs under the service's account
 _STATUS = {pb.PENDING: "PENDING", pb.RUNNING: "RUNNING", pb.SUCCEEDED: "SUCCEEDED", pb.CANCELLED: "STOPPED"}
 
 
@@ -59,7 +59,9 @@ class RuntimeEnv(Document, frozen=True):
     excludes: tuple[str, ...] = ()
 
 
-def submit_request(submission: Submission, submission_id: str, user: str, uploads: Uploads) -> pb.SubmitRequest:
+def submit_request(
+    submission: Submission, submission_id: str, user: str, uploads: Uploads, run_as: RunAs
+) -> pb.SubmitRequest:
     if not submission.entrypoint.strip():
         raise InputError("the entrypoint is empty")
     env = _runtime_env(submission.runtime_env or {})
@@ -78,13 +80,15 @@ def submit_request(submission: Submission, submission_id: str, user: str, upload
             environment=[f"{SETUP_VARIABLE}={json.dumps(setup)}".encode()],
             resources=_resources(submission),
             tag=TAG + submission_id,
+            ray=pb.RayCluster() if run_as == "submitter" else None,
             metadata={**metadata, _RUNTIME_ENV_KEY: json.dumps(shown)},
         )
         for key, value in metadata.items():
             _apply_metadata(job, key, value)
     except (ValueError, OverflowError) as error:  # protobuf's refusal of a number or a text, or our own
         raise InputError(str(error)) from error
-    inherited = [b"%b=%b" % variable for variable in sorted(os.environb.items()) if _INHERITED.fullmatch(variable[0])]
+    names = [name for name in os.environb if _INHERITED.fullmatch(name) or (run_as == "service" and name in _ACCOUNT)]
+    inherited = [b"%b=%b" % (name, os.environb[name]) for name in sorted(names)]
     return pb.SubmitRequest(job=job, context=pb.Context(environment=inherited))
 
 
@@ -215,10 +219,11 @@ def _apply_metadata(job: pb.JobSpec, key: str, value: str) -> None:
         job.time_limit = parse_duration(value)
     elif key == "duetto.retries":
         job.retries = _whole(f"metadata's {key}", value)
+    elif key == "duetto.ray_max_jobs":
+        job.ray.max_jobs = _whole(f"metadata's {key}", value)
     elif key.startswith("duetto."):
-        raise InputError(
-            f"metadata's {key} is unknown; Duetto reads priority, duetto.name, duetto.time, duetto.retries"
-        )
+        known = "priority, duetto.name, duetto.time, duetto.retries, duetto.ray_max_jobs"
+        raise InputError(f"metadata's {key} is unknown; Duetto reads {known}")
 
 
 def _whole(what: str, text: str) -> int:

@@ -87,10 +87,10 @@ def _exit_once(*_: object) -> None:
 
 
 def _capacity(resources: Mapping[str, float]) -> NodeCapacity:
-    """What the job holds on this node. Ray counts whole devices, so a part of one is rounded up."""
+    """What the job holds on this node. Ray counts whole devices, so CPUs are rounded, and a part of a GPU is one."""
     gpus = list(filter(None, os.environ["CUDA_VISIBLE_DEVICES"].split(",")))
-    memory = int(os.environ.get("DUETTO_MEMORY") or 0)
-    return NodeCapacity(int(os.environ["DUETTO_CPUS"]), len(gpus), memory or None, dict(resources))
+    cpus, memory = int(float(os.environ["DUETTO_CPU_SHARE"]) + 0.5), int(os.environ["DUETTO_MEMORY"])
+    return NodeCapacity(cpus, len(gpus), memory or None, dict(resources))
 
 
 def _describe(stack: ExitStack, node: RayNode, variables: dict[str, str], **facts: object) -> None:

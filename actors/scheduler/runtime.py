@@ -96,7 +96,7 @@ class Runtime:
             PROCESSES: commands,
         }
         server = GrpcServer(authenticator, services)
-        http = HttpServer(self.queue, authenticator, home, self._workflows)
+        http = HttpServer(self.queue, authenticator, home, self._workflows, settings.run_as)
         endpoint = await self._bind(server, http)
         job_environment["RAY_API_SERVER_ADDRESS"] = endpoint.http_address
         job_environment.update(variables_for_jobs(endpoint))
