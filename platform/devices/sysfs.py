@@ -9,6 +9,7 @@ from msgspec import Struct
 
 ROOT = Path("/")
 _CPU_FOLDER = "sys/devices/system/cpu"
+_SERVICE_CGROUP = "service"
 _KIND_GAP = 1.12  # cores of one kind differ by a few per cent, as some are binned higher
 
 
@@ -73,19 +74,30 @@ def parse_cpu_list(text: str) -> list[int]:
 
 
 def delegated_cgroup(root: Path = ROOT) -> Path | None:
-    """A cgroup v2 folder that systemd has handed to this service, in which each job may get a cgroup of its own."""
-    for folder in _cgroups(root, ""):
-        try:
+    """The cgroup v2 folder that systemd has handed to this service, if jobs can have cgroups of their own in it."""
+    if not (folder := _own_delegated_cgroup(root)):
+        return None
+    for controller in ("memory", "cpu", "cpuset"):
+        with suppress(OSError):  # This is refused while the folder itself holds processes.
+            (folder / "cgroup.subtree_control").write_text(f"+{controller}")
+    return folder if "memory" in _read(folder / "cgroup.subtree_control").split() else None
+
+
+def make_room_for_job_cgroups() -> None:
+    """A cgroup that limits those below it may hold no process, so the service moves down into one of its own."""
+    if folder := _own_delegated_cgroup(ROOT):
+        with suppress(OSError):
+            (folder / _SERVICE_CGROUP).mkdir(exist_ok=True)
+            (folder / _SERVICE_CGROUP / "cgroup.procs").write_text("0")
+
+
+def _own_delegated_cgroup(root: Path) -> Path | None:
+    """One that lies further above this process was delegated to some other program."""
+    if own := next(_cgroups(root, ""), None):
+        folder = own.parent if own.name == _SERVICE_CGROUP else own
+        with suppress(OSError):
             os.getxattr(folder, "user.delegate")
-        except OSError:
-            continue
-        # A user's own systemd also gets a delegated cgroup, but it manages that tree itself.
-        if folder.name.startswith("user@"):
-            return None
-        for controller in ("memory", "cpu", "cpuset"):
-            with suppress(OSError):  # This is refused while the folder holds processes.
-                (folder / "cgroup.subtree_control").write_text(f"+{controller}")
-        return folder if "memory" in _read(folder / "cgroup.subtree_control").split() else None
+            return folder
     return None
 
 

@@ -38,11 +38,17 @@ def control_values(confinement: Confinement) -> dict[str, object]:
 async def confine(cgroup: str, confinement: Confinement, launcher: Launcher) -> None:
     """A control that the kernel lacks is left out. If the devices cannot be denied, the job does not start."""
     Path(cgroup).mkdir(exist_ok=True)
-    for name, value in control_values(confinement).items():
-        with suppress(OSError):
-            Path(cgroup, name).write_text(str(value))
+    _write(cgroup, control_values(confinement))
     if confinement.denied_devices and launcher.is_privileged:
         await launcher.deny_devices(cgroup, confinement.denied_devices)
+
+
+def restore_cpu_limits(cgroup: str, millicpus: int, pinned: Collection[int]) -> None:
+    """A restart of the systemd unit removes the limits of running jobs, all but the filter on their devices.
+
+    The memory limit is not put back, because the kernel has forgotten what the job holds. Its supervisor measures it.
+    """
+    _write(cgroup, control_values(Confinement(0, millicpus, pinned, ())))
 
 
 async def kill(cgroup: str) -> None:
@@ -58,3 +64,9 @@ def remove(cgroup: str) -> None:
     for folder in [*sorted(Path(cgroup).rglob("*/"), reverse=True), Path(cgroup)]:
         with suppress(OSError):
             folder.rmdir()
+
+
+def _write(cgroup: str, values: dict[str, object]) -> None:
+    for name, value in values.items():
+        with suppress(OSError):
+            Path(cgroup, name).write_text(str(value))

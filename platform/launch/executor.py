@@ -336,6 +336,8 @@ class Executor:
     async def _follow_adopted(self, entry: _Entry, start: StartRecord, supervisor: SupervisorConnection) -> None:
         async def follow() -> None:
             self._cpu_load.update(start["cpus"])
+            if cgroup := self._specs.cgroup(start["key"]):
+                cgroups.restore_cpu_limits(cgroup, start.get("millicpus", 0), start["cpus"])
             ending = await self._outcome(entry, start, supervisor)
             await self._check_and_finish(
                 start["key"], entry, ending or ExitRecord(outcome="lost", reason="its supervisor was killed")

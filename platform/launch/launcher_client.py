@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from duetto.platform.devices.sysfs import delegated_cgroup
+from duetto.platform.devices.sysfs import delegated_cgroup, make_room_for_job_cgroups
 from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.launch.launcher import MESSAGE_BYTES, become
 
@@ -90,7 +90,8 @@ def has_privileged_launcher() -> bool:
 
 @contextmanager
 def as_service_account(user: str | None, home: Path) -> Iterator[None]:
-    """Leave a launcher that keeps root until the block ends, and become `user` for good. Without one, do nothing."""
+    """Prepare to run a node. With a `user`, become that account for good, and leave a launcher that keeps root."""
+    make_room_for_job_cgroups()
     if user is None:
         yield
         return

@@ -132,6 +132,7 @@ class ProcessSpecBuilder:
                 supervisor=supervisor.name,
                 lane=member.prefetch_queue,
                 cpus=cpus,
+                millicpus=request.millicpus if self._settings.pin_cpus and not share.cpu_units else 0,
                 gpus=gpus,
                 variables=described,
             ),
@@ -165,6 +166,7 @@ class ProcessSpecBuilder:
             "DUETTO_JOB_ID": str(launch.job),
             "DUETTO_ATTEMPT": str(launch.attempt),
             "DUETTO_NODE": share.node,
+            "DUETTO_GPUS": ",".join(map(str, share.gpus)),
             "DUETTO_FPGAS": ",".join(map(str, share.fpgas)),
             "DUETTO_NPUS": ",".join(map(str, share.npus)),
             **({"DUETTO_USER": launch.user} if launch.user else {}),
@@ -176,12 +178,12 @@ class ProcessSpecBuilder:
         return f"{self._cgroup}/job-{marker(self._spool, key)}" if self._cgroup else None
 
     def confinement(self, member: Member, spec: ProcessSpec) -> Confinement:
-        share, pinned = member.launch.shares[member.rank], spec["claim"]["cpus"]
+        share = member.launch.shares[member.rank]
         drivers = self._drivers[share.node]
         own = {file for gpu in drivers.gpus.real(share.gpus) for file in gpu.card.device_files}
         own.update(drivers.fpgas.device_files(share.fpgas))
-        millicpus = member.launch.request.millicpus if self._settings.pin_cpus and not share.cpu_units else 0
-        return Confinement(spec["memory"], millicpus, pinned, [file for file in self._device_files if file not in own])
+        denied = [file for file in self._device_files if file not in own]
+        return Confinement(spec["memory"], spec["claim"]["millicpus"], spec["claim"]["cpus"], denied)
 
 
 def marker(spool: Spool, key: MemberKey) -> str:

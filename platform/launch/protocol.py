@@ -35,6 +35,7 @@ class StartRecord(TypedDict):
     lane: tuple[int, int]  # its prefetch queue
     cpus: dict[int, int]  # the CPUs that it is pinned to, with the thousandths that it takes of each
     # Format 1 lacks the rest.
+    millicpus: NotRequired[int]  # what its cgroup holds it to, or 0
     gpus: NotRequired[list[str]]  # the UUIDs of its real GPUs
     variables: NotRequired[dict[str, str]]  # for the check after it
 
