@@ -83,6 +83,7 @@ class Runtime:
         callers[token_hash(admin_secret(home))] = Caller(_unix_user(), admin=True)
         authenticator = Authenticator(callers, settings.calls_per_second, time.monotonic)
         self.queue = Queue(self._loop, self._workers, authenticator, self._policies)
+        self.queue.give_jobs_tokens(admin_secret(home), _unix_user() if settings.run_as == "service" else None)
         self._parts.push_async_callback(Notifier(settings.notifications, scheduler).close)
         scheduler.spec_checks.append(check_ray_cluster)
         scheduler.recover(same_topology=same_topology)
@@ -108,7 +109,6 @@ class Runtime:
         fixed_info.address, fixed_info.http_address, fixed_info.tls_ca, _ = endpoint
         fixed_info.version, fixed_info.started = version("duetto"), scheduler.clock()
         fixed_info.token_file, fixed_info.scheduler_pid = str(home.token), os.getpid()
-        fixed_info.rules = json.dumps(as_plain_data(settings.rules))
         fixed_info.links = json.dumps(as_plain_data(config.topology.links if config.topology else ()))
         fixed_info.clients = json.dumps(settings.clients)
         self.queue.fixed_info = fixed_info

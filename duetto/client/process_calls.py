@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from duetto.client.job_options import JobId, Word, job_id
+from duetto.client.job_options import JobId, Word
 from duetto.platform.api.connection import Connection
 from duetto.platform.errors import InputError
 
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 class ProcessCalls:
     _connection: Connection
+
+    def _job_id(self, job: JobId) -> int:
+        raise NotImplementedError
 
     def exec(
         self,
@@ -59,7 +62,7 @@ class ProcessCalls:
         from duetto.client.job_process import JobProcess  # Most commands never need these.
         from duetto.platform.api.generated import processes_pb2 as ppb
 
-        start = ppb.ExecStart(job=job_id(job), name=os.urandom(12).hex())
+        start = ppb.ExecStart(job=self._job_id(job), name=os.urandom(12).hex())
         for name, value in fields.items():
             try:
                 start.MergeFrom(ppb.ExecStart(**{name: value}))

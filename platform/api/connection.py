@@ -106,8 +106,9 @@ class Connection:
             call.cancel()
 
     def expects_return(self) -> bool:
-        """Whether the service is likely to come back, because it answered before or is starting on this machine."""
-        return self._reached or (self._address is None and self.home.holder() is not None)
+        """Whether the service is likely to come back: it answered before, runs this job, or is starting here."""
+        is_in_job = (self._token or "").startswith("duetto_job_")
+        return self._reached or is_in_job or (self._address is None and self.home.holder() is not None)
 
     def reset(self) -> None:
         """The next call looks the address up again. Other threads' calls finish on the old channel."""
