@@ -62,7 +62,7 @@ def launch_of(
     if row.parent and row.array_index is not None:
         variables += [(b"DUETTO_ARRAY_ID", b"%d" % row.parent), (b"DUETTO_ARRAY_INDEX", b"%d" % row.array_index)]
     command = tuple(as_run(spec, run.shares[0]).command)
-    files = [(name.encode(), content) for name, content in sorted(spec.files.items())]
+    files = [(name.encode(), content) for name, content in sorted(spec.files.items())] if spec.files else []
     if spec.script:
         command = (JOB_FOLDER + SCRIPT.encode(), *command[1:])
         files.append((SCRIPT.encode(), spec.script))
@@ -88,7 +88,7 @@ def launch_of(
         append=spec.append,
         input=_paths(spec.input, row, run)[0] if spec.input else b"",
         files=tuple(files),
-        first_node_only=spec.first_node_only or spec.interactive,
+        first_node_only=spec.interactive or (spec.first_node_only and not spec.HasField("ray")),
         interactive=spec.interactive,
         warning=_warning(spec.warning) if spec.HasField("warning") else None,
         limit_signal=_stop_signal(spec) if spec.requeue_at_limit else signal.SIGTERM.value,

@@ -1,5 +1,6 @@
 """The token with which a running job calls the service, as its owner."""
 
+import hashlib
 import hmac
 import re
 from collections.abc import Callable
@@ -31,4 +32,4 @@ class JobTokens:
 
     def token(self, run: Run) -> str:
         signed = f"{run.job.id} {run.attempt} {run.job.user}".encode()
-        return f"duetto_job_{run.job.id}_{hmac.digest(self._key, signed, 'sha256')[:24].hex()}"
+        return f"duetto_job_{run.job.id}_{hashlib.blake2b(signed, key=self._key, digest_size=24).hexdigest()}"

@@ -17,7 +17,8 @@ _REPORT_DELAY = 10.0  # Reports are this late at most, which blurs the times bet
 
 def charges(run: Run, start: float, end: float, use: MeasuredUse, nodes: Mapping[str, Node]) -> Iterator[Charge]:
     """The charges for each day of the run, by the model of its main devices. The attempt counts on its last day."""
-    request, by_model = run.job.request, dict[str, list[float]]()
+    request = run.job.request
+    by_model: dict[str, list[float]] = {}  # devices, their price per second, and CPU time
     for share in run.shares:
         node = nodes[share.node]
         group = device_group(node, share.model)

@@ -164,7 +164,7 @@ def with_job_options(*, without: Collection[str] = (), for_update: bool = False)
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
-            options = {}
+            options: dict[str, object] = {}
             for _, option in chosen:
                 value = arguments.pop(option.name)
                 if for_update and value in ("", [""]):

@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack
 from duetto.client.cluster_calls import ClusterCalls
 from duetto.client.job_changes import job_changes
 from duetto.client.job_options import (
+    ALIASES,
     CONDITIONS,
     JobId,
     JobOptions,
@@ -225,7 +226,8 @@ class Client(ClusterCalls, ProcessCalls):
         An empty value clears an option. `env` and `metadata` add to what the job has, and the dependencies given
         replace all the earlier ones. `throttle` is the most tasks of an array that may run at once.
         """
-        options, limit = self._resolved({**options, "throttle": throttle}), options.get("time_limit")
+        options = {ALIASES.get(option, option): value for option, value in self._resolved(options).items()}
+        options["throttle"], limit = throttle, options.get("time_limit")
         requests = []
         if isinstance(limit, str) and limit.startswith("+"):
             for job in map(self.status, self.resolve(jobs)):

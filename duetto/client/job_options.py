@@ -254,8 +254,8 @@ _SETTERS: dict[str, Callable[[pb.JobSpec, Any], object]] = {
     "warn_signal": lambda spec, name: setattr(spec.warning, "signal", signal_number(name)),
     "warn_before": lambda spec, duration: setattr(spec.warning, "before", duration_seconds(duration)),
     "warn_to": lambda spec, name: setattr(spec.warning, "to", signal_target(name)),
-    "ray": lambda spec, wanted: wanted and spec.ray.SetInParent(),
+    "ray": lambda spec, wanted: spec.ray.SetInParent() if wanted else None,
     "ray_max_jobs": lambda spec, most: setattr(spec.ray, "max_jobs", most),
-    "notify": lambda spec, places: places and spec.notify.destinations.extend(_listed(places)),
-    "notify_on": lambda spec, events: events and spec.notify.events.extend(_listed(events)),
+    "notify": lambda spec, places: spec.notify.destinations.extend(_listed(places)) if places else None,
+    "notify_on": lambda spec, events: spec.notify.events.extend(_listed(events)) if events else None,
 }

@@ -55,7 +55,8 @@ def with_changes(job: Job, old: pb.JobSpec, new: pb.JobSpec) -> Job:
 
 def program_of(spec: pb.JobSpec) -> str:
     """Commands that differ only in their numbers, such as seeds, count as one program."""
-    return f"{zlib.crc32(b' '.join(spec.command).translate(None, b'0123456789')):08x}"
+    text = b" ".join(spec.command) + spec.script
+    return f"{zlib.crc32(text.translate(None, b'0123456789')):08x}"
 
 
 def as_run(spec: pb.JobSpec, share: Share) -> pb.JobSpec | pb.Alternative:

@@ -7,10 +7,15 @@ from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.errors import InputError
 
 _FIXED = {"command", "script", "files", "array", "snapshot", "uploads", "alternatives", "interactive", "resources"}
-_PARTS = {"resources": pb.Resources, "warning": pb.LimitWarning, "notify": pb.Notifications, "ray": pb.RayCluster}
+_PARTS = {
+    "resources": pb.Resources.DESCRIPTOR,
+    "warning": pb.LimitWarning.DESCRIPTOR,
+    "notify": pb.Notifications.DESCRIPTOR,
+    "ray": pb.RayCluster.DESCRIPTOR,
+}
 _CHANGEABLE = {
     *(field.name for field in pb.JobSpec.DESCRIPTOR.fields if field.name not in _FIXED),
-    *(f"{part}.{field.name}" for part, kind in _PARTS.items() for field in kind.DESCRIPTOR.fields),
+    *(f"{part}.{field.name}" for part, kind in _PARTS.items() for field in kind.fields),
     "array.throttle",
 }
 

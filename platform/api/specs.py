@@ -1,5 +1,6 @@
 """Checks a submitted `JobSpec`."""
 
+import codecs
 import math
 import os
 import signal
@@ -56,7 +57,9 @@ def check_spec(spec: pb.JobSpec) -> None:
     if spec.HasField("not_before"):
         check_range("the earliest start, as a Unix time,", spec.not_before, 0, _LATEST_TIME)
     _check_signals(spec)
-    _check_files(spec)
+    _check_paths(spec)
+    if spec.script or spec.files:
+        _check_stored_files(spec)
     if spec.HasField("ray"):
         check_range("the most jobs that its Ray cluster may add", spec.ray.max_jobs, 0, limits.BATCH)
     if spec.HasField("notify"):
@@ -96,7 +99,7 @@ def _check_signals(spec: pb.JobSpec) -> None:
         check_range("the time from the warning to the limit, in seconds,", spec.warning.before, 0, limits.LONGEST)
 
 
-def _check_files(spec: pb.JobSpec) -> None:
+def _check_paths(spec: pb.JobSpec) -> None:
     for path in filter(None, (spec.output, spec.error, spec.input)):
         check_words("a file's path", [path], limits.PATH_BYTES)
         check_path(path)
@@ -104,8 +107,12 @@ def _check_files(spec: pb.JobSpec) -> None:
         check_words("the image's name", [spec.image], limits.PATH_BYTES)
         check_count("uploads", spec.uploads, limits.FILES)
         check_names("an upload's name", [spec.snapshot, *spec.uploads])
+
+
+def _check_stored_files(spec: pb.JobSpec) -> None:
     if spec.script and not spec.script.startswith(b"#!"):
-        raise InputError("the script must begin with #! and its interpreter, as in #!/bin/sh")
+        mark = ", and not with a byte-order mark" if spec.script.startswith(codecs.BOM_UTF8) else ""
+        raise InputError(f"the script must begin with #! and its interpreter, as in #!/bin/sh{mark}")
     if spec.script.partition(b"\n")[0].endswith(b"\r"):
         raise InputError("the script has Windows line endings, so it cannot run; convert it, as with dos2unix")
     check_count("files", spec.files, limits.FILES)

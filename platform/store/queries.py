@@ -13,6 +13,7 @@ from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.store.store import Store
 
 _MOST_SCANNED = 20_000  # for one page, so that a rare filter cannot hold up the scheduler
+_MOST_LOADED = 32 * 1024**2  # bytes of specs for one page, since each may hold a long script
 
 
 class JobRow(NamedTuple):
@@ -205,19 +206,20 @@ class Queries:
 
     def page(self, wanted: pb.ListRequest, size: int, nodes: Collection[str] = ()) -> tuple[list[JobRow], int]:
         """The next matching jobs, and the cursor after them, which is 0 at the end. `nodes` stands for its `node`."""
-        ids, cursor = [], 0
+        ids, cursor, loaded = [], 0, 0
         with closing(self._candidates(wanted, nodes)) as candidates:
-            for scanned, (job_id, match) in enumerate(candidates, 1):
+            for scanned, (job_id, match, spec_bytes) in enumerate(candidates, 1):
                 if match:
                     ids.append(job_id)
-                if len(ids) == size or scanned == _MOST_SCANNED:
+                    loaded += spec_bytes or 0
+                if len(ids) == size or scanned == _MOST_SCANNED or loaded > _MOST_LOADED:
                     cursor = job_id
                     break
         rows = self.jobs(ids)
         return [rows[job_id] for job_id in ids], cursor
 
-    def _candidates(self, wanted: pb.ListRequest, nodes: Collection[str]) -> Generator[tuple[int, bool], None, None]:
-        """The jobs that the indexes select, in order, each with whether it passes the other filters."""
+    def _candidates(self, wanted: pb.ListRequest, nodes: Collection[str]) -> Generator[Any, None, None]:
+        """The jobs that the indexes select, in order, each with whether it matches, and its spec's size."""
         indexed, values = _tag_filters(wanted)
         matches = (
             "(?1 = '' OR user = ?1) AND (length(?2) = 0 OR name = ?2) AND (ended IS NULL OR ended >= ?4)"
@@ -227,7 +229,7 @@ class Queries:
         order = "DESC" if wanted.newest_first else "ASC"
         by_state = "+state" if wanted.tag or wanted.tag_prefix else "state"  # The index of tags selects fewer rows.
         states = [f"AND {by_state} = {state:d}" for state in set(wanted.states)] or [""]
-        query = f"SELECT id, {matches} FROM jobs WHERE tasks = 0 AND id BETWEEN ?5 AND ?6 {indexed}"
+        query = f"SELECT id, {matches}, length(spec) FROM jobs WHERE tasks = 0 AND id BETWEEN ?5 AND ?6 {indexed}"
         filters = (wanted.user, wanted.name, json.dumps([*nodes]), wanted.since)
         for span in self._spans(wanted):
             with ExitStack() as stack:

@@ -1,18 +1,23 @@
 """The live page's queries. They may scan every job, so they run on a connection and a thread of their own."""
 
 import asyncio
+import json
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from duetto.platform.api.errors import UnavailableError
+from duetto.platform.api.specs import node_names
 from duetto.platform.errors import InputError
 from duetto.platform.store.database import DECODE_TEXT
 
 _LONGEST_SEARCH = 1024
-_ON_NODE = "EXISTS (SELECT 1 FROM json_each(attempts.allocation) WHERE json_extract(value, '$.node') = :node)"
+_ON_NODE = (
+    "EXISTS (SELECT 1 FROM json_each(attempts.allocation) AS share"
+    " WHERE json_extract(share.value, '$.node') IN (SELECT value FROM json_each(:node)))"
+)
 
 
 class JobFilter(NamedTuple):
@@ -21,7 +26,7 @@ class JobFilter(NamedTuple):
     name: str = ""
     tag: str = ""
     user: str = ""
-    node: str = ""  # of the job's latest attempt
+    node: str = ""  # of the job's latest attempt; it may be a range
     array: int = 0
 
     def as_sql(self) -> tuple[str, dict[str, object]]:
@@ -33,7 +38,11 @@ class JobFilter(NamedTuple):
             "array": "id > :array AND id <= (SELECT id + tasks FROM jobs WHERE id = :array)",
         }
         given = [condition for field, condition in conditions.items() if getattr(self, field)]
-        values = self._asdict() | {"name": _containing(self.name), "tag": _containing(self.tag)}
+        values = self._asdict() | {
+            "name": _containing(self.name),
+            "tag": _containing(self.tag),
+            "node": _nodes(self.node),
+        }
         return " AND ".join(["tasks = 0", *given]), values
 
 
@@ -75,13 +84,13 @@ class JobSearch:
         """Attempts that have run since that time: those still running first, and then the latest to end."""
         latest = (
             "SELECT job, number, started, ended, outcome, allocation FROM attempts"
-            f" WHERE started IS NOT NULL AND (ended IS NULL OR ended >= :since) AND (:node = '' OR {_ON_NODE})"
+            f" WHERE started IS NOT NULL AND (ended IS NULL OR ended >= :since) AND (:node = '[]' OR {_ON_NODE})"
             " ORDER BY ended DESC NULLS FIRST LIMIT :most"
         )
         rows = await self._read(
             f"SELECT latest.*, name, user, array_index FROM ({latest}) AS latest CROSS JOIN jobs ON id = job"
             " ORDER BY latest.ended DESC NULLS FIRST",
-            {"since": since, "node": node, "most": most},
+            {"since": since, "node": _nodes(node), "most": most},
         )
         return [TimelineRow(*row) for row in rows]
 
@@ -95,6 +104,13 @@ class JobSearch:
             return await asyncio.get_running_loop().run_in_executor(self._thread, read)
         except sqlite3.DatabaseError as error:
             raise UnavailableError(f"cannot search the store: {error}") from error
+
+
+def _nodes(text: str) -> str:
+    """A JSON list of names. A range that is still being typed is taken for a name, and so matches nothing."""
+    with suppress(InputError):
+        return json.dumps([text, *node_names([text])] if text else [])
+    return json.dumps([text])
 
 
 def _containing(text: str) -> str:

@@ -1,6 +1,7 @@
 """The store's small tables: settings, nodes, tokens and usage. `writer.py` and `queries.py` deal with jobs."""
 
 import json
+import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,6 +61,7 @@ class Store(Database):
                 f"the store {path} is missing; use `duetto restore`, or remove the whole of {path.parent} to start anew"
             )
         self._position_file = PositionFile(path)
+        self._charges: dict[tuple[int, str, str], Sequence[float]] = {}  # They are summed until the next commit.
         super().__init__(path)
         try:
             if statements := repairs(self, self._position_file.read(), self._id_ceiling):
@@ -70,6 +72,9 @@ class Store(Database):
         self._commits = position_of(self.read).commits
 
     def commit(self, requested: Sequence[Statement] = ()) -> None:
+        for key, amounts in self._charges.items():
+            self.write(_ADD_USAGE, (*key, *amounts))
+        self._charges.clear()
         if self._journal or requested:
             super().commit([*requested, saving("commits", self._commits + 1)])
             self._commits += 1
@@ -127,7 +132,9 @@ class Store(Database):
         self.commit([("DELETE FROM tokens WHERE id = ?", (token_id,))])
 
     def add_usage(self, charge: Charge) -> None:
-        self.write(_ADD_USAGE, charge)
+        key, amounts = charge[:3], charge[3:]
+        earlier = self._charges.get(key)
+        self._charges[key] = [*map(operator.add, earlier, amounts)] if earlier else amounts
 
     def usage(self, first_day: float, last_day: float) -> list[Charge]:
         rows = self.read(

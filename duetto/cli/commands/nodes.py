@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from duetto.cli.output import JsonFlag, print_json, print_table
+from duetto.platform.errors import InputError
 from duetto.platform.units import format_size
 from duetto.workflows import WorkflowClient
 
@@ -12,12 +13,20 @@ PANEL = "Service"
 
 
 def command(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NODE]...", help="Only these, such as gpu-[01-08].", show_default=False),
+    ] = None,
     shared: Annotated[bool, typer.Option("--shared", help="Also estimate the use of cores, buses and links.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show each node's state and what is free on it, one line for each."""
     with WorkflowClient() as client:
         nodes, resources = client.nodes(), client.utilization() if shared or as_json else []
+    if names:
+        wanted = _named(names, {node["name"] for node in nodes})
+        nodes = [node for node in nodes if node["name"] in wanted]
+        resources = [resource for resource in resources if resource["node"] in wanted]
     if as_json:
         by_node: dict[str, list[dict[str, Any]]] = {}
         for resource in resources:
@@ -30,6 +39,15 @@ def command(
         print()
         header = ["NODE", "SHARED", "INFERRED USE", "FROM", "MISSING COUNTERS"]
         print_table(header, map(_resource_row, resources), right=["INFERRED USE"])
+
+
+def _named(names: list[str], known: set[str]) -> set[str]:
+    from duetto.platform.api.specs import node_names
+
+    wanted = {name for name in names if name in known}.union(node_names([name for name in names if name not in known]))
+    if unknown := wanted - known:
+        raise InputError(f"there is no node {min(unknown)!r}")
+    return wanted
 
 
 def _resource_row(resource: dict[str, Any]) -> list[object]:

@@ -19,6 +19,7 @@ from duetto.cli.job_options import with_job_options
 from duetto.cli.output import JsonFlag, print_json, printable, warn
 from duetto.cli.queueing import exit_status, outcome_text, task_ids, write_outputs
 from duetto.client import Client
+from duetto.platform.api import limits
 from duetto.platform.errors import InputError
 
 PANEL = "Queue"
@@ -34,21 +35,35 @@ def command(
     words: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="No shell reads it.", show_default=False)],
     options: dict[str, Any],
     wait: Annotated[bool, typer.Option("--wait", help="Stream its output, and exit with its status.")] = False,
+    script: Annotated[
+        bool,
+        typer.Option("--script", help="The command is a script: store it now, so that later edits change nothing."),
+    ] = False,
     idempotency_key: Annotated[str | None, typer.Option(metavar="KEY", help="A repeat makes no second job.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Queue a command, to run in this directory and environment. Prints its id once it is durable."""
     _check_input(words, "input" in options)
-    if script := _slurm_script(words, options.get("cwd", "")):
+    if script:
+        options["script"] = _read_script(Path(options.get("cwd", ""), words[0]))
+    if name := _slurm_script(words, options.get("cwd", "")):
         warn(
-            f"the #SBATCH lines in {script} are ignored here. To have them read, run: "
-            f"PATH=$(duetto slurm path):$PATH sbatch {shlex.quote(script)}"
+            f"the #SBATCH lines in {name} are ignored here. To have them read, run: "
+            f"PATH=$(duetto slurm path):$PATH sbatch {shlex.quote(name)}"
         )
     with Client() as client:
         job_id = client.submit(words, idempotency_key=idempotency_key, **options)
         if wait:
             raise typer.Exit(_follow(client, job_id, as_json))
     print_json({"id": job_id}) if as_json else print(job_id)
+
+
+def _read_script(path: Path) -> bytes:
+    from duetto.platform.formats.documents import read_bytes
+
+    if not (content := read_bytes(path, limits.FILES_BYTES)):
+        raise InputError(f"the script {path} is empty")
+    return content
 
 
 def _slurm_script(words: Sequence[str], directory: str) -> str | None:
