@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -79,7 +80,12 @@ class Bench:
             loop = SchedulerLoop(pytest.fail)
             loop.attach(self.scheduler)
             caller = user if isinstance(user, Caller) else Caller(user, admin=user == "admin")
-            return await getattr(Queue(loop, None, None, None), method)(caller, request)
+            queue = Queue(loop, None, None, SimpleNamespace(info=pb.PolicyInfo, warnings=list))
+            queue.fixed_info = pb.ServiceInfo()
+            try:
+                return await getattr(queue, method)(caller, request)
+            finally:
+                self.scheduler.on_flushed.pop()
 
         return asyncio.run(call())
 

@@ -96,3 +96,12 @@ def test_the_service_starts_with_learnt_state_that_it_cannot_use(bench, name, va
     with bench.stopped(), closing(sqlite3.connect(bench.home.store)) as connection, connection:
         connection.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, value))
     assert bench.submit() in bench.launches
+
+
+def test_a_task_whose_own_spec_is_damaged_fails_alone(bench):
+    array = bench.submit(array=2, held=True)
+    bench.client().update(array + 1, cpus=2)
+    with bench.stopped(), closing(sqlite3.connect(bench.home.store)) as store, store:
+        store.execute("UPDATE task_specs SET spec = x'00'")
+    assert [bench.status(array + task).state for task in (1, 2)] == [pb.FAILED, pb.PENDING]
+    assert f"job {array + 1} " in repairs(bench)
