@@ -55,7 +55,7 @@ class ClusterCalls:
         self._connection.call("Resume", build_request(pb.NodeRequest, name=_joined(node)), pb.Empty)
 
     def rules(self) -> dict[str, Any]:
-        """The scheduling rules in force, in the form of the setting `rules`."""
+        """The scheduling rules in force, in the form of the setting `rules`. Those at their defaults are left out."""
         info = self._connection.call("Info", pb.Empty(), pb.ServiceInfo)
         return dict(json.loads(info.rules))
 
@@ -90,7 +90,7 @@ class ClusterCalls:
         self.set_rules({"maintenance": {name: window}})
 
     def remove_maintenance(self, name: str) -> None:
-        if name not in self.rules()["maintenance"]:
+        if name not in self.rules().get("maintenance", ()):
             raise InputError(f"there is no maintenance window {name!r}")
         self.set_rules({"maintenance": {name: None}})
 

@@ -41,6 +41,7 @@ def report(info: dict[str, Any], as_json: bool) -> None:
             ("ray", info["ray_address"]),
             ("token file", info["token_file"]),
             ("you are", info["user"] + " (administrator)" * info["admin"]),
+            ("jobs run as", {"service": "the service's account", "submitter": "their submitters"}.get(info["run_as"])),
             ("policy", info["policy"] + (f" ({info['fallbacks']:,} fall-backs)" if info["fallbacks"] else "")),
             ("nodes", f"{len(nodes)}" + (f" ({', '.join(notes)})" if notes else "")),
             ("jobs", ", ".join(f"{count:,} {state}" for state, count in info["jobs"].items() if count) or "none"),

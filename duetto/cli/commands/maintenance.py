@@ -62,7 +62,7 @@ def _windows(client: Client) -> list[dict[str, Any]]:
     from duetto.platform.core.rules import Window
     from duetto.platform.formats.documents import validate
 
-    windows = validate(client.rules()["maintenance"], dict[str, Window], "the maintenance windows")
+    windows = validate(client.rules().get("maintenance", {}), dict[str, Window], "the maintenance windows")
     return [
         {
             "name": name,

@@ -1659,6 +1659,7 @@ class ServiceInfo(google.protobuf.message.Message):
     TOTALS_FIELD_NUMBER: builtins.int
     RULES_FIELD_NUMBER: builtins.int
     RULE_CHANGES_FIELD_NUMBER: builtins.int
+    RUN_AS_FIELD_NUMBER: builtins.int
     CLIENTS_FIELD_NUMBER: builtins.int
     version: builtins.str
     address: builtins.str
@@ -1683,6 +1684,8 @@ class ServiceInfo(google.protobuf.message.Message):
     """the scheduling rules in force, in JSON"""
     rule_changes: builtins.str
     """the part of `rules` that SetRules gave, in JSON"""
+    run_as: builtins.str
+    """whose Unix account jobs run as: service or submitter"""
     clients: builtins.str
     """the administrator's settings for client programs, in JSON"""
     @property
@@ -1718,10 +1721,11 @@ class ServiceInfo(google.protobuf.message.Message):
         totals: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         rules: builtins.str = ...,
         rule_changes: builtins.str = ...,
+        run_as: builtins.str = ...,
         clients: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "admin", b"admin", "clients", b"clients", "http_address", b"http_address", "jobs", b"jobs", "links", b"links", "policy", b"policy", "ray_address", b"ray_address", "ray_token_file", b"ray_token_file", "rule_changes", b"rule_changes", "rules", b"rules", "scheduler_pid", b"scheduler_pid", "started", b"started", "tls_ca", b"tls_ca", "token_file", b"token_file", "totals", b"totals", "user", b"user", "version", b"version", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "admin", b"admin", "clients", b"clients", "http_address", b"http_address", "jobs", b"jobs", "links", b"links", "policy", b"policy", "ray_address", b"ray_address", "ray_token_file", b"ray_token_file", "rule_changes", b"rule_changes", "rules", b"rules", "run_as", b"run_as", "scheduler_pid", b"scheduler_pid", "started", b"started", "tls_ca", b"tls_ca", "token_file", b"token_file", "totals", b"totals", "user", b"user", "version", b"version", "warnings", b"warnings"]) -> None: ...
 
 global___ServiceInfo = ServiceInfo
 
