@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from msgspec import structs
 
-from duetto.actors.stages.actor import ItemError
+from duetto.actors.stages.errors import ItemError
 from duetto.actors.stages.group import StageGroup
 from duetto.actors.stages.leases import live_topology
 from duetto.actors.stages.pipeline_runner import OutOfRangeWarning, PipelineRunner, Result, Switch

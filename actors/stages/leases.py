@@ -1,28 +1,26 @@
-"""Leasing devices from the queue, and joining the Ray cluster that they are in."""
+"""Leasing a device from the queue, as a job that runs a stage, and connecting to that stage."""
 
 import json
+import secrets
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-import ray
-
-from duetto.actors import ray_start
-from duetto.actors.stages import lease_job
-from duetto.actors.stages.lease_job import LeaseDetails
+from duetto.actors.stages import sockets, stage
+from duetto.actors.stages.errors import LeaseError
+from duetto.actors.stages.sockets import Address, Channel
 from duetto.platform.chains.devices import CPU_CORE
 from duetto.platform.errors import DuettoError
 from duetto.platform.formats.documents import validate
 from duetto.platform.topology import DeviceGroup, Topology
 from duetto.platform.units import format_duration
+from duetto.policies.inference.backends import Backend
 from duetto.policies.inference.local_devices import LocalDevice
 
-_POLL_SECONDS = 0.05
-_HOST_CPUS = 0.001  # A device's lease asks for as few CPUs as a job can.
+FEWEST_CPUS = 0.001  # A job that only drives a device, or an endpoint, asks for as few CPUs as a job can.
+_CORE_CPUS = 0.99  # A core's lease leaves room for such jobs on a node whose cores are all leased.
+_AMOUNTS = {"gpu": "gpus", "fpga": "fpgas", "npu": "npus", "cpu": "cpu_units"}
 
 
 class QueueClient(Protocol):
@@ -37,8 +35,15 @@ class QueueClient(Protocol):
     def info(self) -> dict[str, Any]: ...
 
 
-class LeaseError(DuettoError):
-    """The queue did not grant a device in time."""
+class StageConnection(NamedTuple):
+    device: LocalDevice
+    tasks: Channel
+    code: Channel
+
+    def disconnect(self) -> None:
+        """The stage then exits, which ends its lease."""
+        self.tasks.disconnect()
+        self.code.disconnect()
 
 
 def live_topology(queue: QueueClient) -> Topology:
@@ -50,64 +55,50 @@ def live_topology(queue: QueueClient) -> Topology:
     return validate({"nodes": nodes, "links": json.loads(info["links"] or "[]")}, Topology, "the service's topology")
 
 
-def request(queue: QueueClient, group: DeviceGroup, name: str, hosts: Sequence[str]) -> int:
-    """Submit a job that will hold one device of the group."""
-    amount = {"gpu": "gpus", "fpga": "fpgas", "cpu": "cpu_units"}[group.kind]
-    needs = {"cpus": 1} if group.model == CPU_CORE else {"cpus": _HOST_CPUS, amount: 1, "models": [group.model]}
-    command = [sys.executable, "-m", lease_job.__name__]
-    return queue.submit(command, name=name, tag="lease", hosts=hosts, cwd="/", **needs)
+class Lease:
+    """Making a lease submits its job, which will hold one device of the group."""
 
+    def __init__(self, queue: QueueClient, group: DeviceGroup, name: str, hosts: Sequence[str]) -> None:
+        self._queue, self.group, self._secret = queue, group, secrets.token_hex(32)
+        needs: dict[str, Any] = {"cpus": _CORE_CPUS}
+        if group.model != CPU_CORE:
+            needs = {"cpus": FEWEST_CPUS, _AMOUNTS[group.kind]: 1, "models": [group.model]}
+        variables = {stage.SECRET_VARIABLE: self._secret, "OMP_NUM_THREADS": str(group.cores), "PYTHONUNBUFFERED": "1"}
+        command = [sys.executable, "-m", stage.__name__]
+        self.job = queue.submit(command, name=name, tag="lease", hosts=hosts, cwd="/", env=variables, **needs)
 
-def wait_for(queue: QueueClient, job: int, group: DeviceGroup, timeout: float) -> tuple[LocalDevice, LeaseDetails, str]:
-    """Return the device, the lease and the Ray node once the job starts. `timeout` limits only the time queued."""
-    deadline = time.monotonic() + timeout
-    while True:
-        status = queue.status(job)
-        if status.done:
-            output = queue.logs(job).decode(errors="replace").strip().rpartition("\n")[2]
-            raise LeaseError(
-                f"job {job}, which was to hold a {group.model}, is {status.state}: {status.reason or output}"
-            )
-        if status.state == "pending" and time.monotonic() > deadline:
-            reason = queue.why(job)["message"]
-            raise LeaseError(f"no {group.model} came free within {format_duration(timeout)}: {reason}")
-        output_lines = queue.logs(job).splitlines(keepends=True) if status.state == "running" else []
-        if line := next((line for line in output_lines if line.startswith(b"{") and line.endswith(b"\n")), None):
-            break
-        time.sleep(_POLL_SECONDS)
-    details: LeaseDetails = json.loads(line)
-    share = status.allocation[0]
-    emulated = share.emulated and group.model != CPU_CORE  # A core is real even on an emulated node.
-    threads = min(group.cores, len(details["cpus"]))
-    number = share.fpgas[0] if share.fpgas else 0  # CUDA shows a job only its own GPU, so that is always number 0.
-    device = LocalDevice(group.model, group.kind, tuple(details["cpus"]), threads, number, emulated)
-    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeManagerHostname"] == details["host"]]
-    if not nodes:
-        raise LeaseError(f"{details['host']} is not in the Ray cluster that this process is connected to")
-    return device, details, nodes[0]
+    def connect(self, timeout: float, poll_seconds: float = 0.05) -> StageConnection:
+        """Wait for the job to start. `timeout` limits only the time queued, and raises `StillQueuedError`."""
+        deadline, model = time.monotonic() + timeout, self.group.model
+        while True:
+            status = self._queue.status(self.job)
+            output = b"" if status.state == "pending" else self._queue.logs(self.job)
+            if status.done:
+                last_line = output.decode(errors="replace").strip().rpartition("\n")[2]
+                cause = last_line or status.reason
+                raise LeaseError(f"job {self.job}, which was to hold a {model}, is {status.state}: {cause}")
+            if status.state == "pending" and time.monotonic() > deadline:
+                reason = self._queue.why(self.job)["message"]
+                raise StillQueuedError(f"no {model} came free within {format_duration(timeout)}: {reason}")
+            for line in output.splitlines(keepends=True):
+                if line.startswith(b'{"address"') and line.endswith(b"\n"):
+                    return self._claim(json.loads(line), status.allocation[0])
+            time.sleep(poll_seconds)
 
-
-class SharedRayConnection:
-    """A process has one connection to the service's Ray, which stays open until its last user leaves."""
-
-    _lock = threading.Lock()
-    _connection = ExitStack()
-    _users: ClassVar[int] = 0
-
-    @classmethod
-    @contextmanager
-    def joined(cls, queue: QueueClient) -> Iterator[None]:
-        with cls._lock:
-            if not ray.is_initialized():
-                info = queue.info()
-                token = Path(info["ray_token_file"])
-                attached = ray_start.attached(info["ray_address"], token_file=token if token.is_file() else None)
-                cls._connection.enter_context(attached)
-            cls._users += 1
+    def _claim(self, details: dict[str, Any], share: Any) -> StageConnection:
+        group, cpus = self.group, tuple(details["cpus"])
+        emulated = share.emulated and group.model != CPU_CORE  # A core is real even on an emulated node.
+        # CUDA shows a job only its own GPU, so that is always number 0.
+        number = getattr(share, _AMOUNTS[group.kind])[0] if group.kind in ("fpga", "npu") else 0
+        threads = min(group.cores, len(cpus))
+        device = LocalDevice(group.model, group.kind, cpus, threads, number, emulated, Backend.of(group))
         try:
-            yield
-        finally:
-            with cls._lock:
-                cls._users -= 1
-                if not cls._users:
-                    cls._connection.close()
+            tasks, code = (sockets.connect(Address(*details["address"]), self._secret.encode()) for _ in range(2))
+            code.send((device, sys.path))
+        except sockets.DISCONNECTED as error:
+            raise LeaseError(f"the stage of job {self.job} on {share.node} cannot be reached: {error}") from error
+        return StageConnection(device, tasks, code)
+
+
+class StillQueuedError(LeaseError):
+    """The lease's job is still waiting, and may yet start."""

@@ -2,8 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -31,6 +30,9 @@ class SharedBuffer(NamedTuple):
                 file.readinto(array.data)  # type: ignore[attr-defined]
         return Serialised(pickled, arrays, is_copy=True)
 
+    def close(self) -> None:
+        os.close(self.descriptor)
+
     def _rewound(self) -> BinaryIO:
         os.lseek(self.descriptor, 0, os.SEEK_SET)
         return os.fdopen(self.descriptor, "r+b", closefd=False)
@@ -43,17 +45,13 @@ class SharedBufferPool:
         self._free: list[SharedBuffer] = []
         self._closed = False
 
-    @contextmanager
-    def borrow(self) -> Iterator[SharedBuffer]:
+    def take(self) -> SharedBuffer:
         try:
-            buffer = self._free.pop()
+            return self._free.pop()
         except IndexError:
-            buffer = SharedBuffer(create_memory_file("duetto-item"))
-        try:
-            yield buffer
-        except BaseException:
-            os.close(buffer.descriptor)  # A stage may still write to it, so it must not be reused.
-            raise
+            return SharedBuffer(create_memory_file("duetto-item"))
+
+    def give_back(self, buffer: SharedBuffer) -> None:
         self._free.append(buffer)
         if self._closed:
             self.close()
@@ -62,4 +60,4 @@ class SharedBufferPool:
         self._closed = True
         with suppress(IndexError):
             while True:
-                os.close(self._free.pop().descriptor)
+                self._free.pop().close()

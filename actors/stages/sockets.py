@@ -1,80 +1,153 @@
-"""The Unix socket through which a caller on the same machine sends a stage a shared buffer.
+"""The connections between a stage and its owner: Unix sockets on one machine, and TCP between machines.
 
-A Ray call would take milliseconds of processor time at both ends, and a small board has no core to spare.
+Messages are pickled, and unpickling can run any code, so both ends first prove that they know the lease's secret.
 """
 
 import os
 import pickle
+import queue
 import secrets
+import select
 import socket
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any, NamedTuple
 
-from duetto.actors.stages.shared_buffers import SharedBuffer
+DISCONNECTED = (OSError, EOFError)
 
-
-class StageSocket:
-    """The stage serves one caller at a time, and the others wait in the socket's backlog."""
-
-    def __init__(self) -> None:
-        self.address = f"\0duetto-stage-{secrets.token_hex(16)}"
-        self._server = socket.create_server(self.address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
-        self._caller = self._server
-        # If a step's child process kept the sockets open, callers would not notice the stage's death.
-        os.register_at_fork(after_in_child=self._close)
-
-    def serve(self, handle: Callable[[SharedBuffer, Any], Any]) -> NoReturn:
-        while True:
-            self._caller, _ = self._server.accept()
-            with self._caller as caller, suppress(ConnectionError, EOFError):
-                _require_same_user(caller)
-                for descriptor in socket.recv_fds(caller, 1, 1)[1]:
-                    try:
-                        os.set_inheritable(descriptor, False)
-                        caller.sendall(pickle.dumps(handle(SharedBuffer(descriptor), _receive(caller))))
-                    finally:
-                        os.close(descriptor)
-
-    def _close(self) -> None:
-        self._server.close()
-        self._caller.close()
+_LENGTH = struct.Struct("!Q")
+_CONNECT_SECONDS = 10
 
 
-def is_reachable(address: str) -> bool:
-    """A stage is unreachable if it is on another machine, in another container, or run by another Unix user."""
-    with suppress(ConnectionError), _connection(address):
-        return True
-    return False
+class Address(NamedTuple):
+    unix: str
+    host: str
+    port: int
 
 
-def call_stage(address: str, buffer: SharedBuffer, request: Any) -> Any:
-    """Return the stage's reply, or raise `ConnectionError` or `EOFError` if the stage has died."""
-    with _connection(address) as stage:
-        socket.send_fds(stage, [b"\0"], [buffer.descriptor])
-        stage.sendall(pickle.dumps(request))
-        return _receive(stage)
+class Channel:
+    """One thread may send while another receives. On one machine, a message can carry a file descriptor."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket = connected
+        self._readable = select.poll()
+        self._readable.register(connected, select.POLLIN)
+        self.is_local = connected.family == socket.AF_UNIX
+        self._sender = None if self.is_local else ThreadPoolExecutor(1, "duetto-sender")
+        if not self.is_local:
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # A machine that has vanished closes no connection, so it is noticed by half a minute of silence.
+            connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10)
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4)
+
+    def send(self, message: object, descriptor: int | None = None) -> None:
+        content = pickle.dumps(message, protocol=5)
+        framed = memoryview(_LENGTH.pack(len(content)) + content)
+        sent = 0 if descriptor is None else socket.send_fds(self._socket, [framed], [descriptor])
+        if sent < len(framed):
+            self._socket.sendall(framed[sent:])
+
+    def post(self, message: object, descriptor: int | None = None) -> None:
+        """Send without waiting for the network. A broken connection is left for the receiving thread to notice."""
+        with suppress(*DISCONNECTED):
+            self._sender.submit(self.send, message) if self._sender else self.send(message, descriptor)
+
+    def receive(self) -> tuple[Any, int | None]:
+        """Return the next message and its descriptor, or raise one of `DISCONNECTED`."""
+        start, descriptors, _, _ = socket.recv_fds(self._socket, _LENGTH.size, 1)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        [length] = _LENGTH.unpack(start + self._read(_LENGTH.size - len(start)))
+        return pickle.loads(self._read(length)), next(iter(descriptors), None)
+
+    def has_message(self) -> bool:
+        return bool(self._readable.poll(0))
+
+    def disconnect(self) -> None:
+        """End the connection, which wakes any thread that is receiving from it."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> bytearray:
+        content = bytearray(size)
+        rest = memoryview(content)
+        while rest:
+            if not (received := self._socket.recv_into(rest)):
+                raise EOFError("the other process has closed the connection")
+            rest = rest[received:]
+        return content
 
 
-@contextmanager
-def _connection(address: str) -> Iterator[socket.socket]:
-    with socket.socket(socket.AF_UNIX) as stage:
-        stage.connect(address)
-        _require_same_user(stage)
-        yield stage
+class StageListener:
+    """This accepts only connections that know the secret."""
 
+    def __init__(self, host: str, secret: bytes) -> None:
+        name = f"\0duetto-stage-{secrets.token_hex(16)}"
+        self._secret = secret
+        self._admitted: queue.SimpleQueue[Channel] = queue.SimpleQueue()
+        self._servers = [
+            socket.create_server(name, family=socket.AF_UNIX),
+            socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET),
+        ]
+        self.address = Address(name, host, self._servers[1].getsockname()[1])
+        for server in self._servers:
+            threading.Thread(target=self._listen, args=(server,), daemon=True).start()
 
-def _receive(peer: socket.socket) -> Any:
-    with peer.makefile("rb") as stream:
+    def accept(self, timeout: float) -> Channel:
         try:
-            return pickle.load(stream)
-        except pickle.UnpicklingError as error:
-            raise EOFError("the other process died while it was sending a message") from error
+            return self._admitted.get(timeout=timeout)
+        except queue.Empty:
+            raise TimeoutError from None
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.shutdown(socket.SHUT_RDWR)
+            server.close()
+
+    def _listen(self, server: socket.socket) -> None:
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._admit, args=(server.accept()[0],), daemon=True).start()
+
+    def _admit(self, caller: socket.socket) -> None:
+        try:
+            with Connection(os.dup(caller.fileno())) as connection:
+                deliver_challenge(connection, self._secret)
+                answer_challenge(connection, self._secret)
+            channel = Channel(caller)
+            self._admitted.put(channel)
+            caller.sendall(b"\0")  # The caller waits for this, so its connections are accepted in the order made.
+        except (*DISCONNECTED, AuthenticationError, AssertionError):
+            caller.close()
 
 
-def _require_same_user(peer: socket.socket) -> None:
-    """An abstract socket has no file permissions, and unpickling a message can run any code."""
-    _, user, _ = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    if user != os.geteuid():
-        raise ConnectionRefusedError("the other process belongs to another Unix user")
+def connect(address: Address, secret: bytes) -> Channel:
+    """Connect by the Unix socket if the stage shares this machine's network, and otherwise by TCP."""
+    stage = _connect_locally(address) or socket.create_connection((address.host, address.port), _CONNECT_SECONDS)
+    stage.settimeout(None)
+    try:
+        with Connection(os.dup(stage.fileno())) as connection:
+            answer_challenge(connection, secret)
+            deliver_challenge(connection, secret)
+        stage.recv(1)
+    except (*DISCONNECTED, AuthenticationError, AssertionError) as error:
+        stage.close()
+        raise ConnectionRefusedError("the stage did not accept the lease's secret") from error
+    return Channel(stage)
+
+
+def _connect_locally(address: Address) -> socket.socket | None:
+    stage = socket.socket(socket.AF_UNIX)
+    if stage.connect_ex(address.unix):
+        stage.close()
+        return None
+    return stage

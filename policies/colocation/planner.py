@@ -21,7 +21,7 @@ from duetto.policies.colocation.tree_search import TreeSearch
 Method = Literal["tree", "genetic", "greedy", "gpu", "exact"]
 PLAN_BUDGET = Budget(seconds=1.5, evaluations=150_000)
 REMAP_BUDGET = Budget(seconds=0.5, evaluations=50_000)
-_STARVED_SHARE = 0.01  # The others give up this fraction of their throughput above their floors to starved networks.
+STARVED_SHARE = 0.01  # The others give up this fraction of their throughput above their floors to starved networks.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Placement:
 
     name: str
     units: tuple[str, ...]  # Each block runs on the device model given here.
-    throughput: float  # The network is paced to this rate.
+    throughput: float  # The network gets this rate when every network is busy.
     potential: float  # This is that rate divided by the rate that it reaches alone on the GPU.
     priority: float
     starved: bool  # The optimum gives a starved network nothing, so it has been given a small share instead.
@@ -60,22 +60,42 @@ def plan_mix(
     seed: int = 0,
     previous: MixPlan | None = None,
 ) -> MixPlan:
-    """Return the best mapping that the method finds within the budget, or raise `FloorsError`.
-
-    With `dynamic`, each priority is multiplied by the network's time on the GPU, divided by the mix's mean.
-    """
+    """Return the best mapping that the method finds within the budget, or raise `FloorsError`."""
     if method not in get_args(Method):
         raise InputError(f"the method {method!r} is none of {', '.join(get_args(Method))}")
+    objective = mix_objective(networks, pool, estimator, dynamic=dynamic)
+    return search_mapping(objective, method=method, budget=budget, seed=seed, previous=previous, require_floors=True)
+
+
+def mix_objective(
+    networks: Sequence[Network], pool: DevicePool, estimator: Estimator | None = None, *, dynamic: bool = False
+) -> WeightedThroughput:
+    """With `dynamic`, each priority is multiplied by the network's time on the GPU, divided by the mix's mean."""
     model = AnalyticModel(networks, pool)
     if dynamic:
         seconds = 1 / model.solo_gpu_rates()
         demands = zip(networks, seconds / seconds.mean(), strict=True)
         model = AnalyticModel([structs.replace(each, priority=each.priority * share) for each, share in demands], pool)
-    objective = WeightedThroughput(model, estimator)
+    return WeightedThroughput(model, estimator)
+
+
+def search_mapping(
+    objective: WeightedThroughput,
+    *,
+    method: Method = "tree",
+    budget: Budget = PLAN_BUDGET,
+    seed: int = 0,
+    previous: MixPlan | None = None,
+    require_floors: bool = False,
+) -> MixPlan:
+    """If the floors cannot be met and are not required, return the mapping that comes nearest to them."""
+    model = objective.model
     starts = np.array([model.on_gpu(), greedy_split(model), _previous_mapping(model, previous)])
-    feasible = feasible_mapping(objective, starts)[None]
+    feasible = feasible_mapping(objective, starts)[None] if require_floors else starts[:0]
     evaluator = Evaluator(objective, budget)
-    if method == "tree":
+    if len(model.units) == 1:  # There is only one mapping.
+        evaluator(starts[:1])
+    elif method == "tree":
         TreeSearch(model, evaluator, seed).run(np.concatenate([feasible, starts]))
     elif method == "genetic":
         genetic_search(model, evaluator, np.concatenate([feasible, starts]), seed)
@@ -98,7 +118,7 @@ def plan_for_mapping(objective: WeightedThroughput, mapping: Mappings, loads: Fl
     solution, alone = best_rates(loads[None], model.targets), model.solo_gpu_rates()
     rates, floors, ceilings = solution.rates[0], model.targets.floors, model.targets.ceilings
     if (starved := rates < 1e-9 * alone).any():
-        rates = rates - _STARVED_SHARE * np.maximum(rates - floors, 0)
+        rates = rates - STARVED_SHARE * np.maximum(rates - floors, 0)
         needs = loads @ (alone * starved)
         share = (np.maximum(1 - loads @ rates, 0) / np.maximum(needs, 1e-12))[needs > 0].min(initial=1)
         rates = np.where(starved, np.minimum(share * alone, ceilings), rates)

@@ -1,5 +1,6 @@
 """Scoring mappings within a budget of time or evaluations."""
 
+import copy
 import math
 import time
 from collections.abc import Callable
@@ -29,10 +30,26 @@ class WeightedThroughput:
     def __init__(self, model: AnalyticModel, estimator: Estimator | None = None) -> None:
         self.model = model
         self.corrected = bool(estimator) and not model.is_base and all(block.layers for block in model.blocks)
-        self.loads = CorrectedModel(model, estimator).loads if estimator and self.corrected else model.loads
-        self.safe_floor_load = MAX_LOAD if model.is_base else 1 / FLOOR_MARGIN
-        priorities, floors, ceilings = model.targets
-        raised = floors if model.is_base else floors * FLOOR_MARGIN
+        self.loads: Callable[[Mappings], Floats] = model.loads
+        if estimator and self.corrected:
+            self.loads = CorrectedModel(model, estimator).loads
+        self._set_targets()
+
+    def under(self, factors: Floats, demand: Floats | None = None) -> "WeightedThroughput":
+        """Return the objective with its loads times `factors[unit, network]`, and its rates limited to `demand`."""
+        other = copy.copy(self)
+        other.loads = lambda mappings: self.loads(mappings) * factors
+        if demand is not None:
+            priorities, floors, ceilings = self.model.targets
+            other.model = copy.copy(self.model)
+            other.model.targets = RateTargets(priorities, np.minimum(floors, demand), np.minimum(ceilings, demand))
+            other._set_targets()
+        return other
+
+    def _set_targets(self) -> None:
+        priorities, floors, ceilings = self.model.targets
+        self.safe_floor_load = MAX_LOAD if self.model.is_base else 1 / FLOOR_MARGIN
+        raised = floors if self.model.is_base else floors * FLOOR_MARGIN
         self._targets = RateTargets(priorities, raised, ceilings + (raised - floors))
 
     def __call__(self, mappings: Mappings) -> tuple[Floats, Floats]:

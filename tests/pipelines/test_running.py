@@ -1,12 +1,12 @@
-"""Pipelines on a real service and real Ray. The GPU and the FPGA are emulated; the two CPU units are real."""
+"""Pipelines on a real service. The GPU and the FPGA are emulated; the two CPU units are real."""
 
-import gc
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -58,8 +58,8 @@ def test_a_gcn_runs_in_two_stages_and_equals_the_unsplit_model(client):
         torch.testing.assert_close(result.value, value)
 
 
-def test_stages_that_cannot_reach_the_callers_memory_get_arrays_through_ray(client, monkeypatch):
-    monkeypatch.setattr(sockets, "is_reachable", lambda _: False)
+def test_stages_that_cannot_reach_the_callers_memory_get_arrays_by_tcp(client, monkeypatch):
+    monkeypatch.setattr(sockets, "_connect_locally", lambda _: None)
     items = [np.full(100_000, index) for index in range(5)]
     steps = {"double": lambda values: values * 2, "negate": lambda values: -values}
     with Pipeline(steps, even_chain(steps, ["first", "second"]), client=client) as pipeline:
@@ -97,6 +97,8 @@ def test_items_survive_errors_a_killed_stage_and_an_item_that_kills(client):
 
     def tail(pair):
         if pair[1] == 20:
+            if not os.fork():  # The stage must be seen to die although its child lives on.
+                time.sleep(600)
             os._exit(1)
         return pair[1], os.getpid(), os.sched_getaffinity(0)
 
@@ -124,51 +126,41 @@ def test_items_survive_errors_a_killed_stage_and_an_item_that_kills(client):
     assert results[-1].value[2] == {CPU_OF[tail_model]}
 
 
-def test_a_device_that_goes_to_another_job_is_planned_around(client):
+def test_a_device_that_goes_to_another_job_is_planned_around_until_it_returns(client):
     steps = [Step("a", lambda number: number + 1), Step("b", lambda number: number * 2)]
     with Pipeline(steps, even_chain("ab", ["v100", "u280"]), patience=3, client=client) as pipeline:
         assert [result.value for result in pipeline.map([0, 1])] == [2, 4]
-        other_job = client.submit(["sleep", "600"], gpus=1, cpus=0.1)
+        other_job = client.submit(["sleep", "600"], gpus=1, cpus=0.1, priority=1)
         client.cancel([job.id for job in leases(client) if job.allocation[0].model == "v100"])
         eventually(lambda: client.status(other_job).state == "running")
         assert [result.value for result in pipeline.map(range(10))] == [2 * (number + 1) for number in range(10)]
         assert [stage.model for stage in pipeline.switches[-1].plan.stages] == ["u280"]
+        client.cancel(other_job)
+        eventually(lambda: len(pipeline.switches[-1].plan.stages) == 2)
+        assert [result.value for result in pipeline.map([0, 1])] == [2, 4]
+    other_job = client.submit(["sleep", "600"], gpus=1, cpus=0.1)
+    eventually(lambda: client.status(other_job).state == "running")
     with pytest.raises(DuettoError, match="no v100 came free within 0 s"):
         Pipeline(steps, even_chain("ab", ["v100"]), patience=0, client=client).__enter__()
     client.cancel(other_job)
 
 
-def test_an_item_whose_step_another_stream_has_unloaded_takes_the_new_plan(client, monkeypatch):
-    """The large items make the stages swap devices while the small item is between them."""
-
-    def delayed_call(address, buffer, request):
-        reply = call_stage(address, buffer, request)
-        if not paused.is_set():
-            paused.set()
-            switched.wait()
-        return reply
-
+def test_streams_that_share_a_pipeline_keep_their_items_through_a_switch(client):
+    """The large items make the stages swap devices while the small ones are between them."""
     kernels = (
         FittedKernel("head", {"first": {"size": 0.01}, "second": {"constant": 0.02}}),
         FittedKernel("tail", {"first": {"constant": 0.02}, "second": {"size": 0.01}}),
     )
     program = Program({"head": lambda size: size + 1, "tail": lambda size: -size}, lambda size: {"size": size})
-    call_stage, paused, switched = sockets.call_stage, threading.Event(), threading.Event()
-    monkeypatch.setattr(sockets, "call_stage", delayed_call)
     with Pipeline(program, Chain(kernels), client=client) as pipeline, ThreadPoolExecutor() as executor:
-        small = executor.submit(list, pipeline.map([1]))
-        try:
-            assert paused.wait(60)
-            assert [result.value for result in pipeline.map([100] * 8)] == [-101] * 8
-        finally:
-            switched.set()
-        assert [(result.value, result.error) for result in small.result()] == [(-2, None)]
-    assert [switch.plan.stages[0].model for switch in pipeline.switches] == ["first", "second"]
+        assert [result.value for result in pipeline.map([1])] == [-2]
+        small = executor.submit(list, pipeline.map([1] * 20))
+        assert [result.value for result in pipeline.map([100] * 30)] == [-101] * 30
+        assert [(result.index, result.value) for result in small.result()] == [(index, -2) for index in range(20)]
+    assert [switch.plan.stages[0].model for switch in pipeline.switches[:2]] == ["first", "second"]
 
 
-def test_a_replacement_stage_that_cannot_load_its_code_gives_its_device_back(client, tmp_path, request):
-    gc.disable()  # The lease must end without waiting for the actor's handle to be collected.
-    request.addfinalizer(gc.enable)
+def test_a_replacement_stage_that_cannot_load_its_code_gives_its_device_back(client, tmp_path):
     (permit := tmp_path / "permit").touch()
     steps = {"a": NeedsFile(permit, lambda _: os.getpid())}
     with Pipeline(steps, even_chain("a", ["v100"]), client=client) as pipeline:

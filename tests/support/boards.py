@@ -4,7 +4,6 @@ import os
 import socket
 from contextlib import contextmanager
 
-from duetto.actors.stages.leases import SharedRayConnection
 from tests.support.service import Service
 
 CPU_OF = {"first": min(os.sched_getaffinity(0)), "second": max(os.sched_getaffinity(0))}
@@ -25,12 +24,11 @@ links:
 
 @contextmanager
 def live_board(folder):
-    """Gives the service and a client. This process stays in the service's Ray meanwhile, to save joining each time."""
+    """Gives the service and a client."""
     (folder / "board.yaml").write_text(TOPOLOGY)
     with (
         Service(folder, "--topology", folder / "board.yaml", env={"CUDA_VISIBLE_DEVICES": ""}) as service,
         service.client() as client,
-        SharedRayConnection.joined(client),
     ):
         yield service, client
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from duetto.cli import chain_options
-from duetto.cli.chain_options import PatienceOption, PlotOption, RepeatsOption, one_number_each, stdout_to_stderr
+from duetto.cli import colocate_options, serve_options
+from duetto.cli.chain_options import ExampleOption, PatienceOption, PlotOption, RepeatsOption, stdout_to_stderr
 from duetto.cli.options import TopologyOption
 from duetto.cli.output import JsonFlag, print_json, printable, progress_bar
 from duetto.platform.errors import InputError
@@ -19,11 +19,17 @@ if TYPE_CHECKING:
     from duetto.policies.colocation.scoring import Budget
 
 PANEL = "Workflows and models"
-app = typer.Typer(help="Run several networks on one board, by priority, with none starved.")
+app = typer.Typer(help="Serve several models on one board, by priority and with a minimum rate for each.")
 
 MixArgument = Annotated[Path, typer.Argument(metavar="MIX", help="A mix file, written by hand or by profile.")]
 PriorityOption = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A network's priority.")]
 FloorOption = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A network's minimum throughput.")]
+LatencyOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=50ms", help="A network's latency target, which puts it first in line.")
+]
+ShapeOption = Annotated[
+    list[str] | None, typer.Option(metavar="[NAME=]1x3x224x224", help="The input's shape, for one or for all.")
+]
 DynamicOption = Annotated[bool, typer.Option("--dynamic", help="Multiply each priority by the network's GPU time.")]
 NodeOption = Annotated[str | None, typer.Option(help="The board. Default: the first node that can run the mix.")]
 BudgetOption = Annotated[str | None, typer.Option(help="How long to search. Default: up to 1.5s.")]
@@ -35,46 +41,35 @@ PickleOption = Annotated[bool, typer.Option("--allow-pickle", help="Load model f
 def profile(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[[NAME=]MODEL]...", help="A .pt2 file, file.py:name, or a built-in such as mobilenet."),
+        typer.Argument(
+            metavar="[[NAME=]MODEL]...",
+            help="hf:ID, timm:ID, an .onnx or .pt2 file, file.py:name, or a built-in such as mobilenet.",
+        ),
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The mix file to write.")] = Path("mix.yaml"),
-    shape: Annotated[
-        list[str] | None, typer.Option(metavar="[NAME=]1x3x224x224", help="The input's shape, for one or for all.")
-    ] = None,
+    add: Annotated[bool, typer.Option("--add", help="Keep the other networks of the mix file.")] = False,
+    example: ExampleOption = None,
+    shape: ShapeOption = None,
     table: Annotated[list[Path] | None, typer.Option(help="Per-layer times in CSV, or a Rock Pi Layers.csv.")] = None,
     topology: TopologyOption = None,
     priority: PriorityOption = None,
     floor: FloorOption = None,
+    latency: LatencyOption = None,
     repeats: RepeatsOption = 3,
     allow_pickle: PickleOption = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Cut each model into blocks, record their layers, and time them on each of this machine's devices."""
     from duetto.cli import colocate_output
-    from duetto.platform.chains.files import MAX_NETWORKS, require_distinct, write_mix
+    from duetto.platform.chains.files import write_mix
 
     if not models and not table:
         raise InputError("name a model to profile, or give a --table of times")
-    sources = [_named_source(word) for word in models or ()]
-    tables = [path for given in table or () for path in (given, given.parent / "Transfers.csv")]
-    code = [path for _, source in sources for path in chain_options.files_named_by(source)]
-    check_outputs([output], [*code, *tables, topology])
-    shapes = _shapes(shape or [], [name for name, _ in sources])
-    networks = [network for path in table or () for network in _imported(path)]
-    names = [*(network.name for network in networks), *(name for name, _ in sources)]
-    require_distinct(names, "networks")
-    if len(names) > MAX_NETWORKS:
-        raise InputError(f"{len(names)} networks are more than the limit of {MAX_NETWORKS}")
-    with stdout_to_stderr(), progress_bar("Profiling", len(sources)) as progress:
-        for done, (name, source) in enumerate(sources, 1):
-            from duetto import colocate
-            from duetto.policies.inference.model_loading import load_model
-
-            model, example = load_model(source, shapes[name], allow_pickle=allow_pickle)
-            network = colocate.profile(name, model, example, topology=topology or "local", repeats=repeats)
-            networks.append(network.changed(source=source))
-            progress(done)
-    write_mix(_overridden(networks, priority, floor), output)
+    request = colocate_options.ProfileRequest(models or [], table or [], example or [], shape or [], output, add)
+    check_outputs([output], [topology])
+    overrides = colocate_options.overrides(request.names, priority, floor, latency)
+    networks = colocate_options.overridden(request.profile(topology or "local", repeats, allow_pickle), overrides)
+    write_mix(networks, output)
     report = colocate_output.profile_report(networks, output)
     print_json(report) if as_json else colocate_output.print_profile(report)
 
@@ -106,7 +101,8 @@ def plan(
     from duetto.policies.colocation.planner import plan_mix
 
     check_outputs([plot], [mix, topology, _estimator_path(estimator)])
-    networks = _overridden(read_mix(mix), priority, floor)
+    given = read_mix(mix)
+    networks = colocate_options.overridden(given, colocate_options.overrides(_names(given), priority, floor))
     _, pool = board_pool(networks, load_topology(topology or "local"), node)
     learnt = Estimator.read(path) if (path := _estimator_path(estimator)) else None
     with stdout_to_stderr():
@@ -139,30 +135,31 @@ def run(
 
     A network with no source is emulated. Exits with 1 if any request fails.
     """
-    from duetto import colocate
+    from contextlib import closing
+
+    from duetto.actors.stages.board_runner import BoardSettings
     from duetto.cli import colocate_output
     from duetto.cli.colocate_load_generator import LoadGenerator
+    from duetto.client import Client
+    from duetto.platform.chains.files import read_mix
+    from duetto.policies.colocation.estimator import Estimator
+    from duetto.serving.mix import RunningMix
 
     seconds, trial_seconds = parse_duration(duration), parse_duration(trial)
-    with stdout_to_stderr():
-        load = LoadGenerator(mix, lambda: _overridden(colocate.read_mix(mix), priority, floor), allow_pickle)
-        with (
-            colocate.Colocation(
-                list(load.networks.values()),
-                load.models,
-                node=node,
-                dynamic=dynamic,
-                budget=_budget(budget),
-                estimator=_estimator_path(estimator),
-                patience=parse_duration(patience),
-            ) as running,
-            load.started(running),
-        ):
-            if trial_seconds:
-                running.settle(trial_seconds)
-            with progress_bar("Running", seconds) as progress:
-                load.run_for(seconds, progress, watch=watch)
-            report = colocate_output.run_report(running.plan, running.rates())
+    overrides = colocate_options.overrides(_names(read_mix(mix)), priority, floor)
+    learnt = Estimator.read(path) if (path := _estimator_path(estimator)) else None
+    settings = BoardSettings(node, dynamic, _budget(budget), learnt, patience=parse_duration(patience))
+    with (
+        stdout_to_stderr(),
+        Client() as client,
+        closing(RunningMix(client, mix, overrides, settings, allow_pickle=allow_pickle, is_served=False)) as running,
+    ):
+        load = LoadGenerator(running)
+        if trial_seconds:
+            running.runner.settle(trial_seconds, mappings=3)
+        with progress_bar("Running", seconds) as progress:
+            load.run_for(seconds, progress, watch=watch)
+        report = colocate_output.run_report(running.runner.plan, running.runner.rates())
     report["failed"] = load.failed
     print_json(report) if as_json else colocate_output.print_run(report)
     if load.failed:
@@ -170,16 +167,90 @@ def run(
 
 
 @app.command()
+def serve(
+    sources: Annotated[
+        list[str],
+        typer.Argument(metavar="MIX | [NAME=]MODEL...", help="A mix file, or models as `profile` takes them."),
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The mix file to write for models. Default: mix.yaml.")
+    ] = None,
+    example: ExampleOption = None,
+    shape: ShapeOption = None,
+    priority: PriorityOption = None,
+    floor: FloorOption = None,
+    latency: LatencyOption = None,
+    host: serve_options.HostOption = "127.0.0.1",
+    port: serve_options.PortOption = 0,
+    tls_cert: serve_options.TlsCertOption = None,
+    tls_key: serve_options.TlsKeyOption = None,
+    insecure: serve_options.InsecureOption = False,
+    max_request: serve_options.MaxRequestOption = "16MiB",
+    max_waiting: serve_options.MaxWaitingOption = 64,
+    node: NodeOption = None,
+    dynamic: DynamicOption = False,
+    budget: BudgetOption = None,
+    estimator: EstimatorOption = "shipped",
+    allow_pickle: PickleOption = False,
+    patience: PatienceOption = "60s",
+    as_json: JsonFlag = False,
+) -> None:
+    """Serve a mix over the Open Inference Protocol, as a job. Returns once every model has answered a request.
+
+    The endpoint follows edits to the mix file. Given models, it first profiles them into a new mix file, and starts the
+    service on this machine if none is running.
+    """
+    from duetto.actors.stages.leases import live_topology
+    from duetto.client import Client
+    from duetto.platform.chains.colocation_cost import board_pool
+    from duetto.platform.chains.files import read_mix, write_mix
+
+    settings = serve_options.endpoint_settings(host, port, tls_cert, tls_key, insecure, max_request, max_waiting)
+    seconds, learnt = parse_duration(patience), _estimator_path(estimator)
+    if colocate_options.is_mix_file(sources):
+        if output or example or shape:
+            raise InputError("--output, --example and --shape are for models, and a mix has been profiled already")
+        mix = Path(sources[0])
+        overrides = colocate_options.overrides(_names(read_mix(mix)), priority, floor, latency)
+    else:
+        mix, overrides = output or Path("mix.yaml"), {}
+        if output is None and mix.exists():
+            raise InputError("mix.yaml exists; serve it with `duetto colocate serve mix.yaml`, or name another with -o")
+        request = colocate_options.ProfileRequest(sources, [], example or [], shape or [], mix, False)
+        goals = colocate_options.overrides(request.names, priority, floor, latency)
+        request.open(allow_pickle)  # A model that cannot be opened is reported before any service is started.
+        serve_options.start_service_if_absent()
+        with Client() as client:
+            write_mix(colocate_options.overridden(request.profile(live_topology(client), 3, allow_pickle), goals), mix)
+    with Client() as client:
+        board, _ = board_pool(read_mix(mix), live_topology(client), node)
+    arguments = {
+        "mix": str(mix.absolute()),
+        "overrides": overrides,
+        "node": board.name,
+        "dynamic": dynamic,
+        "budget": _budget(budget).seconds if budget else None,
+        "estimator": learnt and str(learnt.absolute()),
+        "allow_pickle": allow_pickle,
+        "patience": seconds,
+    }
+    factory, name = "duetto.serving.mix:open_backend", f"serve {mix.name}"
+    serve_options.serve_and_report(
+        factory, arguments, settings, name=name, node=board.name, as_json=as_json, patience=seconds
+    )
+
+
+@app.command()
 def train(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("estimator.safetensors"),
     measurements: Annotated[
-        Path | None, typer.Option(help="Default: those that `duetto colocate run` has saved.")
+        Path | None, typer.Option(help="Default: those that `duetto colocate run` and `serve` have saved.")
     ] = None,
     estimator: Annotated[str, typer.Option(help="Start from shipped, or from a file.")] = "shipped",
     steps: Annotated[int, typer.Option(min=1, help="The number of steps of gradient descent.")] = 200,
     as_json: JsonFlag = False,
 ) -> None:
-    """Fit the estimator to what `duetto colocate run` has measured on this board."""
+    """Fit the estimator to what `duetto colocate run` and `serve` have measured on this board."""
     from duetto.policies.colocation.estimator import Estimator
     from duetto.policies.colocation.measurements import default_path, read_measurements
     from duetto.policies.files import write_policy_file
@@ -203,45 +274,8 @@ def train(
         print(f"Wrote {printable(output)}, fitted to all {len(observed)}. Use it with --estimator.")
 
 
-def _named_source(word: str) -> tuple[str, str]:
-    name, named, source = word.partition("=")
-    if named and not Path(word).exists():
-        return name, source
-    return (Path(word).stem if Path(word).exists() else word.rpartition(":")[2]), word
-
-
-def _shapes(words: list[str], names: list[str]) -> dict[str, tuple[int, ...]]:
-    given = {}
-    for word in words:
-        name, _, sizes = word.rpartition("=")
-        parts = sizes.lower().replace(",", "x").split("x")
-        if not all(part.strip().isdecimal() and len(part) < 12 for part in parts) or len(parts) > 8:
-            raise InputError(f"--shape {word}: write it as in 1x3x224x224")
-        if name and name not in names:
-            raise InputError(f"--shape {word}: no model is named {name!r}")
-        given[name] = tuple(map(int, parts))
-    return {name: given.get(name, given.get("", ())) for name in names}
-
-
-def _imported(path: Path) -> list["Network"]:
-    from duetto.platform.chains.rock_pi_tables import RockPiTables, is_rock_pi
-    from duetto.platform.chains.timing_tables import read_layer_table
-
-    if not is_rock_pi(path):
-        return read_layer_table(path)
-    from duetto.policies.inference.layer_tracing import with_builtin_layers
-
-    return [with_builtin_layers(network) for network in RockPiTables(path).networks()]
-
-
-def _overridden(mix: Iterable["Network"], priorities: list[str] | None, floors: list[str] | None) -> list["Network"]:
-    by_name = {network.name: network for network in mix}
-    for option, field, words in (("--priority", "priority", priorities), ("--floor", "min_throughput", floors)):
-        for name, number in one_number_each(words, option).items():
-            if name not in by_name:
-                raise InputError(f"{option} {name}: the networks are {', '.join(by_name)}")
-            by_name[name] = by_name[name].changed(**{field: number})
-    return list(by_name.values())
+def _names(networks: Iterable["Network"]) -> list[str]:
+    return [network.name for network in networks]
 
 
 def _budget(duration: str | None) -> "Budget":

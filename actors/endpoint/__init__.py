@@ -1,0 +1,1 @@
+"""The HTTP server of an inference endpoint, which speaks the Open Inference Protocol."""

@@ -1,0 +1,1 @@
+"""Inference endpoints as jobs of the queue, and the mixes that they serve."""
