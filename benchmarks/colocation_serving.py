@@ -24,6 +24,7 @@ from benchmarks.colocation_load import Load, Target, measure
 from benchmarks.colocation_peer import plain_session
 from duetto import colocate
 from duetto.cli.output import print_table
+from duetto.models import open_model
 from duetto.policies.inference.hub_models import onnx_file
 from tests.support.service import Service, eventually
 
@@ -44,7 +45,7 @@ WARM_UP, PEER_WARM_UP, SECONDS = 5.0, 1.0, float(os.environ.get("SECONDS_MEASURE
 class ServedMix:
     def __init__(self, service: Service, path: Path) -> None:
         self._path, self._token = path, service.token
-        models = {name: colocate.open_model(source, name=name) for name, source in SOURCES.items()}
+        models = {name: open_model(source, name=name) for name, source in SOURCES.items()}
         self.examples = {name: model.example for name, model in models.items()}
         profiles = [colocate.profile(name, model, priority=PRIORITIES[name]) for name, model in models.items()]
         self.profiled = {each.name: 2 / sum(block.seconds["cpu-core"] for block in each.kernels) for each in profiles}

@@ -22,7 +22,7 @@ from duetto.policies.colocation.planner import PLAN_BUDGET, MixPlan, Placement, 
 from duetto.policies.colocation.profiling import profile_network
 from duetto.policies.colocation.scoring import Budget
 from duetto.policies.inference.local_devices import local_devices
-from duetto.policies.inference.models import Model, open_model, steps_for
+from duetto.policies.inference.models import Model, steps_for
 from duetto.policies.inference.profiling import MedianTimer
 from duetto.policies.inference.programs import Step
 
@@ -34,11 +34,9 @@ __all__ = [
     "Colocation",
     "FloorsError",
     "MixPlan",
-    "Model",
     "Network",
     "Placement",
     "Rate",
-    "open_model",
     "plan",
     "profile",
     "read_mix",
@@ -60,7 +58,7 @@ def profile(
     max_throughput: float = float("inf"),
     latency_target: float = float("inf"),
 ) -> Network:
-    """Time a model's blocks on this machine. It comes from `open_model`, or is a torch module with an example."""
+    """Time a model's blocks on this machine. It comes from `duetto.models`, or is a torch module with an example."""
     network = profile_network(name, model, local_devices(as_topology(topology)), MedianTimer(repeats), example)
     return network.changed(
         priority=priority, min_throughput=min_throughput, max_throughput=max_throughput, latency_target=latency_target

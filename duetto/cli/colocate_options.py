@@ -26,8 +26,9 @@ class ProfileRequest:
     ) -> None:
         from duetto.platform.chains.files import MAX_NETWORKS, read_mix, require_distinct
         from duetto.platform.formats.outputs import check_outputs
+        from duetto.policies.inference.models import named_source
 
-        self._sources = [_named_source(word) for word in words]
+        self._sources = [named_source(word) for word in words]
         models = [name for name, _ in self._sources]
         self._examples, self._shapes = chain_options.example_files(examples, models), _shapes(shapes, models)
         self._models: dict[str, Model] = {}
@@ -102,13 +103,6 @@ def _named_duration(word: str) -> tuple[str, float]:
     if not name:
         raise InputError(f"--latency {word}: write it as in NAME=50ms")
     return name, float(parse_duration(duration))
-
-
-def _named_source(word: str) -> tuple[str, str]:
-    from duetto.policies.inference.models import default_name
-
-    name, named, source = word.partition("=")
-    return (name, source) if named and not Path(word).exists() else (default_name(word), word)
 
 
 def _shapes(words: list[str], names: list[str]) -> dict[str, tuple[int, ...]]:
