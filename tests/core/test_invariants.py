@@ -2,12 +2,14 @@
 
 import math
 import random
+from contextlib import suppress
 
 import pytest
+from msgspec import structs
 
 from duetto.config import compose
 from duetto.platform.core import events as ev
-from duetto.platform.core.jobs import Outcome
+from duetto.platform.core.jobs import Dependency, Outcome
 from duetto.platform.core.policy import Policy, Proposal, StopProposal
 from duetto.platform.core.reasons import Reason
 from duetto.platform.errors import InputError
@@ -18,13 +20,15 @@ from duetto.policies.heuristics.planner import Planner
 from duetto.policies.loading import build_policy
 from duetto.policies.priced.policy import Priced
 from tests.core.rig import GIB, Rig, node
+from tests.core.rig import job as new_job
 
 FPGAS = {"kind": "fpga", "model": "u280", "count": 2, "reconfiguration": 3}
+NPUS = {"kind": "npu", "model": "edge", "count": 2}
 NODES = [
     node("a", cpus=8, gpus=4, gpu_memory=16 * GIB, memory=32 * GIB, rack="r0", labels={"disk": "ssd"}),
     node("b", cpus=6, gpus=2, model="k80", speed=0.3, gpu_memory=12 * GIB, rack="r0", devices=[FPGAS]),
     node("c", cpus=4, gpus=2, rack="r1", devices=[{"kind": "gpu", "model": "k80", "count": 2}]),
-    node("d", cpus=2, memory=8 * GIB, devices=[FPGAS, {"kind": "cpu", "model": "big", "count": 2}]),
+    node("d", cpus=2, memory=8 * GIB, devices=[FPGAS, {"kind": "cpu", "model": "big", "count": 2}, NPUS]),
 ]
 SHAPES = [
     *({"cpus": cpus} for cpus in (0.5, 1, 1, 4, 8)),
@@ -42,6 +46,10 @@ SHAPES = [
     {"cpu_units": 1},
     {"labels": (("disk", "ssd"),)},
     {"hosts": ("c", "d")},
+    {"npus": 1},
+    {"gpus": 1, "excluded_hosts": ("a",)},
+    {"exclusive": True},
+    {"gpus": 1, "exclusive": True, "nodes": 2},
 ]
 RULES = {
     "ageing": {"least": 5, "stretch": 1, "most": 80},
@@ -51,6 +59,16 @@ RULES = {
     "resume": {"min_run": 4},
     "set_aside_after": 3,
     "lanes": {"depth": 3, "short": 30},
+    "maintenance": {
+        "early": {"start": 40, "duration": 30, "nodes": "a,c"},
+        "overlapping": {"start": 60, "end": 90, "nodes": ["a"]},
+        "everything": {"start": 130, "duration": 10},
+    },
+}
+RULES["resume"]["most_renewals"] = 2
+BY_MODEL = {
+    "team": {"users": ["ann", "bo"], "gpus": 5, "gpu_models": {"v100": 2}, "borrow": {"gpu_models": {"v100": 2}}},
+    "di": {"gpu_models": {"k80": 0}},
 }
 
 
@@ -66,7 +84,7 @@ class Reckless(Policy):
 
     def propose(self, view):
         rng = self.rng
-        for job in rng.choices(self.seen, k=4) + list(view.waiting.by_rank())[:6]:
+        for job in rng.choices(self.seen, k=4 * bool(self.seen)) + list(view.waiting.by_rank())[:6]:
             sites = tuple(rng.randint(-1, len(view.sites)) for _ in range(job.request.nodes + (rng.random() < 0.1)))
             yield Proposal(job, rng.choice([sites, sites, sites, (), None, ("a",), (0.5,)]), rng.randint(-2, 5))
             fitting = view.fits(job).nonzero()[0].tolist()
@@ -111,7 +129,7 @@ def dual():
 
 def submit(rig, rng, shapes, resumable):
     known = list(rig.records)
-    on = rng.choice(["success", "failure", "any", "any"])
+    on = rng.choice(["success", "failure", "any", "any", "start", "start"])
     fields = dict(
         rng.choice(shapes),
         user=rng.choice(["ann", "bo", "cy", "di"] if len(shapes) > 1 else ["ann"]),
@@ -126,8 +144,16 @@ def submit(rig, rng, shapes, resumable):
         held=rng.random() < 0.05,
         after=[(each, on) for each in rng.choices(known, k=rng.randint(1, 2))] if known and rng.random() < 0.15 else [],
     )
-    if rng.random() < 0.15:
+    fields.update(
+        name=rng.choice("xy"), singleton=rng.random() < 0.08, renewable=fields["resumable"] and rng.random() < 0.5
+    )
+    if rng.random() < 0.08:
+        fields["earliest_start"] = rig.now + rng.choice([-5, 3, 40])
+    if rng.random() < 0.2:
         fields.update(tasks=rng.randint(1, 9), throttle=rng.choice([0, 1, 3]))
+        arrays = [record.job for record in rig.records.values() if record.job.tasks >= fields["tasks"]][-3:]
+        for other in rng.choices(arrays, k=rng.choice([0, 1, 1, 2])) if arrays else ():
+            fields["after"].append((other.id, "task", rng.randint(0, other.tasks - fields["tasks"])))
     try:
         rig.submit(decide=rng.random() < 0.5, **fields)
     except InputError as error:
@@ -164,9 +190,50 @@ def disturb(rig, rng):
     )
 
 
+def change_job(rig, rng, shapes):
+    number = rng.randint(max(rig.last_id - 25, 1), rig.last_id + 1)
+    record = rig.records.get(number)
+    if record and record.ended and not record.job.tasks:
+        array = rig.records.get(record.job.array)
+        if not (array and (array.ended or array.cancelled)):
+            with suppress(InputError):  # the quotas may have changed
+                rig.reopen(number)
+    elif rng.random() < 0.3:
+        rig.send(ev.PutBack(rig.now, rng.choice([number, *rig.running()])))
+    else:
+        earlier = [each for each in rig.records if each < number]
+        changes = [
+            {"limit": rng.choice([None, 5, 100])},
+            {"limit": 20, "name": rng.choice("xy"), "priority": rng.randint(-1, 1)},
+            {"request": new_job(0, **rng.choice(shapes)).request},
+            {"earliest_start": rng.choice([None, rig.now + 10])},
+            {"singleton": rng.random() < 0.5},
+            {"after": tuple(Dependency(each, rng.choice(["any", "start"])) for each in earlier[-rng.randint(1, 2) :])},
+        ]
+        fields = rng.choice(changes)
+        if "request" in fields:
+            fields = structs.asdict(fields["request"])
+        before = rig.core.job(number)
+        try:
+            rig.change(number, **fields)
+        except InputError:
+            assert rig.core.job(number) == before
+
+
+def change_rule(rig, rng):
+    name = rng.choice([*RULES, "quotas", "maintenance"])
+    choices = [RULES[name], {"quotas": {}, "maintenance": {}, "resume": RULES["resume"], "preemption": False}.get(name)]
+    if name == "quotas":
+        choices.append(BY_MODEL)
+    elif name == "maintenance":
+        choices[0] = {"soon": {"start": rig.now + rng.choice([0, 8, 30]), "duration": 20, "nodes": rng.choice("abcd")}}
+    rig.change_rules(**{name: rng.choice(choices)})
+
+
 def play(policy, seed, steps=150, resumable=False):
     rng = random.Random(seed)
-    rig = Rig(*NODES, policy=policy, **{name: rule for name, rule in RULES.items() if rng.random() < 0.6})
+    rules = {name: rule for name, rule in RULES.items() if rng.random() < 0.6}
+    rig = Rig(*NODES, policy=policy, **rules | ({"quotas": BY_MODEL} if seed % 3 == 1 else {}))
     shapes = SHAPES if seed % 4 else [{"gpus": 2}]  # a uniform backlog is what prefetch queues are for
     for _ in range(steps):
         draw = rng.random()
@@ -176,8 +243,12 @@ def play(policy, seed, steps=150, resumable=False):
             rig.report(rng.choice(rig.running()), rng.choice([rng.random(), rng.random(), 1e-300, 1, -1, math.nan]))
         elif draw < 0.7:
             end_one(rig, rng)
-        elif draw < 0.85:
+        elif draw < 0.8:
             disturb(rig, rng)
+        elif draw < 0.87 and seed % 5:
+            change_job(rig, rng, shapes)
+        elif draw < 0.89 and seed % 5:
+            change_rule(rig, rng)
         elif draw < 0.98:
             rig.send()
             rig.wait(rng.choice([1, 5, 30]))
@@ -187,6 +258,8 @@ def play(policy, seed, steps=150, resumable=False):
             rig.restart()
 
     rig.send(*(event for each in NODES for event in (ev.NodeJoined(rig.now, each), ev.Resumed(rig.now, each.name))))
+    if seed % 5:
+        rig.change_rules(quotas={})  # a job may have been accepted under other quotas than the latest
     rig.send(*(ev.Released(rig.now, number) for number in range(1, rig.last_id + 1)))
     for _ in range(600):
         if all(record.ended for record in rig.records.values()):
