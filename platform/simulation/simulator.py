@@ -1,18 +1,16 @@
-"""Drives the scheduling core from a trace, one instant at a time."""
+"""Simulates a trace of jobs."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from operator import attrgetter
 
 from msgspec import structs
 
-from duetto.platform.core.core import Core
 from duetto.platform.core.events import (
     AttemptEnded,
     Ended,
     Finished,
-    NodeJoined,
     Progressed,
     Start,
     Stop,
@@ -20,25 +18,21 @@ from duetto.platform.core.events import (
     Tick,
 )
 from duetto.platform.core.jobs import JobState
-from duetto.platform.core.policy import Policy, Proposal, StopProposal, View
-from duetto.platform.core.reasons import Reason
+from duetto.platform.core.policy import Policy
 from duetto.platform.core.rules import NO_RULES, Rules
-from duetto.platform.errors import DuettoError, InputError
+from duetto.platform.errors import InputError
+from duetto.platform.simulation.event_loop import Simulator
 from duetto.platform.simulation.results import JobRecord, RunRecord, SimulationResult
 from duetto.platform.simulation.trace import TraceJob
 from duetto.platform.simulation.world import World, hourly_price
 from duetto.platform.topology import Topology
 from duetto.platform.units import MILLI
 
-_MOST_IDLE_TICKS = 100_000  # in a row, with nothing running and nothing to come
 _ARRIVAL = attrgetter("job.submitted", "job.id")
 
 
-class Simulation:
-    """Call `advance`, then either `decide` or go through `tiers`, until `advance` returns False.
-
-    A job that is told to stop does so at once. A resumable one keeps its work, and any other starts again.
-    """
+class Simulation(Simulator):
+    """A job that is told to stop does so at once. A resumable one keeps its work, and any other starts again."""
 
     def __init__(
         self,
@@ -48,15 +42,10 @@ class Simulation:
         rules: Rules = NO_RULES,
         progress: Callable[[int], object] | None = None,
     ) -> None:
-        if rules.lanes:
-            raise InputError("rules.lanes is for a live service only: a simulated worker has no round trip to save")
         self._to_come = sorted(trace, key=_ARRIVAL, reverse=True)
-        self.now = self._to_come[-1].job.submitted if self._to_come else 0.0
+        first = self._to_come[-1].job.submitted if self._to_come else 0.0
         any_reports = any(traced.reports for traced in self._to_come)
-        self.core = Core(policy, rules, self._send_reports if any_reports else None)
-        for node in topology.machines:
-            self.core.apply(NodeJoined(self.now, node))
-        self.core.check_rules(rules, NO_RULES)
+        super().__init__(topology, policy, rules, first, self._send_reports if any_reports else None)
         self._default_limit = rules.limits.time_limit(None)
         self.world = World(topology, self.core.view.sites)
         self.ended: list[JobRecord] = []  # in the order of their ends
@@ -75,51 +64,24 @@ class Simulation:
         self._reported: dict[int, int] = {}  # by running job, the number of its latest report that the core has had
         self._void = False  # whether any attempt has been stopped
         self._priced = any(site.price for site in self.core.view.sites)
-        self._idle_ticks = 0
 
-    def advance(self) -> bool:
-        """Apply all that happens at the next instant: ends, then arrivals. Returns False when every job has ended."""
-        core, ends, to_come = self.core, self._ends, self._to_come
-        self._carry_out()
+    ranks = Simulator.tiers  # its released name
+
+    def _next_event(self) -> float:
+        ends, to_come = self._ends, self._to_come
         while self._void and ends and self._is_void(ends[0][2]):
             heappop(ends)
-        now = to_come[-1].job.submitted if to_come else math.inf
-        if ends and ends[0][0] < now:
-            now = ends[0][0]
-        if now == math.inf:
-            if not self._live:
-                return False
-            self._check_not_stuck()
-        else:
-            self._idle_ticks = 0
-        if core.wake_at is not None and core.wake_at <= now:
-            now = core.wake_at
-            core.apply(Tick(now))
-        self.now = now
+        arrival = to_come[-1].job.submitted if to_come else math.inf
+        return ends[0][0] if ends and ends[0][0] < arrival else arrival
+
+    def _apply_events(self, now: float) -> None:
+        ends, to_come = self._ends, self._to_come
         if ends and ends[0][0] <= now:
             while ends and ends[0][0] <= now:
-                core.apply(heappop(ends)[2])
+                self.core.apply(heappop(ends)[2])
             self._carry_out()
         while to_come and to_come[-1].job.submitted <= now:
             self._submit(to_come.pop())
-        return True
-
-    def decide(self) -> None:
-        self.core.decide()
-
-    def tiers(self) -> Iterator[View]:
-        """The views that the policy would be given; `start` jobs in its place, and go on to the end."""
-        return self.core.tiers()
-
-    ranks = tiers  # its released name
-
-    def start(self, proposal: Proposal | StopProposal) -> Reason | None:
-        """Start a job of the present tier, or say why not."""
-        return self.core.start(proposal)
-
-    @property
-    def turn_is_over(self) -> bool:
-        return self.core.turn_is_over
 
     def result(self) -> SimulationResult:
         """Of the jobs that have ended so far."""
@@ -138,14 +100,15 @@ class Simulation:
         run = self.core.running.get(end.job)
         return run is None or run.attempt != end.attempt
 
-    def _check_not_stuck(self) -> None:
-        self._idle_ticks += 1
-        if self.core.wake_at is None or self._idle_ticks > _MOST_IDLE_TICKS:
-            job, (traced, _) = next(iter(self._live.items()))
-            raise DuettoError(
-                f"{self.core.pending:,} jobs still wait, with nothing running and nothing to come; "
-                f"job {traced.id}: {self.core.why(job).detail}"
-            )
+    def _is_over(self) -> bool:
+        return not self._live
+
+    def _why_stuck(self) -> str:
+        job, (traced, _) = next(iter(self._live.items()))
+        return (
+            f"{self.core.pending:,} jobs still wait, with nothing running and nothing to come; "
+            f"job {traced.id}: {self.core.why(job).detail}"
+        )
 
     def _submit(self, traced: TraceJob) -> None:
         job = traced.job

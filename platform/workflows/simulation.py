@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from duetto.platform.core.core import Core
-from duetto.platform.core.events import Finished, NodeJoined, Start, Submitted, Tick
+from duetto.platform.core.events import Finished, Start, Submitted, Tick
 from duetto.platform.core.jobs import Outcome, Run
-from duetto.platform.errors import DuettoError
 from duetto.platform.hardware import Links
+from duetto.platform.simulation.event_loop import Simulator
 from duetto.platform.topology import Topology
 from duetto.platform.workflows.contention import BACKGROUND_TICK, REPORT_PERIOD, SimulatedContention
 from duetto.platform.workflows.device_table import DeviceTable, Floats
@@ -40,7 +39,7 @@ class WorkflowScenario(NamedTuple):
     time_noise: float = 0.0  # the deviation of log(true time / estimate)
 
 
-class WorkflowSimulation:
+class WorkflowSimulation(Simulator):
     """After `run`, each task of `graphs` has its devices, start and end."""
 
     def __init__(
@@ -51,9 +50,8 @@ class WorkflowSimulation:
     ) -> None:
         arrivals, topology, seed, time_noise = scenario
         self._dispatcher = TaskDispatcher()
-        self._core = core = Core(self._dispatcher)
-        for node in topology.machines:
-            core.apply(NodeJoined(0.0, node))
+        super().__init__(topology, self._dispatcher)
+        core = self.core
         devices = DeviceTable(core.view.sites, Links(topology.links, topology.bandwidth))
         self._true_devices = DeviceTable.of(topology)  # The core's nodes have lost their hidden speeds and loads.
         self.contention = contention(self._true_devices, seed)
@@ -80,20 +78,23 @@ class WorkflowSimulation:
         self._next_tick = self._tick
         self._next_report = 0.0
 
-    def run(self, after_event: Callable[[], None] | None = None) -> "WorkflowSimulation":
-        while self._arriving or self.state.graphs:
-            self._advance()
-            self._decide()
-            if after_event:
-                after_event()
+    def run(self) -> "WorkflowSimulation":
+        while self.advance():
+            self.decide()
         return self
 
-    def _advance(self) -> None:
-        core, state, contention = self._core, self.state, self.contention
+    def _next_event(self) -> float:
         event = min(float(self.ends.min()), self._arriving[0].arrival if self._arriving else np.inf)
-        if event == np.inf:
-            raise DuettoError("the policy waits although nothing is running")
-        now = min(event, self._next_tick)
+        return min(event, self._next_tick) if event < np.inf else event
+
+    def _is_over(self) -> bool:
+        return not self.state.graphs
+
+    def _why_stuck(self) -> str:
+        return "the policy waits although nothing is running"
+
+    def _apply_events(self, now: float) -> None:
+        core, state, contention = self.core, self.state, self.contention
         core.apply(Tick(now))
         for device in np.flatnonzero(self.ends <= now).tolist():
             task = state.running[device]
@@ -112,8 +113,9 @@ class WorkflowSimulation:
             for node in contention.layouts:
                 state.policy.observe(node, contention.report(node))
 
-    def _decide(self) -> None:
-        core, state = self._core, self.state
+    def decide(self) -> None:
+        """The tasks that have become ready are submitted first. Each start or end then moves its neighbours' ends."""
+        core, state = self.core, self.state
         for graph in state.graphs:
             while graph.due:
                 task = graph.due.popleft()
@@ -122,14 +124,17 @@ class WorkflowSimulation:
                 self._dispatcher.link(state, task, job)
                 self._tasks[job.id] = task
         core.decide()
-        for command in core.commands():
-            if isinstance(command, Start):
-                self._start(self._tasks.pop(command.run.job.id), command.run)
+        self._carry_out()
         if state.devices.resources:
             slowdowns = self.contention.slowdowns()
             since = np.maximum(self.starts, state.now)
             self.ends = since + (self.ends - since) * (slowdowns / self._slowdowns)
             self._slowdowns = slowdowns
+
+    def _carry_out(self) -> None:
+        for command in self.core.commands():
+            if isinstance(command, Start):
+                self._start(self._tasks.pop(command.run.job.id), command.run)
 
     def _start(self, task: TaskNode, run: Run) -> None:
         """The task holds its devices from now, and begins to work when it has its data and its bitstream."""

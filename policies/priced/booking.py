@@ -12,12 +12,13 @@ from duetto.platform.core.policy import Proposal, View
 from duetto.platform.units import MILLI
 from duetto.policies.estimators.ranking import Ranking
 from duetto.policies.heuristics.site_rules import SiteRules
+from duetto.policies.heuristics.timeline import SiteTimeline
+from duetto.policies.priced.model_waits import ModelWaits
 from duetto.policies.priced.pricing import PriceList
 from duetto.policies.priced.releases import Releases
 from duetto.policies.priced.search import BookingSearch
 from duetto.policies.priced.site_choice import FreeSite, Positions, SiteChooser
 from duetto.policies.priced.site_groups import SiteGroup
-from duetto.policies.priced.timelines import ModelTimelines, SiteTimeline
 
 _OVERDUE, _LEAST_SLEEP = 1.5, 1.0  # a job that has room is booked again after this many times its expected wait
 # In a large group a device comes free soon, so of the jobs without room only a few wide or urgent ones are booked.
@@ -36,7 +37,7 @@ class Booker:
         self.wake_at = math.inf  # when to book again, if nothing happens before
         self.seen: set[int] = set()  # the jobs that this pass has considered
         self._rules = SiteRules()
-        self._models: dict[SiteGroup, ModelTimelines] = {}
+        self._models: dict[SiteGroup, ModelWaits] = {}
         self._timelines: dict[int, SiteTimeline] = {}
         self._reserved: list[int] = []  # the sites that have a booking for later
         self._deferred: list[tuple[PriceList, SiteGroup]] = []  # their sites are reserved, but not yet booked
@@ -134,7 +135,7 @@ class Booker:
     def _waits_for_model(self, prices: PriceList, group: SiteGroup, free: FreeSite) -> bool:
         """A job never waits for a model that has an idle site, however slow that site is believed to be."""
         if group not in self._models:
-            self._models[group] = ModelTimelines(group, self._releases)
+            self._models[group] = ModelWaits(group, self._releases)
         view, costs = self._view, free.by_model
         if min(costs) < free.cost:
             idle = view.fits(prices.candidate.job)[group.sites] & (view.free[group.sites] >= group.size)
@@ -177,7 +178,7 @@ class Booker:
         seconds = prices.seconds[members[0]] if len(members) == 1 else max(prices.seconds[at] for at in members)
         if wait and not (has_room and (twins := self._idle_twins(job, [search.sites[at] for at in members]))):
             for at in members:
-                search.timelines[at].book(amount, wait, seconds, prices.weight)
+                search.timelines[at].book_latest(amount, wait, seconds, prices.weight)
                 self._reserved.append(search.sites[at])
             if has_room:
                 self._note_hold(wait, seconds)

@@ -8,8 +8,7 @@ import numpy as np
 from duetto.platform.core.jobs import Run
 from duetto.policies.estimators.beliefs import Beliefs
 from duetto.policies.estimators.forecasts import Forecast
-
-Release = tuple[float, int]  # a time, and thousandths of a device
+from duetto.policies.heuristics.timeline import Release
 
 _SMALL_SIGMA = 0.05  # a forecast with a smaller sigma is not revised until it is overdue
 _MANY_RUNS = 256  # with more runs than this, no forecast is revised until it is overdue, since each matters little

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from duetto.platform.core.jobs import Job
 from duetto.platform.core.placement import nearest, one_per_node
 from duetto.platform.core.policy import View
+from duetto.policies.heuristics.timeline import SiteTimeline
 from duetto.policies.priced.pricing import PriceList
-from duetto.policies.priced.timelines import SiteTimeline
 
 _Option = tuple[float, float, int]  # the cost, the seconds to wait, and the position in `sites`
 

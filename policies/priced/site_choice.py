@@ -12,10 +12,10 @@ from duetto.platform.units import MILLI
 from duetto.policies.estimators.beliefs import Beliefs
 from duetto.policies.estimators.node_speeds import Floats
 from duetto.policies.heuristics.fragmentation import Fragmentation
+from duetto.policies.priced.model_waits import NEARLY_BEST
 from duetto.policies.priced.pricing import PriceList
 from duetto.policies.priced.releases import Releases
 from duetto.policies.priced.site_groups import SiteGroup
-from duetto.policies.priced.timelines import NEARLY_BEST
 
 Positions = NDArray[np.intp]  # among a group's sites
 

@@ -189,5 +189,5 @@ class TaskBookings:
         for member in members:
             for site, amount in amounts_by_site(self._state, request, member):
                 is_several = site == member and (amount > MILLI or request.nodes > 1)
-                if is_several or self._timeline.ready_on(site, amount) >= begin:
+                if is_several or self._timeline.site(site).ready(amount) >= begin:
                     self._timeline.book(site, amount, end)
