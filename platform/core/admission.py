@@ -15,7 +15,7 @@ from duetto.platform.errors import InputError
 from duetto.platform.units import MILLI, format_duration, format_size
 
 LONGEST_TIME = 300 * 365 * 86400.0
-SLOWEST, FASTEST = 1e-6, 1e6  # beyond these, products of speeds and times would overflow what policies learn
+SLOWEST, FASTEST = 1e-6, 1e6  # beyond these, the arithmetic of policies would overflow
 
 _FIXED_FIELDS = {
     "request": "the resources or nodes",

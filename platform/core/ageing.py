@@ -11,10 +11,10 @@ from duetto.platform.core.state import Entry, State
 from duetto.platform.core.waiting_work import ExpectedWait, WaitingWork
 
 _EASY_EXTRA = 4  # a job of no more than the mean size is allowed so many times more than the widest
-_MOST_SHORTENED = 256  # jobs of one line whose times are worked out again at once
+_MOST_SHORTENED = 256  # jobs of one list whose times are worked out again at once
 _MOST_GROWTH = 4  # a later burst of work lengthens the wait that a job is allowed, by up to this factor
 
-_LineKey = tuple[int, str, bool]  # priority, kind of device, and whether the times are those at which jobs are due
+_ListKey = tuple[int, str, bool]  # priority, kind of device, and whether the times are those at which jobs are due
 
 
 class OverdueJobs:
@@ -29,8 +29,8 @@ class OverdueJobs:
         self.settings = settings
         self.work = WaitingWork(state)
         self._new: dict[int, Entry] = {}
-        self._lines: dict[_LineKey, SortedList[tuple[float, int]]] = {}
-        self._places: dict[int, tuple[_LineKey, float, ExpectedWait | None]] = {}  # no wait: it has been put off
+        self._sorted: dict[_ListKey, SortedList[tuple[float, int]]] = {}
+        self._places: dict[int, tuple[_ListKey, float, ExpectedWait | None]] = {}  # no wait if it was put off
         self._overtaken: dict[str, tuple[int, float]] = {}  # by kind: the latest start ahead of a higher priority
         self._keyed_typical = 0.0  # the longest typical run time from which a time was worked out
         self._next_due = math.inf
@@ -63,7 +63,7 @@ class OverdueJobs:
         self._new[entry.job.id] = entry
 
     def enter_new_jobs(self) -> None:
-        """Call after each decision. Most jobs start in their first, and so never need a place in a line."""
+        """Call after each decision. Most jobs start in their first, and so never need a place in `_sorted`."""
         if self._new:
             for entry in self._new.values():
                 self._enter(entry)
@@ -81,18 +81,18 @@ class OverdueJobs:
 
     def _insert(self, job: Job, is_due_time: bool, time: float, at_arrival: ExpectedWait | None) -> None:
         key = (job.priority, job.request.kind, is_due_time)
-        line = self._lines.get(key)
-        if line is None:
-            line = self._lines[key] = SortedList()
-        line.add((time, job.id))
+        jobs = self._sorted.get(key)
+        if jobs is None:
+            jobs = self._sorted[key] = SortedList()
+        jobs.add((time, job.id))
         self._places[job.id] = (key, time, at_arrival)
 
     def _take_out(self, job: int) -> None:
         key, time, _ = self._places.pop(job)
-        line = self._lines[key]
-        line.remove((time, job))
-        if not line and len(self._lines) > 6:  # the few lines of a simple queue are worth keeping
-            del self._lines[key]
+        jobs = self._sorted[key]
+        jobs.remove((time, job))
+        if not jobs and len(self._sorted) > 6:  # a few empty lists are kept, since they soon fill again
+            del self._sorted[key]
 
     def remove(self, entry: Entry) -> None:
         if self._new.pop(entry.job.id, None) is None:
@@ -120,37 +120,37 @@ class OverdueJobs:
         return math.inf if self._state.now - entry.ready_at >= wait else entry.job.priority
 
     def _heads(self) -> Iterator[tuple[float, Entry]]:
-        for (priority, kind, is_due_time), line in self._lines.items():
-            if line:
+        for (priority, kind, is_due_time), jobs in self._sorted.items():
+            if jobs:
                 if is_due_time:
-                    self._lengthen_waits(line)
-                due, job = line[0]
+                    self._lengthen_waits(jobs)
+                due, job = jobs[0]
                 entry, at_arrival = self._state.entries[job], self._places[job][2]
                 if at_arrival is not None:
                     if not is_due_time:
                         due += self._allowed_wait(entry.job, at_arrival)
-                    passer, passed_at = self._overtaken.get(kind, (priority, 0.0))
-                    if priority > passer and entry.ready_at <= passed_at:
+                    overtaker, overtaken_at = self._overtaken.get(kind, (priority, 0.0))
+                    if priority > overtaker and entry.ready_at <= overtaken_at:
                         due = min(due, entry.ready_at + self.settings.least)
                 yield due, entry
 
-    def _lengthen_waits(self, line: SortedList[tuple[float, int]]) -> None:
+    def _lengthen_waits(self, jobs: SortedList[tuple[float, int]]) -> None:
         """Give the first jobs a later time, if the work that has come since their arrival allows them one."""
         now = self._state.now
-        while line[0][0] <= now and (at_arrival := (place := self._places[line[0][1]])[2]):
-            entry = self._state.entries[line[0][1]]
+        while jobs[0][0] <= now and (at_arrival := (place := self._places[jobs[0][1]])[2]):
+            entry = self._state.entries[jobs[0][1]]
             due = entry.ready_at + self._allowed_wait(entry.job, at_arrival)
             if due <= now:
                 return
-            line.pop(0)
-            line.add((due, entry.job.id))
+            jobs.pop(0)
+            jobs.add((due, entry.job.id))
             self._places[entry.job.id] = (place[0], due, at_arrival)
 
     def _shorten_waits(self) -> None:
         """Runs have proved much shorter than was thought, as they may when a service is new."""
         self._keyed_typical = self._state.typical_runtime
-        for (_, _, is_due_time), line in list(self._lines.items()):
-            for _, job in line[:_MOST_SHORTENED] if is_due_time else ():
+        for (_, _, is_due_time), jobs in list(self._sorted.items()):
+            for _, job in jobs[:_MOST_SHORTENED] if is_due_time else ():
                 entry, at_arrival = self._state.entries[job], self._places[job][2]
                 if at_arrival:
                     self._take_out(job)

@@ -1,4 +1,4 @@
-"""An array's tasks, which come into being only shortly before they start."""
+"""An array's tasks, which get entries of their own only shortly before they start."""
 
 from collections.abc import Collection
 
@@ -19,7 +19,7 @@ class Array:
         self.in_order_until = self.last
         self.unmade = job.tasks - len(self._taken)
         self.made: set[int] = set()  # tasks that have an entry of their own
-        self.deferred: SortedSet[int] = SortedSet()  # those of them that wait only for the array to let them in
+        self.deferred: SortedSet[int] = SortedSet()  # made tasks that wait only for their turn in the array
         self.ready = 0
         self.running = 0
         self.worst = worst
@@ -51,7 +51,7 @@ class Array:
         return self.ready + self.running >= self.throttle
 
     def next_task(self) -> int | None:
-        """The task to let in now. As many are ready as run, so a cluster fills in few turns and a queue stays small."""
+        """The next task to make ready. No more are ready than are running, which fills a cluster in a few turns."""
         if self.throttled or self.ready >= min(max(self.running, 1), _MOST_READY):
             return None
         may_make = self.first_unmade() <= self.in_order_until and self.unmade

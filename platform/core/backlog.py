@@ -155,10 +155,10 @@ class ReadyJobs:
     def __init__(self, by_user: bool) -> None:
         self.by_user = by_user
         self.levels: dict[int, dict[str, JobQueue]] = {}
-        self._priorities: SortedList[int] = SortedList()  # of the levels, and `_emptied`
+        self._priorities: SortedList[int] = SortedList()  # the priorities of `levels`, and `_emptied`
         self._emptied: int | None = None
         self.count = 0
-        self.changed: dict[tuple[JobQueue, Request], None] | None = None  # shapes, while a `ShapeIndex` follows them
+        self.changed: dict[tuple[JobQueue, Request], None] | None = None  # the shapes to update in a `ShapeIndex`
         self.queues_opened = 0  # counts the times that a user has begun to wait at a priority
 
     def user_key(self, job: Job) -> str:

@@ -34,7 +34,7 @@ class ShapeSites:
 
 
 class JobSites:
-    """The same for a request and a table of speeds."""
+    """The open sites that suit a request with a table of speeds, and the job's speed on each."""
 
     __slots__ = ("fastest_first", "runs_on", "shape", "speeds")
 
@@ -42,7 +42,7 @@ class JobSites:
         self.shape = shape
         self.speeds = layout.speeds(job, shape.mask)
         self.speeds.flags.writeable = False
-        self.runs_on = self.speeds > 0 if any(speed <= 0 for _, speed in job.speeds) else None  # None: all the shape's
+        self.runs_on = self.speeds > 0 if any(speed <= 0 for _, speed in job.speeds) else None  # None means all of them
         self.fastest_first: list[tuple[float, Pool]] | None = None
         if shape.few is not None:
             pairs = ((self.speeds.item(pool.index), pool) for pool in shape.few)
@@ -61,13 +61,13 @@ class Cluster:
         self._free = np.zeros(64, np.int64)
         self._stamps = np.zeros(64, np.int64)
         self.free = self._free[:0]
-        self._unwritten: set[Machine] = set()  # a policy that never reads the arrays never pays for them
-        self.freed: dict[Machine, None] = {}  # those on which a job has ended, until `ShapeIndex` takes note
+        self._unwritten: set[Machine] = set()  # the arrays are updated only when a policy reads them
+        self.freed: dict[Machine, None] = {}  # machines on which a job has ended since `ShapeIndex` last looked
         self._shapes: dict[Request, ShapeSites] = {}
         self._jobs: dict[object, JobSites] = {}  # by request and speeds
 
     def add(self, node: Node) -> Machine:
-        """A new machine, which replaces any of the same name. The sites of that one stay, closed for good."""
+        """A new machine, which replaces any of the same name. The former machine's sites stay in the list, closed."""
         machine = Machine(node, self.pools[-1].machine.number + 1 if self.pools else 0, len(self.pools))
         if former := self.machines.get(node.name):
             former.present = False
@@ -207,7 +207,7 @@ class Cluster:
         return shape.room
 
     def with_room(self, requests: Iterable[Request]) -> list[Request]:
-        """Most requests that a busy cluster cannot hold exceed the most CPUs or GPUs that are free on any one node."""
+        """Those that have room. Comparing with the most CPUs and GPUs free on any node rules most out cheaply."""
         if len(self.machines) == 1:
             room = self.pools[-1].machine.free
             cpus, gpus = room.cpus, sum(room.devices.get("gpu", ()))

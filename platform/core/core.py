@@ -182,7 +182,7 @@ class Core:
         self._handlers[type(event)](event)
 
     def decide(self) -> None:
-        """Let the policy start what it will."""
+        """Ask the policy which jobs to start, and start those that the rules allow."""
         for job, rank in self._lifecycle.policy.revised_ranks(self._view):
             self._lifecycle.revise_rank(job, rank)
         if self._tiers.open_only_turn():
@@ -205,8 +205,8 @@ class Core:
     def tiers(self) -> Iterator[View]:
         """One decision, for a caller that takes the policy's place: `start` jobs of each view, and go on to the end."""
         lifecycle = self._lifecycle
-        if lifecycle.backoffs:
-            lifecycle.end_backoffs()
+        if lifecycle.delayed:
+            lifecycle.end_delays()
         self._has_more_to_mark = bool(self._state.maintenance.windows) and lifecycle.mark_overlapping()
         while True:
             if lifecycle.may_have_begun:
@@ -227,8 +227,8 @@ class Core:
             times.append(self._prefetcher.wake_at)
         if lifecycle.overdue:
             times.append(self._planner.wake_at())
-        if lifecycle.backoffs:
-            times.append(lifecycle.backoffs[0][0])
+        if lifecycle.delayed:
+            times.append(lifecycle.delayed[0][0])
         if self._state.restricted:
             times.append(now + _SOON if self._has_more_to_mark else self._state.maintenance.next_change)
         for_policy = lifecycle.policy.wake_at(self._view)
@@ -260,7 +260,7 @@ class Core:
         return self._tiers.turn_is_over
 
     def commands(self) -> list[Command]:
-        """Those given since the last call."""
+        """The commands that have been given since the last call."""
         commands, self._state.commands = self._state.commands, []
         return commands
 
@@ -387,7 +387,7 @@ class Core:
             self._nodes.stale_attempt_ended(event)
             return
         if self._state.rules.set_aside_after:
-            self._nodes.judge(attempt, event)
+            self._nodes.note_result(attempt, event)
         if self._prefetcher and not attempt.stopping and event.outcome is not Outcome.RETURNED:
             seconds = self._state.now - attempt.run.started if event.seconds is None else event.seconds
             self._prefetcher.note_runtime(attempt.run.job, seconds)

@@ -103,7 +103,7 @@ class Progressed(Event):
 
 
 class Cancelled(Event):
-    """Of a job, a whole array or one task."""
+    """A job, a whole array or one task is cancelled."""
 
     job: int
 

@@ -117,7 +117,7 @@ class Explainer:
         return max(ends, default=None)
 
     def _why_array(self, parent: Entry, task: int | None) -> Explanation:
-        """For one task that the array has not let in or, with no task, for the next one."""
+        """For a task that its array has not yet made ready. With no task, it is for the array's next one."""
         if blocked := self._why_blocked(parent):
             return blocked
         state, job, array = self._state, parent.job, self._lifecycle.arrays[parent.job.id]

@@ -41,7 +41,7 @@ class Health:
         return [node] if streak.proven >= self._limit else []
 
     def succeeded(self, node: str, job: Job) -> list[str]:
-        self.forgive(node)
+        self.reset(node)
         program = _program(job)
         for streak in self._streaks.values():
             for failure in [each for each in streak.suspected if each[0] == program and each[1] >= job.submitted]:
@@ -49,5 +49,5 @@ class Health:
                 streak.proven += 1
         return [name for name, streak in self._streaks.items() if streak.proven >= self._limit]
 
-    def forgive(self, node: str) -> None:
+    def reset(self, node: str) -> None:
         self._streaks.pop(node, None)

@@ -47,13 +47,13 @@ class JobLifecycle:
         self._view = view
         self.overdue = OverdueJobs(state, state.rules.ageing) if state.rules.ageing else None
         self.arrays: SortedDict[int, Array] = SortedDict()
-        self.arrays_to_expand: dict[int, None] = {}  # they may have tasks to let in, or may be over
+        self.arrays_to_expand: dict[int, None] = {}  # they may have tasks to make ready, or may have ended
         self._dependents: dict[int, dict[int, list[Dependency]]] = {}  # by the job awaited, then the job that waits
         self._followers: dict[int, list[tuple[int, Dependency]]] = {}  # by array: those that wait for it task by task
         self.start_awaited: set[int] = set()
         self.may_have_begun: dict[int, None] = {}  # those of `start_awaited` to look at before the next turn
         self.namesakes: Namesakes | None = None  # made for the first singleton
-        self.backoffs: list[tuple[float, int]] = []  # also the jobs that wait for their earliest start
+        self.delayed: list[tuple[float, int]] = []  # a heap of the jobs that wait for a retry or their earliest start
 
     def add(self, entry: Entry, array: Array | None = None) -> None:
         """Enter a job; it stays blocked until `review`."""
@@ -207,7 +207,7 @@ class JobLifecycle:
             return True
         due = entry.not_before if job.earliest_start is None else max(entry.not_before, job.earliest_start)
         if due > self._state.now:
-            heappush(self.backoffs, (due, job.id))
+            heappush(self.delayed, (due, job.id))
             return True
         if job.singleton and self.namesakes:
             if self.namesakes.next_to_run(job) != job.id:
@@ -215,14 +215,14 @@ class JobLifecycle:
             self.namesakes.give_turn(job)
         return False
 
-    def end_backoffs(self) -> None:
-        while self.backoffs and self.backoffs[0][0] <= self._state.now:
-            entry = self._state.entries.get(heappop(self.backoffs)[1])
+    def end_delays(self) -> None:
+        while self.delayed and self.delayed[0][0] <= self._state.now:
+            entry = self._state.entries.get(heappop(self.delayed)[1])
             if entry is not None:
                 self.review(entry)
 
     def expand_arrays(self) -> bool:
-        """Let tasks in, and end the arrays that have none left. Returns whether any job became ready."""
+        """Make tasks ready, and end the arrays that have none left. Returns whether any job became ready."""
         before = self._state.ready.count
         while self.arrays_to_expand:
             arrays_to_expand, self.arrays_to_expand = self.arrays_to_expand, {}

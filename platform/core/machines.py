@@ -37,7 +37,7 @@ class Pool:
 
 
 class Room:
-    """What is free on a machine, now or at an imagined time."""
+    """What is free on a machine, now or at some later time."""
 
     __slots__ = ("cpus", "devices", "largest", "memory", "pools")
 
@@ -149,8 +149,8 @@ class Room:
         free = self.devices[pool.kind]
         return free if len(free) == len(pool.numbers) else [free[number] for number in pool.numbers]
 
-    def set_apart(self, request: Request, pool: Pool) -> None:
-        """Take the request from wherever it would go; for an imagined room that holds it."""
+    def reserve(self, request: Request, pool: Pool) -> None:
+        """Take the request from wherever it would go; for a forecast of room that holds it."""
         self.change(request, pool, self.choose(request, pool), -1)
 
     def release(self, run: Run, machine: "Machine") -> None:

@@ -11,7 +11,7 @@ from duetto.platform.core.accounts import Usage
 from duetto.platform.core.jobs import Job
 from duetto.platform.core.state import Entry, State
 
-_MANY_TIMES = 10  # as much as the waiting user must the others have had
+_MANY_TIMES = 10  # the others must have used this many times as much as the waiting user
 _MOST_PRIORITIES, _MOST_USERS, _MOST_SITES = 4, 16, 32  # looked at in one search
 
 

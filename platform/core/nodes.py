@@ -130,7 +130,7 @@ class Nodes:
             machine.drained = None
             self._cluster.layout_changed()
             if self._health:
-                self._health.forgive(event.node)
+                self._health.reset(event.node)
 
     def stale_attempt_ended(self, event: Finished) -> None:
         for machine in list(self._fenced.values()):
@@ -140,7 +140,7 @@ class Nodes:
                     del self._fenced[machine.name]
                     self._cluster.layout_changed()
 
-    def judge(self, attempt: Attempt, event: Finished) -> None:
+    def note_result(self, attempt: Attempt, event: Finished) -> None:
         """Count a member's end for or against its node."""
         shares, job = attempt.run.shares, attempt.run.job
         if self._health is None or attempt.stopping:
@@ -156,7 +156,7 @@ class Nodes:
 
     def _set_aside(self, machine: Machine, event: Finished) -> None:
         assert self._health is not None
-        self._health.forgive(machine.name)
+        self._health.reset(machine.name)
         others = (each.open for each in self._cluster.machines.values() if each is not machine)
         if machine.drained is None and any(others):  # with no node left, failing jobs would silently wait instead
             reason = f"set aside after {self._state.rules.set_aside_after} jobs in a row failed there"

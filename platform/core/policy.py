@@ -1,4 +1,4 @@
-"""What a policy sees, and what it may say. A policy proposes; the core decides."""
+"""What a policy sees, and what it may propose. The core checks every proposal before it acts on it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

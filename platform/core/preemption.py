@@ -86,7 +86,7 @@ class Preempter:
         reservations = self._reservations.binding(machine, job.priority)
         if any(reservation.urgency > job.priority and not reservation.preempting for reservation in reservations):
             return None
-        room = self._reservations.imagine(
+        room = self._reservations.room_after(
             machine, [reservation for reservation in reservations if reservation.preempting], leaving
         )
         if room is None:
@@ -98,7 +98,7 @@ class Preempter:
                 victims.append(run)
         if not room.holds(job.request, pool):
             return None
-        for run in victims[::-1]:  # spare those that turn out not to be in the way
+        for run in victims[::-1]:  # leave alone those that need not be stopped after all
             room.change(run.job.request, *machine.holdings[run.job.id], -1)
             if room.holds(job.request, pool):
                 victims.remove(run)

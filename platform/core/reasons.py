@@ -10,8 +10,8 @@ class Reason(StrEnum):
     DEPENDENCY = "dependency"
     EARLIEST_START = "earliest_start"
     SINGLETON = "singleton"  # another job with its user and name has not ended
-    BACKOFF = "backoff"  # before a retry
-    THROTTLE = "throttle"  # of its array
+    BACKOFF = "backoff"  # it waits before a retry
+    THROTTLE = "throttle"  # its array runs as many tasks as it may
     QUOTA = "quota"
     NO_NODE = "no_node"  # the nodes that could hold it are away or drained
     MAINTENANCE = "maintenance"  # it could still be running when a maintenance window begins
@@ -22,8 +22,8 @@ class Reason(StrEnum):
     FAIR_SHARE = "fair_share"
     POLICY = "policy"  # it fits, but the policy waits for a better place, or keeps this one for another job
     NOT_WAITING = "not_waiting"
-    NOT_STOPPABLE = "not_stoppable"  # of a proposal: it stops a job that may not be stopped, or is not in the way
-    BAD_SITES = "bad_sites"  # of a proposal: not one usable site on each of as many nodes as the job needs
+    NOT_STOPPABLE = "not_stoppable"  # a proposal stops a job that may not be stopped, or need not be
+    BAD_SITES = "bad_sites"  # a proposal does not give one usable site for each node that the job needs
 
 
 class Explanation(Struct, frozen=True):

@@ -15,7 +15,7 @@ from duetto.platform.core.view import CoreView
 _MOST_TRIES = 16  # in one decision, to find an overdue job for which room can be kept
 _SOON = 1e-3
 _PROTECTED = 0.25  # an overdue job cannot be stopped for this share of the time that it waited
-_SEARCHES_PER_RUN = 8  # for newcomers' jobs, in one typical run time
+_SEARCHES_PER_RUN = 8  # searches for jobs that are kept out, in one typical run time
 
 
 class ReservationPlanner:
@@ -29,10 +29,10 @@ class ReservationPlanner:
         self._reservations = reservations
         self._attempts = attempts
         self._view = view
-        self._held: dict[str, ReservedRoom] = {}  # by kind, as is the next
+        self._held: dict[str, ReservedRoom] = {}  # by kind of device
         self._paused_until: dict[str, float] = {}
-        self._next_review = math.inf  # of the overdue jobs that found the reservation taken
-        self._next_search = -math.inf  # for newcomers' jobs, unless another user begins to wait before
+        self._next_review = math.inf  # when to look again at overdue jobs that have no reservation
+        self._next_search = -math.inf  # when to look again for jobs that are kept out
         self._queues_opened = 0
         self._layout_version = -1
 
@@ -52,7 +52,7 @@ class ReservationPlanner:
         return first
 
     def _pause_after_starts(self, overdue: OverdueJobs) -> None:
-        """The pause between two reservations leaves a backlog of overdue jobs mostly in the policy's hands."""
+        """Pause between two reservations, so that the policy still chooses most starts when many jobs are overdue."""
         for kind, reservation in list(self._held.items()):
             if self._reservations.by_job.get(reservation.job.id) is not reservation:
                 del self._held[kind]
@@ -61,7 +61,7 @@ class ReservationPlanner:
                 self._next_search = -math.inf
 
     def review(self) -> None:
-        """Drop the reservations that can no longer be met, and make or renew the reservations."""
+        """Drop the reservations that can no longer be met, and make or renew those for overdue jobs."""
         state, overdue = self._state, self._overdue
         layout_changed = self._layout_version != state.cluster.layout_version
         self._layout_version = state.cluster.layout_version

@@ -16,10 +16,10 @@ class ReservedRoom:
     pools: list[Pool]
     start: float  # when the room is expected to be free
     leaving: set[int]  # the running jobs that must end first
-    urgency: float  # it binds jobs up to this priority
+    urgency: float  # jobs of up to this priority must leave the room free
     preempting: bool = False
     proposed: bool = False  # by the policy, which chose these sites and no others
-    postponed: bool = False  # its start was once missed, so estimates no longer admit a job; only limits do
+    postponed: bool = False  # its start was missed once, so other jobs are now judged by their limits alone
 
     @property
     def sites(self) -> tuple[int, ...]:
@@ -81,15 +81,15 @@ class Reservations:
         return [reservation for reservation in self.by_machine.get(machine, ()) if reservation.urgency >= priority]
 
     def spare(self, machine: Machine, priority: float) -> Room | None:
-        """What the reservations that bind this priority will leave of the machine; None if not even they fit."""
+        """The room left beside the reservations that this priority must respect; None if they do not fit."""
         if self._spare_version != self._state.cluster.version:
             self._spare_version = self._state.cluster.version
             self._spare.clear()
         if (machine, priority) not in self._spare:
-            self._spare[machine, priority] = self.imagine(machine, self.binding(machine, priority), set())
+            self._spare[machine, priority] = self.room_after(machine, self.binding(machine, priority), set())
         return self._spare[machine, priority]
 
-    def imagine(self, machine: Machine, reservations: list[ReservedRoom], leaving: set[int]) -> Room | None:
+    def room_after(self, machine: Machine, reservations: list[ReservedRoom], leaving: set[int]) -> Room | None:
         room = machine.free.copy()
         if reservations:
             leaving = leaving.union(*[reservation.leaving for reservation in reservations])
@@ -101,7 +101,7 @@ class Reservations:
             pool = pools[0] if len(pools) == 1 else next(pool for pool in pools if pool.machine is machine)
             if not room.holds(reservation.job.request, pool):
                 return None
-            room.set_apart(reservation.job.request, pool)
+            room.reserve(reservation.job.request, pool)
         return room
 
     def admits(self, job: Job, pool: Pool, borrowing: bool) -> bool:

@@ -60,9 +60,9 @@ class _ShapeTable:
         self._untried = np.zeros(64, np.bool_)  # it may have room anywhere
         self._marked = np.zeros(64, np.bool_)  # it has no room, unless on one of `_freed`
         self._freed: list[Machine] = []
-        self._hopeful: Rows | None = None
+        self._candidates: Rows | None = None
         self._version = -1
-        self._random = Random(0)  # it changes how long an answer takes, and never the answer
+        self._random = Random(0)  # the random draws affect only the speed of a search, never its result
         cluster.freed.clear()
 
     def update(self, queue: JobQueue, request: Request) -> None:
@@ -71,14 +71,14 @@ class _ShapeTable:
             if row is not None and (self._untried[row] or self._marked[row]):
                 self._untried[row] = self._marked[row] = False
                 self.live -= 1
-                self._hopeful = None
+                self._candidates = None
             return
         if row is None:
             row = self._rows[queue, request] = self._add_row(queue, request, shape)
         if not (self._untried[row] or self._marked[row]):
             self._untried[row] = True
             self.live += 1
-            self._hopeful = None
+            self._candidates = None
         self._row_of_shape.pop(self.shapes[row][1], None)
         self._row_of_shape[shape], self.shapes[row] = row, (request, shape)
         self._order[row] = complex(*next(shape.ranked())[:2])
@@ -128,11 +128,11 @@ class _ShapeTable:
         found &= numbers[_MEMORY] <= room.memory
         return found if np.count_nonzero(found) else None
 
-    def hopeful(self) -> Rows:
+    def candidates(self) -> Rows:
         """All rows that have room, and some that have not been tried."""
         cluster, count = self._cluster, len(self.shapes)
-        if self._hopeful is not None and self._version == cluster.version:
-            return self._hopeful
+        if self._candidates is not None and self._version == cluster.version:
+            return self._candidates
         freed = list(dict.fromkeys([*cluster.freed, *self._freed]))
         if len(cluster.freed) > _MOST_FREED or self._layout_version != cluster.layout_version:
             self._untried |= self._marked
@@ -140,20 +140,20 @@ class _ShapeTable:
             freed = []
         self._freed, self._version, self._layout_version = [], cluster.version, cluster.layout_version
         cluster.freed.clear()
-        hopeful = self._untried[:count].copy()
+        candidates = self._untried[:count].copy()
         for machine in freed:
             if (found := self._marked_with_room(machine)) is not None:
-                hopeful |= found
+                candidates |= found
                 if len(self._freed) < _MOST_FREED:
                     self._freed.append(machine)
                 else:
                     self._untried[:count] |= found
                     self._marked[:count] &= ~found
-        self._hopeful = hopeful.nonzero()[0]
-        return self._hopeful
+        self._candidates = candidates.nonzero()[0]
+        return self._candidates
 
     def has_room(self, row: int) -> bool:
-        """For one of the hopeful rows. If it has none, it is marked, with all of its family that ask for more."""
+        """For one of the candidates rows. If it has none, it is marked, with all of its family that ask for more."""
         request = self.shapes[row][0]
         if request.alternatives:
             return any(map(self._cluster.any_room, request.alternatives))
@@ -183,10 +183,10 @@ class _ShapeTable:
         larger &= self._untried[: len(larger)]
         self._marked[: len(larger)] |= larger
         self._untried[: len(larger)] &= ~larger
-        self._hopeful = None
+        self._candidates = None
 
     def is_current(self, rows: Rows) -> bool:
-        return rows is self._hopeful
+        return rows is self._candidates
 
     def among(self, rows: Rows, parts: Sequence[JobQueue]) -> Rows:
         """The rows that belong to these queues, each of which is a user's or one shape's."""
@@ -218,7 +218,7 @@ class _ShapeTable:
 
 
 class ShapeIndex:
-    """It keeps a table only while many shapes wait."""
+    """Finds the shapes that have room. It keeps a table of them only while many are waiting."""
 
     def __init__(self, cluster: Cluster, ready: ReadyJobs) -> None:
         self._cluster = cluster
@@ -270,8 +270,8 @@ class ShapeIndex:
 
     def _from_table(self, parts: Sequence[JobQueue]) -> Iterator[WaitingShape]:
         table, tried = self._current_table(), set[int]()
-        while len(hopeful := table.hopeful()):
-            rows = table.first(table.among(hopeful, parts), 2 * len(tried) + _SORTED_AT_ONCE).tolist()
+        while len(candidates := table.candidates()):
+            rows = table.first(table.among(candidates, parts), 2 * len(tried) + _SORTED_AT_ONCE).tolist()
             if tried.issuperset(rows):
                 return
             for row in rows:
@@ -279,7 +279,7 @@ class ShapeIndex:
                     tried.add(row)
                     if table.has_room(row):
                         yield table.shapes[row]
-            if table.is_current(hopeful) and len(rows) < _SORTED_AT_ONCE:
+            if table.is_current(candidates) and len(rows) < _SORTED_AT_ONCE:
                 return
 
     def within(
@@ -298,9 +298,9 @@ class ShapeIndex:
         rows = allowed(table.of_queue(queue))
         if len(rows) == len(queue.shapes()) and not by_shape:
             return [queue]
-        chosen, hopeful = table.first(rows, _SORTED_AT_ONCE).tolist(), None
-        while hopeful is None or not table.is_current(hopeful):
-            hopeful = table.hopeful()
-            rows = table.first(allowed(table.among(hopeful, (queue,))), _SORTED_AT_ONCE)
+        chosen, candidates = table.first(rows, _SORTED_AT_ONCE).tolist(), None
+        while candidates is None or not table.is_current(candidates):
+            candidates = table.candidates()
+            rows = table.first(allowed(table.among(candidates, (queue,))), _SORTED_AT_ONCE)
             with_room = [row for row in rows.tolist() if table.has_room(row)]
         return [table.shapes[row][1] for row in dict.fromkeys(chosen + with_room)]

@@ -15,7 +15,7 @@ from msgspec import Struct
 from duetto.platform.core.jobs import Job
 
 PRIOR_DEVIATION = 0.5
-"""Of the logarithm of a speed that has not been measured."""
+"""The standard deviation of the logarithm of a speed that has not been measured."""
 
 _NOISE = 0.08  # the standard deviation of the logarithm of one measurement
 _JOBS_PER_PROGRAM, _JOBS_IN_COMMON = 16, 64

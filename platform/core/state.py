@@ -1,4 +1,4 @@
-"""What the parts of the core share."""
+"""The state that the parts of the core share."""
 
 import math
 from enum import Enum, auto

@@ -49,14 +49,16 @@ def room_refusal(
             reservation for reservation in reservations.by_machine.get(machine, ()) if reservation.job.id != job.id
         ]
         leaving = {each for each in machine.holdings if each in stops or each in state.stopping}
-        room = reservations.imagine(machine, [reservation for reservation in others if reservation.preempting], leaving)
+        room = reservations.room_after(
+            machine, [reservation for reservation in others if reservation.preempting], leaving
+        )
         if room is None or not room.holds(job.request, pool):
             return Reason.RESOURCES
         reserved = [
             reservation for reservation in others if not reservation.preempting and reservation.urgency >= job.priority
         ]
         if reserved and not all(reservations.ends_in_time(job, pool, reservation) for reservation in reserved):
-            room = reservations.imagine(machine, others, leaving)
+            room = reservations.room_after(machine, others, leaving)
             if room is None or not room.holds(job.request, pool):
                 return Reason.RESERVATION
     return None if in_the_way.issuperset(stops) else Reason.NOT_STOPPABLE

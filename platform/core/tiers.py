@@ -47,7 +47,7 @@ class Tiers:
         self._rivals: list[tuple[float, str]] = []  # the two least served users who have not had their turn
         self._margin = 0.0
         self._idle_turns = 0
-        self._offered: set[int] = set()  # sites, as is the next
+        self._offered: set[int] = set()  # the sites offered in this turn; `_passed_over` holds sites too
         self._passed_over: set[int] = set()
         self.turn_is_over = False  # a start has changed whose turn it is
 
@@ -85,7 +85,7 @@ class Tiers:
     def open_only_turn(self) -> bool:
         """A shortcut for long simulations: if no rule is in play, a decision is a single turn, which this begins."""
         state, lifecycle = self._state, self._lifecycle
-        if self._has_rules or len(state.ready.levels) != 1 or lifecycle.backoffs or lifecycle.arrays:
+        if self._has_rules or len(state.ready.levels) != 1 or lifecycle.delayed or lifecycle.arrays:
             return False
         if self._reservations.by_job or state.restricted or lifecycle.start_awaited or self.may_stop():
             return False

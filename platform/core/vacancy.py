@@ -16,7 +16,7 @@ _FIRST = itemgetter(0)
 
 
 def as_whole(request: Request) -> Request:
-    """A part of a GPU could land on any GPU, so an imagined room must have a whole one to spare for it."""
+    """A part of a GPU could land on any GPU, so a forecast of room must have a whole one to spare for it."""
     return structs.replace(request, milligpus=MILLI) if 0 < request.milligpus < MILLI else request
 
 
@@ -37,7 +37,7 @@ class Opening:
     def take(self, request: Request, site: int) -> None:
         pool = self._pools[site]
         if pool.machine in self._spare and self.spares(request, site):
-            self._spare[pool.machine].set_apart(as_whole(request), pool)
+            self._spare[pool.machine].reserve(as_whole(request), pool)
 
 
 def find_opening(
@@ -93,7 +93,7 @@ def _best_opening(request: Request, pools: list[Pool], options: list[_Option], r
     for *_, site, ready in options[: request.nodes]:
         machine = pools[site].machine
         spare[machine] = rooms.get(machine) or machine.free.copy()
-        spare[machine].set_apart(request, pools[site])
+        spare[machine].reserve(request, pools[site])
         start = max(start, ready)
         sites.append(site)
     return Opening(pools, start, tuple(sites), spare)

@@ -296,7 +296,7 @@ class CoreView:
             return None
         if count == 1:
             return (preferred[0],)
-        slowest = by_site[preferred[count - 1]]  # sets the gang's pace, so no member need be faster
+        slowest = by_site[preferred[count - 1]]  # it sets the gang's speed, so no member need be faster
         good = [site for site in preferred if by_site[site] <= slowest]
         if per_cpu is not None:
             most = np.sort(per_cpu[good])[count - 1]

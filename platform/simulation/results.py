@@ -20,7 +20,7 @@ _INTERRUPTED = (Outcome.STOPPED, Outcome.PREEMPTED)
 
 
 def p99(values: Collection[float]) -> float:
-    """The 99th percentile. A hundred values or fewer have no top hundredth to leave out, so theirs is the largest."""
+    """The 99th percentile. For a hundred values or fewer, it is the largest value."""
     return sorted(values)[int(0.99 * (len(values) - 1))] if len(values) > 100 else max(values)
 
 
@@ -60,7 +60,7 @@ class JobRecord(Struct, gc=False):
 
     @property
     def runtime(self) -> float:
-        """Of the runs whose work counted: all of a resumable job's, and the last of any other."""
+        """The length of the runs whose work counted: all of a resumable job's, and the last of any other."""
         if self.job.resumable:
             return math.fsum(record.end - record.run.started for record in self.runs)
         return self.end - self.runs[-1].run.started
@@ -116,7 +116,7 @@ class SimulationResult:
         return {kind: held[kind] / (size * span) if span else 0.0 for kind, size in self.capacity.items() if size}
 
     def utilization(self) -> float:
-        """Of the kinds of accelerator that the jobs used or, if they used none, of the CPUs."""
+        """The utilisation of the kinds of accelerator that the jobs used or, if they used none, of the CPUs."""
         by_kind = self.utilizations()
         used = [kind for kind in ("gpu", "fpga") if by_kind.get(kind)]
         if not used:
@@ -125,7 +125,7 @@ class SimulationResult:
 
     def metrics(self) -> dict[str, float]:
         """With no job run, every figure is 0."""
-        # One pass, since in a long log each record is a cache miss.
+        # The records are gone through only once, because reading them is slow in a long log.
         rows = [(each.jct, each.wait, each.bounded_slowdown, each.fee, each.stops) for each in self.records]
         jcts, waits, slowdowns, fees, stops = zip(*rows or [(0.0, 0.0, 0.0, 0.0, 0)], strict=True)
         return {

@@ -84,7 +84,7 @@ class Simulation(Simulator):
             self._submit(to_come.pop())
 
     def result(self) -> SimulationResult:
-        """Of the jobs that have ended so far."""
+        """The result for the jobs that have ended so far."""
         self._carry_out()
         capacity = {"cpu": 0, "gpu": 0, "fpga": 0}
         for status in self.core.nodes():
@@ -96,7 +96,7 @@ class Simulation(Simulator):
         return SimulationResult(records, list(self._skipped), capacity, fallbacks)
 
     def _is_void(self, end: Finished) -> bool:
-        """The end that a stopped attempt would have had."""
+        """Whether this is the end that an attempt would have had if it had not been stopped."""
         run = self.core.running.get(end.job)
         return run is None or run.attempt != end.attempt
 

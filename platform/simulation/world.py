@@ -1,4 +1,4 @@
-"""What no scheduler knows: how long a run really takes."""
+"""The simulated truth about how long each run takes, which no policy is shown."""
 
 import math
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class World:
 
 
 def hourly_price(run: Run, sites: Sequence[Site]) -> float:
-    """Of the run's devices and CPUs."""
+    """The price of the run's devices and CPUs."""
     request, price = run.job.request, 0.0
     for index, share in zip(run.sites, run.shares, strict=True):
         site = sites[index]

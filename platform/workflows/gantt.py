@@ -71,5 +71,5 @@ def draw_gantt(result: dict[str, Any], title: str, path: Path) -> None:
 
 
 def _literal(text: str) -> str:
-    """Users' names are not formulas."""
+    """Escapes a name, so that matplotlib does not read it as a formula."""
     return "".join(char if char.isprintable() else "?" for char in text).replace("$", r"\$")

@@ -84,7 +84,7 @@ def random_server(random: Generator, *, small: bool = False) -> Topology:
 
 
 def random_cluster(random: Generator) -> Topology:
-    """A few small nodes of unlike speeds, which share nothing."""
+    """A few small nodes of different speeds, with no shared resources."""
     nodes = tuple(
         Node(f"node-{number}", cpus=int(random.choice([1, 1, 2])), speed=_log_uniform(random, 0.7, 4))
         for number in range(random.integers(3, 8))
@@ -132,7 +132,7 @@ def poisson_stream(
 def mixed_stream(
     workflows: Sequence[Workflow], topology: Topology, load: float, random: Generator
 ) -> list[WorkflowArrival]:
-    """A Poisson stream of the workflows, brought to comparable time scales so that they meet."""
+    """A Poisson stream of the workflows, rescaled to similar lengths so that they overlap."""
     devices = DeviceTable.of(topology)
     factors = [
         _log_uniform(random, *TASK_SECONDS) / TaskGraph(workflow, devices).mean_task_seconds for workflow in workflows

@@ -127,7 +127,7 @@ class TaskNode:
         if self.end < math.inf:
             return
         self.end = now
-        self._drop_arrays()  # They would add up over a long stream.
+        self._drop_arrays()  # Otherwise they would use ever more memory in a long stream.
         self.graph.unfinished -= 1
         for child, _ in self.children:
             child.unfinished_parents -= 1

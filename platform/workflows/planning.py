@@ -1,4 +1,4 @@
-"""What a workflow policy sees and may say. The simulator and the live service keep this state with the same code."""
+"""What a workflow policy sees and may decide. The simulator and the live service keep this state with the same code."""
 
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -114,7 +114,7 @@ class PlanningState:
             self.graphs.remove(graph)
 
     def begin_turn(self) -> None:
-        """Others may have changed the cluster since the last turn."""
+        """Drop what was cached, since other jobs may have started or ended since the last turn."""
         view, self._proposed = self.view, None
         vars(self).pop("other_runs", None)
         if self._layout_version != view.layout_version:

@@ -1,4 +1,4 @@
-"""Reads a real machine's counters. Whatever the machine cannot tell is left out, which widens the belief."""
+"""Reads a real machine's counters. A counter that it lacks is left out, so the belief about it is less certain."""
 
 import ctypes
 import os

@@ -64,7 +64,7 @@ class WorkflowSimulation(Simulator):
             random = np.random.default_rng([seed, number, 1])
             self._time_factors[graph] = random.lognormal(0, time_noise, len(graph.tasks))
             for task in graph.tasks if devices.resources else ():
-                self.contention.intensity(task.kernel)  # They are drawn now, so that every policy meets the same ones.
+                self.contention.intensity(task.kernel)  # They are drawn now, so that every policy gets the same ones.
         self._arriving = deque(self.graphs)
         self._job_ids = count(1)
         self._tasks: dict[int, TaskNode] = {}  # by job, until it starts
@@ -102,7 +102,7 @@ class WorkflowSimulation(Simulator):
             self.ends[device] = np.inf
             contention.occupy(device, None)
             core.apply(Finished(now, task.run.job.id, task.run.attempt, Outcome.SUCCEEDED, seconds=now - task.start))
-            task.start = self.starts.item(device)  # The core's subtraction has rounded it.
+            task.start = self.starts.item(device)  # The core has computed it from the length, with rounding errors.
         if now >= self._next_tick:
             contention.advance_background(self._tick)
             self._next_tick += self._tick

@@ -20,7 +20,7 @@ def _without_memory(request: Request) -> Request:
 
 
 class Easy(Policy):
-    """Arrival order, with the reservation computed from time limits."""
+    """Starts jobs in order of arrival, and computes the reservation from time limits."""
 
     def __init__(self, depth: int = DEPTH, default_runtime: float = DEFAULT_RUNTIME) -> None:
         self.depth = depth
@@ -93,7 +93,7 @@ class Easy(Policy):
 
     def _backfill(self, jobs: list[Job], may_fit: set[Request], vacancy: Vacancy, view: View) -> Iterator[Proposal]:
         now, start = view.now, vacancy.start
-        # By the rest of a request, the least memory with which it has room only where a job would have to end in time.
+        # For each request without its memory: the least memory with which a long job has failed to find a place.
         blocked: dict[Request, int] = {}
 
         def ends_in_time(site: int) -> bool:

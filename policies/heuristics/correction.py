@@ -1,4 +1,4 @@
-"""Corrects told run times by a ridge regression of log(actual / told) on the job's name and its node."""
+"""Corrects submitters' run times by a ridge regression of log(actual / stated) on the job's name and its node."""
 
 import math
 from collections.abc import Sequence

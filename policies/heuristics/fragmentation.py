@@ -1,4 +1,4 @@
-"""How much free GPU capacity a placement puts out of the reach of typical jobs.
+"""How much free GPU capacity a placement makes unusable for typical jobs.
 
 After Weng et al., "Beware of Fragmentation" (FGD), USENIX ATC 2023. For each common shape of GPU job, weighted by its
 frequency, a node's fragmentation is the free GPU capacity that a job of that shape could not use. That measure sees a
@@ -20,7 +20,7 @@ from duetto.policies.heuristics.site_rules import SiteRules
 
 Integers = NDArray[np.int64]
 
-_MOST_SHAPES = 4096  # that are counted
+_MOST_SHAPES = 4096  # the number of shapes that are counted
 _HALVED_AFTER = 20_000  # jobs, after which the counts of shapes are halved
 _CACHED_NUMBERS = 2_000_000
 _TINY = 1e-9

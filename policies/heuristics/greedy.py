@@ -9,7 +9,7 @@ from duetto.policies.heuristics.correction import DEFAULT_RUNTIME, told_runtime
 
 
 class Fifo(Policy):
-    """In order of arrival."""
+    """Starts jobs in order of arrival."""
 
     def __init__(self, depth: int = DEPTH) -> None:
         self.depth = depth
@@ -35,7 +35,7 @@ class Fifo(Policy):
 
 
 class Sjf(Fifo):
-    """In order of the shortest expected time on any node."""
+    """Starts jobs in order of their shortest expected time on any node."""
 
     def __init__(self, depth: int = DEPTH, default_runtime: float = DEFAULT_RUNTIME) -> None:
         super().__init__(depth)

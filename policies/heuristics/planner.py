@@ -91,7 +91,7 @@ class Planner(Policy):
         return sorted(jobs, key=area)
 
     def timeline(self, view: View) -> Timeline:
-        """With running jobs only. One that is overdue is expected to go on for half as long as it has run."""
+        """A timeline of the running jobs. One that has overrun is expected to go on for half as long as it has run."""
         table, now, factor = self._table, view.now, self.correction.name_factor
         for run in self._new_runs.values():
             table.add(run, max(self._told_length(run, view.sites) - run.used, 0) + run.restart)

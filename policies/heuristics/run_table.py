@@ -15,7 +15,7 @@ class RunTable:
         self._columns = np.zeros((4, 64))
 
     def add(self, run: Run, seconds: float) -> None:
-        """`seconds` is the run's told length."""
+        """`seconds` is the run's length according to its submitter."""
         self.remove(run.job.id)
         rows = self._rows[run.job.id] = []
         for site in run.sites:

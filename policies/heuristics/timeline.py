@@ -85,7 +85,7 @@ class SiteTimeline:
         return delay
 
     def start(self, amount: int, seconds: float) -> None:
-        """A job starts now. If the unbooked devices are too few, it takes those that are held for the latest bookings."""
+        """A job starts now. If too few devices are unbooked, it takes those held for the latest bookings."""
         self.free -= amount
         unbooked = min(amount, self.unbooked)
         self.unbooked -= unbooked
@@ -98,7 +98,7 @@ class SiteTimeline:
         self._release(self._releases.copy(), unbooked, self._now + seconds, seconds)
 
     def book_latest(self, amount: int, wait: float, seconds: float, weight: float) -> None:
-        """Take the devices that come free last within `wait`. If it also needs some that are free now, it holds them."""
+        """Take the devices that come free last within `wait`, and hold any that are needed of those free now."""
         kept, needed = [], amount
         for time, released in reversed(self._releases):
             taken = min(released, needed) if time - self._now <= wait else 0

@@ -40,7 +40,7 @@ class Booker:
         self._models: dict[SiteGroup, ModelWaits] = {}
         self._timelines: dict[int, SiteTimeline] = {}
         self._reserved: list[int] = []  # the sites that have a booking for later
-        self._deferred: list[tuple[PriceList, SiteGroup]] = []  # their sites are reserved, but not yet booked
+        self._deferred: list[tuple[PriceList, SiteGroup]] = []  # jobs whose sites are reserved but not yet booked
         self._holds = 0  # the jobs that have room, but are booked for later
 
     def forget_layout(self) -> None:
@@ -72,7 +72,7 @@ class Booker:
         return had_room and self._view.any_room(request)
 
     def leaves_room(self, group: SiteGroup, request: Request) -> bool:
-        """Whether so much may still be free and unbooked."""
+        """Whether some site may still have enough unbooked devices for the request."""
         return group.large or any(self._timeline(site).unbooked >= request.amount for site in group.sites.tolist())
 
     def _book_by_site(self, group: SiteGroup, lists: list[PriceList]) -> Iterator[Proposal]:
@@ -150,7 +150,7 @@ class Booker:
         return booking is not None
 
     def _note_hold(self, wait: float, seconds: float) -> None:
-        """A job that has room is to wait. It needs a wake-up, because the run that it waits for may go on and on."""
+        """A job that has room is to wait. It needs a wake-up, because the run that it waits for may overrun."""
         self._holds += 1
         self.wake_at = min(self.wake_at, self._view.now + max(_OVERDUE * wait, _LEAST_SLEEP, seconds / 20))
 

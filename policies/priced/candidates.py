@@ -45,7 +45,7 @@ class Candidate:
 
 
 def leading_jobs(view: View, count: int) -> list[Job]:
-    """The best by rank, and the oldest."""
+    """The jobs that rank first, and the oldest ones."""
     waiting, oldest = view.waiting, min(_OLDEST, count // 2)
     if len(waiting) <= count:
         return list(waiting.by_rank())

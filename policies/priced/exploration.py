@@ -13,7 +13,7 @@ import numpy as np
 from duetto.policies.priced import spaces
 from duetto.policies.priced.spaces import Actions, Agents, Array, Observation
 
-_SHARED = 0.85  # of the noise's variance is the same for every job or site; the rest follows their features
+_SHARED = 0.85  # the share of the noise's variance that is the same for all jobs or sites
 
 
 class RecordedRound(NamedTuple):
@@ -68,7 +68,7 @@ def _directions(features: Array) -> Array:
 
 
 def log_density(actions: Any, means: Any, deviation: float) -> Any:
-    """Of each row, for numpy arrays or torch tensors."""
+    """The log density of each row, for numpy arrays or torch tensors."""
     return -(((actions - means) / deviation) ** 2).sum(-1) / 2 - actions.shape[-1] * math.log(
         deviation * math.sqrt(2 * math.pi)
     )

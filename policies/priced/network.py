@@ -80,12 +80,12 @@ def forward(
     jobs = xp.tanh(dense(weights, "job_in", jobs) + context[..., :width])
     sites = xp.tanh(dense(weights, "site_in", sites) + context[..., width:])
     if "reader" in weights:
-        # Squeeze: a few learnt queries sum up the jobs, and one more the sites.
+        # A few learnt queries summarise the jobs, and one more summarises the sites.
         job_mask, site_mask = masks or (None, None)
         of_jobs = _attend(xp, (jobs @ weights["job_queries"]).swapaxes(-1, -2), jobs, job_mask)
         of_sites = _attend(xp, (sites @ weights["site_query"]).swapaxes(-1, -2), sites, site_mask)
         summaries = xp.concatenate([of_jobs, of_sites], axis=-2)
-        # Communicate: each job reads the summaries, so jobs take account of each other at linear cost.
+        # Each job then reads the summaries, so jobs take account of each other at linear cost.
         jobs = jobs + _attend(xp, jobs @ (summaries @ weights["reader"]).swapaxes(-1, -2), summaries, None)
         sites = sites + of_jobs[..., :1, :]
     return Outputs(

@@ -73,7 +73,7 @@ def observe(inputs: PricingInputs, releases: Releases) -> Observation:
 
 
 def _scaled(values: Floats, centre: Floats, scale: Floats) -> NDArray[np.float32]:
-    """Bounded, so that a cluster unlike any in training looks like the nearest one that was there."""
+    """The features are clipped, so that a cluster unlike those in training looks like the nearest of them."""
     scaled: NDArray[np.float32] = 2 * np.tanh((values - centre) / (2 * scale), dtype=np.float32)
     return scaled
 

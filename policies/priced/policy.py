@@ -36,7 +36,7 @@ DEPTH = 96
 
 _FEW_SITES = 8  # half the depth is enough for so few, and also for a large group, where few jobs are booked for later
 _SPARE_CANDIDATES = 1024
-_MOST_SHAPES = 256  # that are considered for backfilling
+_MOST_SHAPES = 256  # the number of shapes that are considered for backfilling
 
 
 class BookingPolicy(Policy):
@@ -105,7 +105,7 @@ class BookingPolicy(Policy):
             yield from booker.book(group, lists)
         if not others:
             return False
-        if 3 * (waiting - len(view.waiting)) > len(jobs):  # So many have started that other jobs lead now.
+        if 3 * (waiting - len(view.waiting)) > len(jobs):  # So many have started that others now rank first.
             return True
         waiting = len(view.waiting)
         yield from self._backfill(view)
@@ -141,7 +141,7 @@ class BookingPolicy(Policy):
         return price_lists(inputs, self.prices(inputs))
 
     def _refreshed(self, jobs: list[Job], group: SiteGroup, view: View) -> list[Candidate]:
-        """Those of the jobs that some open site could run."""
+        """Up-to-date candidates for those of the jobs that some open site could run."""
         kept, version = self._candidates, self.beliefs.run_times.version
         if len(kept) > self._depth + _SPARE_CANDIDATES:
             kept.clear()

@@ -35,7 +35,7 @@ class PriceList(NamedTuple):
 
 
 def price_lists(inputs: PricingInputs, prices: Prices) -> list[PriceList]:
-    """In the order of booking."""
+    """A price list for each candidate, in the order of booking."""
     arrivals, capacity = inputs.arrivals, inputs.capacity
     log_length, log_width = np.log(inputs.shortest), np.log(inputs.amount) - arrivals.log_amount
     delay_cost = inputs.delay_cost**prices.order_delay
@@ -80,7 +80,7 @@ def price_lists(inputs: PricingInputs, prices: Prices) -> list[PriceList]:
 
 
 def _by_job(price: float | Floats) -> Floats:
-    """A column that broadcasts over the sites."""
+    """The values as a column, which broadcasts over the sites."""
     return np.asarray(price).reshape(-1, 1)
 
 
@@ -101,7 +101,7 @@ def _behind_by_column(inputs: PricingInputs, order: NDArray[np.intp], behind: Fl
 def _pauses(inputs: PricingInputs, share: float) -> float | Floats:
     """While a script is still submitting, a long job may wait a moment, since a job that needs its site may follow."""
     arrivals = inputs.arrivals
-    # On a large cluster submissions never stop, and one burst takes little of it.
+    # No job pauses on a large cluster, where submissions never stop and one burst uses few of its devices.
     if inputs.group.large or not arrivals.in_burst or inputs.now >= arrivals.last + BURST_GAP:
         return 0.0
     contested = inputs.amount.sum() > inputs.free_capacity or inputs.mean_speed.min() < 0.9

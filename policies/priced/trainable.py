@@ -1,4 +1,4 @@
-"""The agents' network in torch, with the one critic that they share."""
+"""The agents' network in torch, with the critic that they share."""
 
 import math
 
@@ -32,7 +32,7 @@ class TrainableAgents(nn.Module):
             [0.5 * means.shape[-1] - log_density(means, means, self._deviation) for _, means in pairs], -1
         )
 
-        # The critic reads the agents' states but does not shape them: its target is mostly noise.
+        # No gradient flows from the critic into the agents' states, because its target is mostly noise.
         state = torch.cat([_mean(outputs.job_states, masks[0]), _mean(outputs.site_states, masks[1])], -1).detach()
         value = dense(weights, "critic_out", torch.tanh(dense(weights, "critic", state)))
         return Judgement(log_prob, entropy, value.expand_as(log_prob))

@@ -40,7 +40,7 @@ class NodeFilter:
         self._usual += -np.expm1(-elapsed / AVERAGING_SECONDS) * (0.9 * self.background + 0.1 * _USUAL - self._usual)
         self.background += -np.expm1(-elapsed / MEMORY_SECONDS) * (self._usual - self.background)
 
-        # The chance that utilisation is below each edge, by background level. A logistic stands in for the normal.
+        # The chance that utilisation is below each edge, by background level. A logistic approximates the normal.
         scale = (0.55 * np.sqrt(variance + 0.03**2))[:, None, None]
         below = 0.5 + 0.5 * np.tanh((_EDGES - LEVELS[:, None] - mean[:, None, None]) / (2 * scale))
         prior = np.diff(np.einsum("rj,rje->re", self.background, below), prepend=0, append=1) + 1e-4

@@ -100,7 +100,7 @@ class Belief:
             interference = self._exposure[device] / held
             factors = 1 + self.intensities[self.row_on[device]] * interference
             log_error = float(np.log(took / expected / factors.prod()))
-            if abs(log_error) < 1.5:  # Beyond that, the estimate was wrong.
+            if abs(log_error) < 1.5:  # A larger error is put down to the estimate, not to contention.
                 self._learn_from_run(device, min(0.5, max(-0.5, log_error)), interference, factors)
         self.row_on[device] = 0
         self._interference = None

@@ -14,7 +14,7 @@ from duetto.policies.heuristics.timeline import Timeline
 from duetto.policies.workflows.belief import Belief
 
 TASKS_PER_GROUP = 12
-"""So many waiting tasks of each group are looked at, which keeps a decision's cost apart from the backlog's size."""
+"""So many waiting tasks of each group are looked at, so a decision's cost does not grow with the backlog."""
 
 OVERLAP_COST = 0.3
 """The share of its overlap with a reservation that a task pays for, since the reserving task may go elsewhere."""
@@ -70,7 +70,7 @@ class TaskForecast:
         return task.data_at
 
     def interference(self) -> Floats:
-        """What a task would meet on each device, by kind of resource."""
+        """The interference that a task would suffer on each device, by kind of resource."""
         return self.belief.interference()
 
     def sensitivity(self) -> Floats:

@@ -44,7 +44,7 @@ class CriticalPaths:
         self.due_in: dict[TaskGraph, float] = dict(zip(graphs, due_in.tolist(), strict=True))
         self.scarcity: Floats = (self.backlog / due_in[:, None]).sum(axis=0) / kind_count  # by kind of device
 
-        # A soft maximum shares one second of each workflow among its paths.
+        # A soft maximum gives each path its share in delaying its workflow.
         weights = {
             task: math.exp((path - longest[task.graph]) / (PATH_TOLERANCE * self.due_in[task.graph]))
             for task, path in paths.items()
@@ -81,7 +81,7 @@ class CriticalPaths:
 
 
 class WeightedForecast(TaskForecast):
-    """A neighbour counts only while it lasts, and by its criticality. Upcoming tasks are forecast too."""
+    """A neighbour counts only until it ends, weighted by its criticality. Upcoming tasks are forecast too."""
 
     def __init__(self, state: PlanningState, belief: Belief, waiting: list[TaskNode]) -> None:
         self.paths = paths = CriticalPaths(state, belief, waiting)

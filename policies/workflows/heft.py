@@ -19,7 +19,7 @@ MOST_PAIRS, LEAST_TASKS = 40_000, 100
 """These bound a plan's tasks times devices, and so how long it holds up a service. Other tasks are planned later."""
 
 REPLAN_SECONDS = 5.0
-"""How long a plan stands while other jobs run, whose starts and ends it could not foresee."""
+"""How long a plan is kept while other jobs run, whose starts and ends it could not foresee."""
 
 
 class _PlannedTask(NamedTuple):
@@ -43,7 +43,7 @@ class Heft(WorkflowPolicy):
         is_old = self._saw_others and state.now >= self._planned_at + REPLAN_SECONDS
         if self._version != state.version or is_old or not any(self._queues.values()):
             self._version, self._planned_at, self._saw_others = state.version, state.now, bool(state.other_runs)
-            self._queues = {device: deque(line) for device, line in _HeftPlan(state).lines.items()}
+            self._queues = {device: deque(booked) for device, booked in _HeftPlan(state).by_device.items()}
         taken = {device for run, _ in state.other_runs for device in state.devices.named_by(run)}
         for device, queue in self._queues.items():
             if queue and queue[0].devices[0] == device and not (state.busy[device] or device in taken):
@@ -60,12 +60,12 @@ class Heft(WorkflowPolicy):
 
 
 class _HeftPlan:
-    """It inserts tasks into gaps, which the timeline of the list schedulers cannot do."""
+    """A plan for each device. It does not use `Timeline`, because HEFT inserts tasks into gaps between bookings."""
 
     def __init__(self, state: PlanningState) -> None:
         self._state = state
-        self.lines: dict[int, list[_PlannedTask]] = defaultdict(list)  # by device, in order of time
-        self._stretches: dict[int, list[_PlannedTask]] = defaultdict(list)  # the same, with tasks that touch merged
+        self.by_device: dict[int, list[_PlannedTask]] = defaultdict(list)  # by device, in order of time
+        self._busy_periods: dict[int, list[_PlannedTask]] = defaultdict(list)  # the same, with tasks that touch merged
         self._outputs: dict[TaskNode, tuple[float, int]] = {}  # when and where, for tasks that have not ended
         self._free_at = self._after_running_jobs()
         tasks = (task for graph in state.by_priority() for task in graph.by_rank if self._can_plan(task))
@@ -108,10 +108,10 @@ class _HeftPlan:
             planned = self._first_gap(task, device, earliest.item(device), bounds)
             best = min(best, planned, key=lambda it: (it.end, it.devices))
         for device in best.devices:
-            line = self.lines[device]
+            booked = self.by_device[device]
             # It goes after equal times, so that tasks that take no time stay behind their parents.
-            line.insert(bisect_left(line, True, key=lambda it: it[:2] > best[:2]), best)
-            _merge(self._stretches[device], best)
+            booked.insert(bisect_left(booked, True, key=lambda it: it[:2] > best[:2]), best)
+            _merge(self._busy_periods[device], best)
             self._outputs[task] = best.end, best.devices[0]
 
     def _needs(self, task: TaskNode, device: int, bounds: Floats) -> list[tuple[Sequence[int], int]]:
@@ -132,12 +132,12 @@ class _HeftPlan:
 
     def _first_gap(self, task: TaskNode, device: int, start: float, bounds: Floats) -> _PlannedTask:
         needs, seconds = self._needs(task, device, bounds), task.durations.item(device)
-        taken = self._stretches if seconds else self.lines  # A task that takes no time fits between any two.
+        taken = self._busy_periods if seconds else self.by_device  # A task that takes no time fits between any two.
 
         def blocked_until(each: int) -> float:
-            line = taken.get(each, ())
-            at = _first_ending_after(line, start)
-            clash = line[at].end if at < len(line) and line[at].start < end else start
+            booked = taken.get(each, ())
+            at = _first_ending_after(booked, start)
+            clash = booked[at].end if at < len(booked) and booked[at].start < end else start
             return max(clash, self._free_at.item(each))
 
         while True:
@@ -150,18 +150,18 @@ class _HeftPlan:
     def _loading(self, task: TaskNode, device: int, start: float) -> float:
         if not task.bitstream or device not in self._state.bitstreams:
             return 0.0
-        line = self.lines.get(device, [])
-        before = _first_ending_after(line, start)
-        loaded = line[before - 1].task.bitstream if before else self._state.bitstreams[device]
+        booked = self.by_device.get(device, [])
+        before = _first_ending_after(booked, start)
+        loaded = booked[before - 1].task.bitstream if before else self._state.bitstreams[device]
         return 0.0 if loaded == task.bitstream else self._state.devices.reconfiguration[device]
 
 
-def _merge(stretches: list[_PlannedTask], new: _PlannedTask) -> None:
-    first = bisect_left(stretches, True, key=lambda it: it.end >= new.start)
-    last = bisect_left(stretches, True, key=lambda it: it.start > new.end)
-    touching = [new, *stretches[first:last]]
-    stretches[first:last] = [new._replace(start=min(it.start for it in touching), end=max(it.end for it in touching))]
+def _merge(periods: list[_PlannedTask], new: _PlannedTask) -> None:
+    first = bisect_left(periods, True, key=lambda it: it.end >= new.start)
+    last = bisect_left(periods, True, key=lambda it: it.start > new.end)
+    touching = [new, *periods[first:last]]
+    periods[first:last] = [new._replace(start=min(it.start for it in touching), end=max(it.end for it in touching))]
 
 
-def _first_ending_after(line: Sequence[_PlannedTask], time: float) -> int:
-    return bisect_left(line, True, key=lambda planned: planned.end > time)
+def _first_ending_after(booked: Sequence[_PlannedTask], time: float) -> int:
+    return bisect_left(booked, True, key=lambda planned: planned.end > time)

@@ -14,7 +14,7 @@ Arrays = Mapping[str, Array]
 DEFAULT_WIDTH = 16
 
 DIRECT_GAIN = 8.0
-"""Lets the linear paths reach decisive logits at a learning rate that suits the rest."""
+"""The linear paths are scaled by this, so that they can give large logits at the same learning rate as the rest."""
 
 
 def matrix_shapes(width: int) -> dict[str, tuple[int, int]]:

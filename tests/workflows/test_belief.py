@@ -91,7 +91,9 @@ def test_the_belief_finds_intense_kernels_and_follows_utilisation():
     run = WorkflowSimulation(
         WorkflowScenario([WorkflowArrival(0, Workflow(tasks))], load_topology("server"), 3), policy
     )
-    run.run(lambda: errors.append(np.minimum(1, policy.belief.demand()) - run.contention.utilisation()))
+    while run.advance():
+        run.decide()
+        errors.append(np.minimum(1, policy.belief.demand()) - run.contention.utilisation())
     believed = np.array([policy.belief.intensities[policy.belief.row(f"k{n}")] for n in range(6)])
     true = np.array([run.contention.intensity(f"k{n}") for n in range(6)])
     assert np.sqrt(np.mean(np.square(errors))) < 0.2
