@@ -60,6 +60,7 @@ class WorkflowCalls:
                 self._runner.wake()
 
     async def submit_workflow(self, caller: Caller, request: wpb.SubmitWorkflowRequest) -> wpb.WorkflowId:
+        caller.require_submitter()
         request.policy = request.policy or "symphony"
         specs.check_names("the idempotency key or the policy", [request.idempotency_key, request.policy])
         specs.check_environment(request.environment)
@@ -103,6 +104,7 @@ class WorkflowCalls:
         return await self.revise_workflow(caller, revision)
 
     async def revise_workflow(self, caller: Caller, request: wpb.WorkflowRevision) -> wpb.Workflow:
+        caller.require_submitter()
         specs.check_words("the file's name", [request.file], limits.COMMAND_BYTES)
         runner, record = await self._started_runner(), self._resumable(caller, request.id)
         stored, succeeded_on = self.records.request(request.id), self.records.succeeded_on(request.id)
