@@ -28,6 +28,7 @@ MOVED_NAMES = {
     "duetto.client_types.Share": "duetto.client.results.NodeShare",
     "duetto.policies.dual.task.DualTask": "duetto.policies.priced.task.PricesTask",
     "duetto.policies.heuristics.priced.PricedPlanner": "duetto.policies.priced.policy.Priced",
+    "duetto.policies.training.task.Task": "duetto.policies.training.task.TrainingTask",
 }
 """The present `module.name` of each class, function or constant, by its old one."""
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from duetto.policies.training.settings import Trainer
 
 FIRST_TRAINING_SEED = 1_000_000
-"""Lower seeds never reach `Task.collect`, so they are safe for validation and for reports."""
+"""Lower seeds never reach `TrainingTask.collect`, so they are safe for validation and for reports."""
 
 Phase = Literal["start", "imitation", "reinforcement"]
 

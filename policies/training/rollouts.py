@@ -13,7 +13,7 @@ from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.formats.components import build
 from duetto.policies.training.batches import join
 from duetto.policies.training.progress import TrainingBudget
-from duetto.policies.training.task import Rollout, Task, Weights
+from duetto.policies.training.task import Rollout, TrainingTask, Weights
 
 T = TypeVar("T")
 
@@ -29,9 +29,9 @@ class RolloutWorker:
     """What a rollout actor holds. It keeps nothing between calls that matters, so any other can stand in for it."""
 
     def __init__(self, task_config: dict[str, Any]) -> None:
-        self.task: Task = build(task_config, "task")
-        if not isinstance(self.task, Task):
-            raise InputError("task._target_ must name a subclass of duetto.policies.training.task.Task")
+        self.task: TrainingTask = build(task_config, "task")
+        if not isinstance(self.task, TrainingTask):
+            raise InputError("task._target_ must name a subclass of duetto.policies.training.task.TrainingTask")
 
     @cached_property
     def network(self) -> nn.Module:

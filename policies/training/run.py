@@ -21,7 +21,7 @@ from duetto.policies.training.ppo import train_ppo
 from duetto.policies.training.progress import TrainingBudget, TrainingProgress, Validation
 from duetto.policies.training.rollouts import Report, RolloutWorker, Workers, validate_on_all
 from duetto.policies.training.settings import ES, PPO
-from duetto.policies.training.task import Task
+from duetto.policies.training.task import TrainingTask
 
 SECONDS_BETWEEN_CHECKPOINTS = 10
 
@@ -38,9 +38,9 @@ class TrainingRun:
         torch.set_num_threads(trainer.threads)
         self.worker = RolloutWorker(settings.task)
         self._task = task = self.worker.task
-        if trainer.imitation.share and type(task).demonstrate is Task.demonstrate:
+        if trainer.imitation.share and type(task).demonstrate is TrainingTask.demonstrate:
             raise InputError(f"{task.kind} has no teacher to imitate; set trainer.imitation.share=0")
-        if isinstance(trainer, ES) and type(task).cost is Task.cost:
+        if isinstance(trainer, ES) and type(task).cost is TrainingTask.cost:
             raise InputError(f"trainer=es needs a task that has a `cost`, which this {task.kind} task has not")
         if task.validation_cases() < 1:
             raise InputError("the task has no validation cases, so no best checkpoint could be chosen")

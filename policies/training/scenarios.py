@@ -20,13 +20,13 @@ from duetto.platform.workloads.varied import FAMILIES, Scenario
 from duetto.policies.heuristics.backfilling import Saf
 from duetto.policies.heuristics.planner import Planner
 from duetto.policies.objective import Objective
-from duetto.policies.training.task import Task, Weights
+from duetto.policies.training.task import TrainingTask, Weights
 
 NOTHING_TO_PLAY = "the workload has no job that takes time and fits the topology"
 _REPORTED = ("mean_jct", "p99_jct", "mean_bounded_slowdown", "mean_fee", "max_wait")
 
 
-class ScenarioTask(Task):
+class ScenarioTask(TrainingTask):
     """Episodes come from the `workload` on the `topology` or, if `families` gives shares, from random clusters."""
 
     rules = NO_RULES

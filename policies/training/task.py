@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from duetto import old_names
+
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+__getattr__ = old_names.lookup_in(__name__)
 
 Weights = dict[str, NDArray[np.float32]]
 """A network's `state_dict`, as arrays."""
@@ -39,7 +43,7 @@ class Judgement(NamedTuple):
     auxiliary_loss: "Tensor | None" = None  # a scalar that is added to the loss
 
 
-class Task(ABC):
+class TrainingTask(ABC):
     """A learning problem. Each rollout actor builds its own from the config."""
 
     kind: str

@@ -12,7 +12,7 @@ from duetto.platform.workflows import generator
 from duetto.platform.workflows.profiles import read_ds3
 from duetto.platform.workflows.reading import read_workflow
 from duetto.platform.workflows.simulation import WorkflowArrival, WorkflowScenario, WorkflowSimulation
-from duetto.policies.training.task import Rollout, Task, Weights
+from duetto.policies.training.task import Rollout, TrainingTask, Weights
 from duetto.policies.workflows.calibration import learn_parameters
 from duetto.policies.workflows.critical_path import CriticalPath
 from duetto.policies.workflows.episodes import play_group
@@ -32,7 +32,7 @@ DS3 = ("WIFI_5TXM", "LAG")
 _counter_parameters = cache(learn_parameters)
 
 
-class SymphonyTask(Task):
+class SymphonyTask(TrainingTask):
     """It trains on short episodes, and is validated on streams that are several times as large."""
 
     kind = KIND

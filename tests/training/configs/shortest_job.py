@@ -7,7 +7,7 @@ import ray
 import torch
 from torch import nn
 
-from duetto.policies.training.task import Judgement, Rollout, Task
+from duetto.policies.training.task import Judgement, Rollout, TrainingTask
 
 DECISIONS = 50
 
@@ -25,7 +25,7 @@ class Network(nn.Module):
         return Judgement(choice.log_prob(inputs["action"]), choice.entropy(), self.value.expand(len(logits)))
 
 
-class ShortestJob(Task):
+class ShortestJob(TrainingTask):
     kind = "shortest"
 
     def __init__(self, topology=None, diary=None, fault=None, teacher="shortest"):
