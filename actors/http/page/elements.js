@@ -72,24 +72,27 @@ function table(titles, rows) {
   return element(".scroll", {}, element("table", {}, head, element("tbody", {}, body)));
 }
 
-function needs({ nodes, cpus, memory, gpus, gpu_memory, fpgas, cpu_units, models, hosts, labels }) {
+function needs({ nodes, cpus, memory, gpus, gpu_memory, fpgas, npus, cpu_units, models, hosts, excluded_hosts, exclusive, labels }) {
   const parts = [
     gpus && plural(gpus, "GPU") + (gpu_memory ? ` with ${size(gpu_memory)}` : ""),
     fpgas && plural(fpgas, "FPGA"),
+    npus && plural(npus, "NPU"),
     cpu_units && plural(cpu_units, "CPU unit"),
     plural(cpus, "CPU"),
     memory && size(memory),
   ].filter(Boolean);
   if (models.length) parts[0] += ` (${anyOf(models)})`;
   if (hosts.length) parts.push(`on ${anyOf(hosts)}`);
+  if (excluded_hosts.length) parts.push(`not on ${anyOf(excluded_hosts)}`);
+  if (exclusive) parts.push("exclusive");
   parts.push(...Object.entries(labels).map(([name, value]) => `${name}=${value}`));
   return printable((nodes > 1 ? `${nodes} × ` : "") + parts.join(", "));
 }
 
 const anyOf = (names) => names.slice(0, 8).join(" or ") + (names.length > 8 ? ` or ${count(names.length - 8)} more` : "");
 
-function place({ node, model, gpus, fpgas, cpu_units }) {
-  const devices = [...gpus, ...fpgas, ...cpu_units];
+function place({ node, model, gpus, fpgas, npus, cpu_units }) {
+  const devices = [...gpus, ...fpgas, ...npus, ...cpu_units];
   return printable(devices.length ? `${node}: ${model} #${devices.join(",")}` : node);
 }
 
@@ -107,4 +110,15 @@ function stateBadge({ state, held, stops }) {
 function jobProgress({ state, progress, expected_end }, now) {
   const end = state === "running" && expected_end && element("span.faint", {}, `ends ${fromNow(expected_end, now)}`);
   return (progress !== null || end) && element(".progress", {}, percent(progress), " ", end, progress !== null && meter(progress, 1));
+}
+
+// What was measured. It is blank where nothing is known, as for an emulated GPU.
+const IDLE_SHOWN_AFTER = 60;
+const cpuTime = ({ cpu_seconds }) => (cpu_seconds === null ? "" : duration(cpu_seconds));
+const peakMemory = ({ peak_memory }) => (peak_memory ? size(peak_memory) : "");
+
+function gpuUse({ gpu_utilization, gpu_idle_since }, now) {
+  if (gpu_utilization === null) return "";
+  const idle = gpu_idle_since ? now - gpu_idle_since : 0;
+  return [percent(gpu_utilization), idle >= IDLE_SHOWN_AFTER && [" ", element("span.badge.idle", {}, `idle ${duration(idle)}`)]];
 }

@@ -24,6 +24,9 @@ function jobView({ id, attempt = "", rank = "" }) {
       Started: moment(job.started),
       Ended: moment(job.ended),
       "Run time": job.history.length ? duration(job.history.reduce((sum, one) => sum + (one.ended ?? now) - one.started, 0)) : runTime(job, now),
+      "CPU time": cpuTime(job),
+      "Peak memory": peakMemory(job),
+      "GPU use": gpuUse(job, now),
       Progress: jobProgress(job, now),
       "Expected end": job.state === "running" && moment(job.expected_end),
       Resumable: job.resumable && (job.stops ? `yes; stopped ${plural(job.stops, "time")}` : "yes"),
@@ -31,6 +34,10 @@ function jobView({ id, attempt = "", rank = "" }) {
       "Exit code": job.exit_code !== null && String(job.exit_code),
       Array: job.array_id && [jobLink(job.array_id), `, index ${job.array_index}`],
       Tasks: tasks.length && element("a", { href: address("jobs", { array: id }) }, tasks.join(", ")),
+      "Submitted by": job.submitted_by && jobLink(job.submitted_by, `job ${job.submitted_by}`),
+      "Ray cluster": job.ray && element("a", { href: address("jobs", { tag: `ray-nodes:${job.id}.` }) }, "its own; see its further jobs"),
+      Image: job.image && element("code", {}, printable(job.image)),
+      "Output file": job.output && element("code", {}, printable(job.output)),
       Tag: job.tag && tagLink(job.tag),
       Command: job.command.length && element("code", {}, printable(job.command.map(quoted).join(" "))),
       Directory: job.directory && element("code", {}, printable(job.directory)),
@@ -53,12 +60,15 @@ function jobView({ id, attempt = "", rank = "" }) {
       wrapped(places(one.allocation)),
       moment(one.started),
       duration((one.ended ?? now) - one.started),
+      cpuTime(one),
+      peakMemory(one),
+      gpuUse(one),
       percent(one.progress),
       one.exit_code,
       wrapped(printable(one.reason)),
     ]);
     const addsSomething = history.length > 1 || history.some((one) => one.reason);
-    return addsSomething && table(["", "Outcome", "Where", "Started", "Run time", "Progress", "Exit code", "Reason"], rows);
+    return addsSomething && table(["", "Outcome", "Where", "Started", "Run time", "CPU time", "Peak memory", "GPU use", "Progress", "Exit code", "Reason"], rows);
   }
 
   async function readOutput(job) {

@@ -35,17 +35,19 @@ function jobsView(filters) {
     wrapped(jobLink(job.id, jobName(job)), job.tag && [" ", tagLink(job.tag)]),
     [stateBadge(job), job.exit_code > 0 && element("span.faint", {}, ` exit ${job.exit_code}`)],
     jobProgress(job, now),
-    printable(job.user),
-    job.priority,
+    [printable(job.user), job.priority !== 0 && element(".faint", {}, `priority ${job.priority}`)],
     wrapped(needs(job.resources)),
     wrapped(places(job.allocation)),
     `${duration(now - job.submitted)} ago`,
     runTime(job, now),
+    cpuTime(job),
+    peakMemory(job),
+    gpuUse(job, now),
   ];
 
   async function refresh(info) {
     const { jobs, counts, next_cursor: cursor } = await ask("jobs", filters);
-    const titles = ["Id", "Name", "State", "Progress", "User", "Priority", "Needs", "Where", "Submitted", "Last run"];
+    const titles = ["Id", "Name", "State", "Progress", "User", "Needs", "Where", "Submitted", "Last run", "CPU time", "Peak memory", "GPU use"];
     const nothing = Object.keys(filters).length ? "No job matches." : "No jobs yet. Try: duetto submit -- echo hello";
     fill(tiles, STATES.map((state) => tile(state, counts[state] ?? 0)));
     fill(

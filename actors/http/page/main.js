@@ -1,5 +1,5 @@
 // Signs in, chooses the view from the address, and polls the service.
-const VIEWS = { jobs: jobsView, job: jobView, nodes: nodesView, timeline: timelineView, workflows: workflowsView, workflow: workflowView };
+const VIEWS = { jobs: jobsView, job: jobView, nodes: nodesView, idle: idleView, timeline: timelineView, workflows: workflowsView, workflow: workflowView };
 const POLL_MILLISECONDS = 2000;
 const byId = (id) => document.getElementById(id);
 let shown = null; // the view, with its timer
@@ -71,7 +71,7 @@ async function poll(view) {
     if (view !== shown) return;
     showSignedIn(true);
     fill(byId("service"), describeService(info));
-    problems.push(info.warnings.map((warning) => notice("pending", warning)));
+    problems.push(info.warnings.map((warning) => notice("pending", warning)), maintenanceNotices(info));
     await view.refresh(info);
   } catch (error) {
     if (error.status === 401) {

@@ -59,7 +59,29 @@ function nodeCard(node) {
   );
 }
 
+const windowNodes = ({ nodes }) => printable(nodes || "all nodes");
+
+// Every view announces the windows that are under way, or that begin within a week.
+function maintenanceNotices({ maintenance, now }) {
+  return maintenance.filter(({ start }) => start - now < 7 * 86400).slice(0, 3).map((one) => {
+    const when = one.start > now ? `${fromNow(one.start, now)}, from ${moment(one.start)} to` : "until";
+    return notice("maintenance", `Maintenance of ${windowNodes(one)} ${when} ${moment(one.end)}${one.reason && `: ${one.reason}`}`);
+  });
+}
+
+function maintenanceTable({ maintenance, now }) {
+  const rows = maintenance.map((one) => [
+    wrapped(printable(one.name)),
+    wrapped(windowNodes(one)),
+    [moment(one.start), " ", element("span.faint", {}, one.start > now ? fromNow(one.start, now) : "under way")],
+    moment(one.end),
+    wrapped(printable(one.reason)),
+  ]);
+  return [element("h2", {}, "Maintenance"), table(["Name", "Nodes", "From", "To", "Reason"], rows)];
+}
+
 function nodesView() {
+  const windows = element(".card", { hidden: true });
   const [tiles, cards, note] = [element(".tiles"), element(".nodes"), element("span.faint")];
   const placeholder = "Name, model or state";
   const search = element("input", { type: "search", placeholder, "aria-label": placeholder, oninput: draw });
@@ -74,9 +96,11 @@ function nodesView() {
     fill(cards, shown.map(nodeCard));
   }
 
-  async function refresh() {
+  async function refresh(info) {
     ({ nodes } = await ask("nodes"));
+    fill(windows, maintenanceTable(info));
+    windows.hidden = !info.maintenance.length;
     draw();
   }
-  return { elements: [tiles, element(".row", {}, search, note), cards], refresh };
+  return { elements: [tiles, windows, element(".row", {}, search, note), cards], refresh };
 }

@@ -10,6 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from duetto.actors.http.calls import caller_of, whole_number
+from duetto.actors.http.idle_gpus import idle_gpus
 from duetto.actors.scheduler.queue import Queue
 from duetto.actors.scheduler.views import job_view
 from duetto.client.results import STATES, JobStatus, as_dict
@@ -22,11 +23,22 @@ from duetto.platform.store.writer import storable
 JOBS_PER_PAGE = 50
 TIMELINE_BARS = 2000
 OUTPUT_BYTES = 256 * 1024  # the page shows this much of the end
-_SCRIPTS = ("elements.js", "jobs.js", "output.js", "job.js", "nodes.js", "timeline.js", "workflows.js", "main.js")
+_SCRIPTS = (
+    "elements.js",
+    "jobs.js",
+    "output.js",
+    "job.js",
+    "nodes.js",
+    "idle.js",
+    "timeline.js",
+    "workflows.js",
+    "main.js",
+)
 _SHARES_LISTED = 64
 _LISTED_FIELDS = (
     *("id", "name", "tag", "array_index", "user", "priority", "resources", "state", "held", "exit_code"),
     *("submitted", "started", "ended", "progress", "expected_end", "stops"),
+    *("cpu_seconds", "peak_memory", "gpu_utilization", "gpu_idle_since"),
 )
 _STATE_NUMBERS = {name: pb.State.ValueType(number) for number, name in STATES.items()}
 
@@ -50,6 +62,7 @@ class Page:
             web.get("/", self.index),
             web.get("/page/info", self.info),
             web.get("/page/nodes", self.nodes),
+            web.get("/page/idle", self.idle),
             web.get("/page/timeline", self.timeline),
             web.get("/page/jobs", self.jobs),
             web.get("/page/jobs/{id}", self.job),
@@ -64,7 +77,32 @@ class Page:
 
     async def info(self, request: web.Request) -> web.Response:
         info = await self._queue.info(caller_of(request), pb.Empty())
-        return web.json_response(as_dict(info) | {"now": self._queue.scheduler.clock()})
+        now = self._queue.scheduler.clock()
+        windows = [
+            {
+                "name": name,
+                "start": window.begins,
+                "end": window.ends,
+                "nodes": window.nodes if isinstance(window.nodes, str) else ",".join(window.nodes),
+                "reason": window.reason,
+            }
+            for name, window in sorted(
+                self._queue.scheduler.core.rules.maintenance.items(), key=lambda it: it[1].begins
+            )
+            if window.ends > now
+        ]
+        return web.json_response(as_dict(info) | {"now": now, "maintenance": windows})
+
+    async def idle(self, request: web.Request) -> web.Response:
+        """The jobs whose GPUs have been idle for `least` seconds."""
+        least = whole_number(request.query.get("least") or "0", "the time idle", digits=9)
+        caller, scheduler = caller_of(request), self._queue.scheduler
+        idle = [one for one in idle_gpus(scheduler) if one.seconds >= least]
+        shown = [one.job for one in idle[:JOBS_PER_PAGE]]
+        rows = scheduler.queries.jobs(shown)
+        jobs = [_listed(job_view(rows[job], caller, scheduler, with_command=False)) for job in shown]
+        totals = {"all": len(idle), "gpus": sum(one.gpus for one in idle), "measured": len(scheduler.gpu_idleness)}
+        return web.json_response({"jobs": jobs, **totals})
 
     async def nodes(self, request: web.Request) -> web.Response:
         nodes = await self._queue.nodes(caller_of(request), pb.Empty())
