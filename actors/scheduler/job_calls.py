@@ -119,7 +119,7 @@ class JobCalls(JobReads):
     async def requeue(self, caller: Caller, request: pb.RequeueRequest) -> pb.Empty:
         rows = self._own_rows(caller, request.ids)
         caller.require_submitter()
-        requeue_jobs(self.scheduler, rows, request.hold)
+        requeue_jobs(self.scheduler, rows, request.hold, exempt=caller.admin)
         return self._changed("requeued", caller, request.ids)
 
     async def signal(self, caller: Caller, request: pb.SignalRequest) -> pb.Empty:

@@ -79,7 +79,7 @@ class Queue(JobCalls):
         now, scheduler = self.scheduler.clock(), self.scheduler
         first, last = (
             request.since // DAY,
-            math.ceil(min(request.until, now + DAY) / DAY) - 1 if request.HasField("until") else math.inf,
+            math.ceil(min(max(request.until, 0), now + DAY) / DAY) - 1 if request.HasField("until") else math.inf,
         )
         charged = self._store.usage(first, last)
         for job, run in scheduler.core.running.items():

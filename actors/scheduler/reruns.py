@@ -33,8 +33,8 @@ def rerun_spec(queries: Queries, row: JobRow, failed: bool, changes: pb.JobSpec,
     return changed_spec(spec, changes, fields)
 
 
-def requeue_jobs(scheduler: Scheduler, rows: Sequence[JobRow], hold: bool) -> None:
-    """Put all the jobs back in the queue, or none. One that is waiting stays as it is."""
+def requeue_jobs(scheduler: Scheduler, rows: Sequence[JobRow], hold: bool, exempt: bool) -> None:
+    """Put all the jobs back in the queue, or none. One that had ended must be within the limits, unless `exempt`."""
     queries = scheduler.queries
     tasks: dict[int, set[int]] = {}  # those that have ended, by array
     plain = []
@@ -55,7 +55,7 @@ def requeue_jobs(scheduler: Scheduler, rows: Sequence[JobRow], hold: bool) -> No
             raise InputError(f"array {row.id} is being cancelled; its tasks can be requeued once it has ended")
         job = stored_job(row)
         job.after, settled = dependencies_of(queries, parse_spec(row.spec))
-        scheduler.core.check(job, settled, exempt=True)
+        scheduler.core.check(job, settled, exempt=exempt)
 
     again = {row.id for row in ended}.union(*tasks.values())
     for row in ended:

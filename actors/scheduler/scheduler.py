@@ -9,31 +9,28 @@ from typing import Any
 
 import msgspec
 
-from duetto.actors.scheduler.attempts import parse_spec
 from duetto.actors.scheduler.job_tokens import JobTokens
-from duetto.actors.scheduler.recorder import AttemptProgress, AttemptRunner, Recorder
+from duetto.actors.scheduler.recorder import AttemptRunner, Recorder
 from duetto.actors.scheduler.recovery import restored_jobs
+from duetto.actors.scheduler.reports import ReportHandler
 from duetto.actors.scheduler.rule_changes import RuleChanges
 from duetto.actors.scheduler.submissions import Accepted, SubmissionHandler
-from duetto.actors.scheduler.usage import GpuIdleness
 from duetto.platform.api.errors import ExhaustedError, NotFoundError
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.core import events
 from duetto.platform.core.core import Core
-from duetto.platform.core.jobs import Job, Outcome, Run
+from duetto.platform.core.jobs import Outcome, Run
 from duetto.platform.core.policy import Policy
 from duetto.platform.core.routing import Router
-from duetto.platform.launch.messages import AttemptResult, ProgressReport, UsageReport
+from duetto.platform.launch.messages import AttemptResult
 from duetto.platform.store.queries import JobRow, JobSummary, Queries
 from duetto.platform.store.store import DAY, Store
-from duetto.platform.store.writer import JobWriter, MeasuredUse, storable
+from duetto.platform.store.writer import JobWriter, storable
 from duetto.platform.topology import Node
 
 log = logging.getLogger(__name__)
 
 _FORGET_NODES_AFTER = 7 * DAY
-_MOST_PROGRAM_NAMES = 10_000
-_PROGRAM_NAME_LENGTH = 60
 
 
 class Scheduler:
@@ -52,8 +49,6 @@ class Scheduler:
         self.nodes: dict[str, Node] = {}
         self.away: dict[str, str] = {}  # why each node is out of reach
         self.closed: dict[str, tuple[str, str]] = {}  # `drained` or `set_aside`, and why
-        self.program_names: dict[str, str] = {}  # the start of each unnamed program's command, by `USER/PROGRAM`
-        self.reports_taken = 0
         self.paused = False
         self.blocked = ""  # why the last commit failed
         self.on_ended: list[Callable[[list[int]], None]] = []  # after a commit: every job that may have ended
@@ -67,6 +62,13 @@ class Scheduler:
         self.use = self._recorder.use  # what each running job has used so far in its attempt
         self.gpu_idleness = self._recorder.gpu_idleness
         self.open_run = self._recorder.open_run
+        self._reports = ReportHandler(core, self._recorder, self.queries, clock)
+        self.progressed, self.measured = self._reports.progressed, self._reports.measured
+        self.program_names = self._reports.program_names
+
+    @property
+    def reports_taken(self) -> int:
+        return self._reports.taken
 
     def give_tokens(self, tokens: JobTokens) -> None:
         """From now on, each attempt is launched with a token of its own."""
@@ -181,46 +183,15 @@ class Scheduler:
             self.store.mark_away(name, self.clock())
             self.apply(events.NodeJoined(self.clock(), self.nodes[name], ready=False))
 
-    def progressed(self, reports: Sequence[ProgressReport]) -> None:
-        """Nothing is stored: a node keeps an attempt's latest report, and sends it again after a restart."""
-        now = self.clock()
-        for report in reports:
-            run = self.open_run(report.job)
-            if run is None or run.attempt != report.attempt:
-                continue
-            written = max(now - report.age, self.began_at(report.job) or now)
-            self.core.apply(events.Progressed(written, report.job, report.attempt, report.done))
-            known, earlier = self.core.progress(report.job), self._recorder.progress.get(report.job)
-            done = report.done if known is None or known.done is None else known.done
-            restart = known.restart if known and run.resumed else None
-            self._recorder.progress[report.job] = AttemptProgress(done, earlier.reports + 1 if earlier else 1, restart)
-            self.reports_taken += 1
-            if not earlier and run.job.name == run.job.program:
-                self._note_program_name(run.job)
-
-    def measured(self, reports: Sequence[UsageReport]) -> None:
-        """Nothing is stored until the attempt ends. A report covers all the attempt's nodes."""
-        for report in reports:
-            run = self.open_run(report.job)
-            if run and run.attempt == report.attempt:
-                self.use[report.job] = MeasuredUse(report.cpu_seconds, report.peak_memory, report.gpu_utilization)
-                if report.gpu_utilization is not None and (began := self.began_at(report.job)) is not None:
-                    idleness = self.gpu_idleness.setdefault(report.job, GpuIdleness(began))
-                    idleness.note(self.clock(), report.gpu_utilization)
-
     def ended(self, results: Sequence[AttemptResult]) -> None:
         """Results may be stale or repeated; the core ignores those."""
         now = self.clock()
         for result in results:
-            for node, reason in result.failed_checks:
-                self._drain_after_check(node, reason, result)
-            # An attempt that a failed check kept from beginning is not the job's failure, so it uses no retry.
-            is_turned_away = result.failed_checks and not result.ran and result.outcome is Outcome.LOST
             finished = events.Finished(
                 now,
                 result.job,
                 result.attempt,
-                Outcome.RETURNED if is_turned_away else result.outcome,
+                self._after_failed_checks(result) if result.failed_checks else result.outcome,
                 exit_code=result.exit_code,
                 detail=result.reason,
                 seconds=result.seconds or None,
@@ -283,22 +254,18 @@ class Scheduler:
     def began_at(self, job: int) -> float | None:
         return self._recorder.began.get(job)
 
-    def _drain_after_check(self, node: str, reason: str, result: AttemptResult) -> None:
-        """A result that is repeated must not drain a node that the administrator has taken back since."""
+    def _after_failed_checks(self, result: AttemptResult) -> Outcome:
+        """Drain the nodes, and give the outcome for the core. A job that a node turned away uses no retry."""
         run = self.open_run(result.job)
-        if run and run.attempt == result.attempt and node in self.nodes:
-            log.warning("node drained", extra={"node": node, "reason": reason})
-            self.drain(node, storable(reason))
-
-    def _note_program_name(self, job: Job) -> None:
-        """The core knows a program without a name only by a key, which would tell its user nothing."""
-        key = f"{job.user}/{job.program}"
-        if key not in self.program_names:
-            first, *rest = parse_spec(self.queries.job(job.id).spec).command
-            command = b" ".join([first.rpartition(b"/")[2], *rest])[:_PROGRAM_NAME_LENGTH]
-            self.program_names[key] = command.decode(errors="replace")
-            if len(self.program_names) > _MOST_PROGRAM_NAMES:
-                del self.program_names[next(iter(self.program_names))]
+        if run is None or run.attempt != result.attempt:  # The administrator may have taken the node back since.
+            return result.outcome
+        for node, reason in result.failed_checks:
+            if node in self.nodes:
+                log.warning("node drained", extra={"node": node, "reason": reason})
+                self.drain(node, storable(reason))
+        if result.outcome is Outcome.LOST and result.ran:  # The rest of its gang had begun.
+            self.apply(events.PutBack(self.clock(), result.job))
+        return Outcome.RETURNED if result.outcome is Outcome.LOST and not result.ran else result.outcome
 
     def _restore_learnt(self, name: str, restore: Callable[[Any], None]) -> None:
         try:

@@ -24,7 +24,7 @@ _OF_WHOLE_ARRAYS = {"after", "singleton", "array.throttle"}
 _OF_WORKFLOW_TASKS = {"time_limit", "priority"}
 
 
-class _Update(NamedTuple):
+class _PlannedUpdate(NamedTuple):
     row: JobRow
     spec: pb.JobSpec
     job: Job
@@ -40,7 +40,7 @@ def update_jobs(
         raise InputError("nothing to change is given")
     if "held" in fields:
         raise InputError("use hold or release to change whether a job is held")
-    planner = _Planner(scheduler, changes, exempt)
+    planner = _UpdatePlanner(scheduler, changes, exempt)
     arrays = {row.id for row in rows if row.tasks}
     updates = [update for row in rows if row.parent not in arrays for update in planner.plan(row, set(fields))]
     for row, spec, job, settled in updates:
@@ -56,7 +56,7 @@ def update_jobs(
         scheduler.apply(Changed(scheduler.clock(), job, settled))
 
 
-class _Planner:
+class _UpdatePlanner:
     """Checks each change, and works out its result, before anything is changed."""
 
     def __init__(self, scheduler: Scheduler, changes: pb.JobSpec, exempt: bool) -> None:
@@ -66,7 +66,7 @@ class _Planner:
         self._exempt = exempt
         self._specs: dict[tuple[bytes, bytes, int, frozenset[str]], pb.JobSpec] = {}  # Many jobs share a spec.
 
-    def plan(self, row: JobRow, fields: set[str]) -> list[_Update]:
+    def plan(self, row: JobRow, fields: set[str]) -> list[_PlannedUpdate]:
         """For an array, this also covers the tasks that cannot simply follow it: those under way, or changed before."""
         if row.state > pb.RUNNING:
             raise InputError(f"job {row.id} has ended ({STATES[row.state]}); `duetto rerun` runs it again with changes")
@@ -82,7 +82,7 @@ class _Planner:
             updates.append(self._plan_one(task, own))
         return updates
 
-    def _plan_one(self, row: JobRow, fields: set[str]) -> _Update:
+    def _plan_one(self, row: JobRow, fields: set[str]) -> _PlannedUpdate:
         core, spec = self._scheduler.core, self._changed(row, fields)
         former = core.job(row.id)
         if former is None:
@@ -98,7 +98,7 @@ class _Planner:
             job.after, settled = dependencies_of(self._queries, spec)
         core.check_change(job, settled, exempt=self._exempt)
         self._check_not_past_limit(row, former, job)
-        return _Update(row, spec, job, settled)
+        return _PlannedUpdate(row, spec, job, settled)
 
     def _changed(self, row: JobRow, fields: set[str]) -> pb.JobSpec:
         key = (row.spec, row.environment, row.priority, frozenset(fields))

@@ -13,7 +13,7 @@ _PARTS = {
     "notify": pb.Notifications.DESCRIPTOR,
     "ray": pb.RayCluster.DESCRIPTOR,
 }
-_CHANGEABLE = {
+CHANGEABLE = {
     *(field.name for field in pb.JobSpec.DESCRIPTOR.fields if field.name not in _FIXED),
     *(f"{part}.{field.name}" for part, kind in _PARTS.items() for field in kind.fields),
     "array.throttle",
@@ -22,7 +22,7 @@ _CHANGEABLE = {
 
 def check_fields(fields: Collection[str]) -> None:
     for field in fields:
-        if field not in _CHANGEABLE:
+        if field not in CHANGEABLE:
             raise InputError(f"a job's {field!r:.100} cannot be changed; submit another job")
 
 

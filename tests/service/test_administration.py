@@ -98,6 +98,15 @@ def test_a_failed_check_drains_the_node_and_costs_the_job_nothing(bench, admin):
     assert (admin.status(job).state, admin.nodes()[0]["state"]) == ("succeeded", "drained")
 
 
+def test_a_gang_that_one_node_turns_away_uses_no_retry(bench, admin):
+    for name in ("two", "three"):
+        bench.scheduler.node_up(Node(name, cpus=2))
+    job = bench.submit(nodes=2)
+    faulty = bench.launches[job].shares[1].node
+    bench.finish(job, Outcome.LOST, None, failed_checks=((faulty, "no network"),))
+    assert bench.launches[job].attempt == 2 and faulty not in [share.node for share in bench.launches[job].shares]
+
+
 def test_measured_use_adds_up_over_attempts(bench, admin):
     job = bench.submit(gpus=1, retries=1, retry_delay=0)
     assert (admin.status(job).cpu_seconds, admin.status(job).gpu_utilization) == (None, None)

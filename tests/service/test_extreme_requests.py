@@ -18,6 +18,7 @@ from duetto.actors.scheduler.queue import Queue
 from duetto.platform.api.access import Authenticator, Caller
 from duetto.platform.api.generated import duetto_pb2 as pb
 from duetto.platform.api.server import method_name
+from duetto.platform.api.spec_changes import CHANGEABLE
 from duetto.platform.launch.messages import ProgressReport
 from duetto.policies.dual.policy import DualPolicy
 
@@ -33,12 +34,18 @@ EXTREMES = {
     FieldDescriptor.TYPE_BYTES: [b"", b"\0", b"\xff=", b"x" * 5000],
 }
 JOB = {"command": [b"work"], "resources": {"gpus": 1}}
+CHANGES = {"fields": sorted(CHANGEABLE - {"array.throttle", "held"})}
 ORDINARY = {
     "Submit": {"job": JOB},
     "SubmitMany": {"jobs": [JOB]},
     "Wait": {"ids": [1]},
     "Logs": {"id": 1},
     "SetPriority": {"ids": [2]},
+    "Update": {"ids": [2], "changes": CHANGES},
+    "Rerun": {"id": 1, "changes": CHANGES},
+    "Requeue": {"ids": [1]},
+    "Signal": {"ids": [2], "signal": 10},
+    "FindTasks": {"array": 3, "indices": [{"last": 1}]},
     "Drain": {"name": "one"},
     "CreateToken": {"user": "bob"},
 }
@@ -77,11 +84,12 @@ class NoLogs:
 
 @pytest.fixture
 def bench(unstarted):
-    """Job 1 has ended, and job 2 is held. The policy is not guarded, so that its errors show."""
+    """Job 1 has ended, and job 2 and array 3 are held. The policy is not guarded, so that its errors show."""
     unstarted.policy = DualPolicy
     bench = unstarted.start()
     bench.finish(bench.submit())
     bench.submit(held=True)
+    bench.submit(held=True, array=2)
     yield bench
     bench.store.close()
 
@@ -125,7 +133,9 @@ def assert_the_queue_goes_on(bench):
 
 
 @pytest.mark.parametrize("method", sorted(set(METHODS) - {"SubmitMany", "Shutdown"}))
-def test_each_field_alone(bench, method):
+def test_each_field_alone(bench, method, slow):
+    if method == "Rerun" and not slow:
+        pytest.skip("needs DUETTO_SLOW=1")
     for change in changes(METHODS[method].input_type):
         send(bench, method, request_with(method, change))
     assert_the_queue_goes_on(bench)

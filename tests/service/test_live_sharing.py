@@ -8,6 +8,8 @@ import pytest
 from tests.support.service import eventually
 from tests.support.shared_cluster import SharedCluster
 
+pytestmark = pytest.mark.timeout(900)
+
 UNTIL = "until [ -e {} ]; do sleep 0.1; done"
 
 
