@@ -7,13 +7,10 @@ import socket
 import ssl
 from typing import TYPE_CHECKING
 
-from duetto.actors.http.submissions import uploads_in_use
 from duetto.actors.http.uploads import Uploads
 from duetto.actors.scheduler.queue import Queue
 from duetto.actors.workflows.calls import WorkflowCalls
 from duetto.platform.api.access import Authenticator
-from duetto.platform.errors import DuettoError
-from duetto.platform.home import Home
 from duetto.platform.launch.messages import RunAs
 
 if TYPE_CHECKING:
@@ -21,18 +18,16 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_PRUNINGS = 3600
-
 
 class HttpServer:
     def __init__(
-        self, queue: Queue, authenticator: Authenticator, home: Home, workflows: WorkflowCalls, run_as: RunAs
+        self, queue: Queue, authenticator: Authenticator, uploads: Uploads, workflows: WorkflowCalls, run_as: RunAs
     ) -> None:
         self._run_as = run_as
         self._queue = queue
         self._workflows = workflows
         self._authenticator = authenticator
-        self._uploads = Uploads(home.root / "uploads")
+        self._uploads = uploads
         self._tasks: list[asyncio.Task[None]] = []
         self._listener: socket.socket | None = None
         self._runner: web.AppRunner | None = None
@@ -41,7 +36,7 @@ class HttpServer:
         """Returns the port that it listens on. Raises `OSError` if that is taken."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host.strip("[]"), port), family=family)
-        self._tasks = [asyncio.create_task(self._serve(self._listener, tls)), asyncio.create_task(self._prune())]
+        self._tasks = [asyncio.create_task(self._serve(self._listener, tls))]
         return int(self._listener.getsockname()[1])
 
     async def close(self) -> None:
@@ -69,12 +64,3 @@ class HttpServer:
         except Exception:
             log.exception("the HTTP server did not start")
             listener.close()  # so that clients are refused, and not left waiting
-
-    async def _prune(self) -> None:
-        while True:
-            try:
-                if stale := await asyncio.to_thread(self._uploads.stale):
-                    self._uploads.remove(stale - await uploads_in_use(self._queue, self._uploads))
-            except (OSError, DuettoError):
-                log.exception("old uploads were not removed")
-            await asyncio.sleep(_SECONDS_BETWEEN_PRUNINGS)

@@ -6,14 +6,13 @@ import os
 import re
 import shlex
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from duetto.actors.http.entrypoint import SETUP_VARIABLE
-from duetto.actors.http.uploads import Uploads
+from duetto.actors.http.uploads import RAY_TAG, RUNTIME_ENV_KEY, Uploads
 from duetto.actors.scheduler.queue import Queue
 from duetto.platform.api.access import Caller
 from duetto.platform.api.generated import duetto_pb2 as pb
@@ -23,11 +22,10 @@ from duetto.platform.launch.messages import RunAs
 from duetto.platform.topology import Document
 from duetto.platform.units import MILLI, parse_duration
 
-TAG = "ray:"  # followed by the submission id
+TAG = RAY_TAG
 
 _SUPPORTED = ("working_dir", "py_modules", "env_vars", "excludes")  # the client itself applies `excludes`
 _SET_BY_DUETTO = ("CUDA_VISIBLE_DEVICES", "DUETTO_MARKER")
-_RUNTIME_ENV_KEY = "duetto.runtime_env"  # in a job's metadata: its runtime_env, without the variables' values
 _PACKAGE = "gcs://"
 _MODEL_RESOURCE, _MODEL_LABEL = "accelerator_type:", "ray.io/accelerator-type"
 _LAUNCHER = [b"/bin/sh", b"-c", b'exec "$DUETTO_PYTHON" -P -m duetto.actors.http.entrypoint "$1"', b"ray-job"]
@@ -81,7 +79,7 @@ def submit_request(
             resources=_resources(submission),
             tag=TAG + submission_id,
             ray=pb.RayCluster() if run_as == "submitter" else None,
-            metadata={**metadata, _RUNTIME_ENV_KEY: json.dumps(shown)},
+            metadata={**metadata, RUNTIME_ENV_KEY: json.dumps(shown)},
         )
         for key, value in metadata.items():
             _apply_metadata(job, key, value)
@@ -96,7 +94,7 @@ def job_details(job: pb.Job, waiting_for: str = "", hint: str = "") -> dict[str,
     """Ray's `JobDetails`. Only the owner's view of a job has its command and metadata; others see its name."""
     metadata = dict(job.metadata)
     runtime_env = _shown_runtime_env(job)
-    metadata.pop(_RUNTIME_ENV_KEY, None)
+    metadata.pop(RUNTIME_ENV_KEY, None)
     command = job.command[len(_LAUNCHER) :] if job.command[: len(_LAUNCHER)] == _LAUNCHER else job.command
     state = pb.State.Name(job.state).lower().replace("_", " ")
     exit_code = job.exit_code if job.HasField("exit_code") else None
@@ -131,21 +129,9 @@ async def matching_jobs(queue: Queue, caller: Caller, wanted: pb.ListRequest) ->
         await asyncio.sleep(0)
 
 
-async def uploads_in_use(queue: Queue, uploads: Uploads) -> set[Path]:
-    """The uploads that unfinished jobs need."""
-    used: set[Path] = set()
-    unfinished = pb.ListRequest(tag_prefix=TAG, states=[pb.PENDING, pb.RUNNING])
-    async for job in matching_jobs(queue, Caller("", admin=True), unfinished):
-        with suppress(InputError):  # a job from another client may imitate the tag
-            env = validate(_shown_runtime_env(job), RuntimeEnv, "runtime_env")
-            uris = filter(None, [env.working_dir, *env.py_modules])
-            used.update(uploads.path(job.user, uri.removeprefix(_PACKAGE)) for uri in uris)
-    return used
-
-
 def _shown_runtime_env(job: pb.Job) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(job.metadata.get(_RUNTIME_ENV_KEY, "{}"), type=dict[str, Any])
+        return msgspec.json.decode(job.metadata.get(RUNTIME_ENV_KEY, "{}"), type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
         return {}
 
@@ -182,7 +168,7 @@ def _uploaded(field: str, uri: str, user: str, uploads: Uploads) -> str:
         raise InputError(f"runtime_env's {field} must be a local folder or .zip file, and {scheme} is not supported")
     if not uploads.use(user, uri.removeprefix(_PACKAGE)):
         raise InputError(f"runtime_env's {field} names {uri}, which {user} has not uploaded")
-    return str(uploads.path(user, uri.removeprefix(_PACKAGE)))
+    return uri.removeprefix(_PACKAGE)
 
 
 def _resources(submission: Submission) -> pb.Resources:

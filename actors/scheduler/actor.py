@@ -47,7 +47,6 @@ class SchedulerActor:
                 pb.ServiceInfo(
                     ray_address=context.gcs_address, ray_token_file=ray_token_file, warnings=cluster_warnings()
                 ),
-                {"DUETTO_SERVICE_NODE": context.get_node_id()},
             )
         except DuettoError as error:
             await self._runtime.close()

@@ -1,5 +1,6 @@
 """Converts between the core's runs, the store's attempts and the workers' launches."""
 
+import os
 import signal
 from collections.abc import Mapping
 from functools import lru_cache
@@ -7,6 +8,7 @@ from functools import lru_cache
 import msgspec
 from google.protobuf.message import DecodeError
 
+from duetto.actors.http.uploads import uploads_of
 from duetto.actors.job_ray.commands import with_ray_cluster
 from duetto.actors.scheduler.job_tokens import JobTokens
 from duetto.platform.api.core_jobs import as_run
@@ -90,6 +92,9 @@ def launch_of(
         files=tuple(files),
         first_node_only=spec.interactive or (spec.first_node_only and not spec.HasField("ray")),
         interactive=spec.interactive,
+        image=os.fsdecode(spec.image),
+        snapshot=spec.snapshot,
+        uploads=uploads_of(spec),
         warning=_warning(spec.warning) if spec.HasField("warning") else None,
         limit_signal=_stop_signal(spec) if spec.requeue_at_limit else signal.SIGTERM.value,
     )

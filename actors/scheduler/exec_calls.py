@@ -14,7 +14,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from duetto.actors.scheduler.scheduler import Scheduler
-from duetto.actors.worker.commands import is_shell
+from duetto.actors.worker.commands import is_shell, startup_word
 from duetto.actors.worker.manager import WorkerManager
 from duetto.actors.worker.relays import RelayRequest
 from duetto.actors.worker.remote_relay import RemoteRelay
@@ -64,10 +64,12 @@ class ExecCalls:
             log.info("exec", extra={"user": caller.user, "job": launch.job, "node": node})
         started = ppb.ExecStarted(node=node, rank=rank, attempt=launch.attempt)
         request = RelayRequest((launch.job, launch.attempt, rank), start.name, not start.attempt, start.main)
+        names = [entry.partition(b"=")[0] for entry in start.environment]
+        startup = startup_word(launch, rank, self._workers.cluster_id, start.directory, names)
         may_come_back = False
         try:
             await relay.connect(request)
-            await relay.write(frame(frames.START, marshal.dumps(_relay_start(launch, start))))
+            await relay.write(frame(frames.START, marshal.dumps(_relay_start(start, startup))))
             async with aclosing(self._exchange(caller.user, requests, relay, started)) as replies:
                 async for reply in replies:
                     yield reply
@@ -154,7 +156,7 @@ def _rank(launch: Launch, start: ppb.ExecStart) -> int:
     return nodes.index(start.node) if start.node else start.rank
 
 
-def _relay_start(launch: Launch, start: ppb.ExecStart) -> RelayStart:
+def _relay_start(start: ppb.ExecStart, startup: bytes) -> RelayStart:
     has_terminal = start.HasField("terminal")
     return RelayStart(
         command=list(start.command),
@@ -164,6 +166,7 @@ def _relay_start(launch: Launch, start: ppb.ExecStart) -> RelayStart:
         cpus=list(start.cpus),
         port=start.port,
         output_read=start.output_read,
+        startup=startup,
         is_shell=has_terminal and is_shell(start.command),
     )
 

@@ -8,6 +8,7 @@ from typing import Protocol
 from duetto.actors.scheduler.attempts import decode_shares, parse_spec
 from duetto.actors.scheduler.loop import SchedulerLoop
 from duetto.actors.scheduler.views import job_view, shown_reason
+from duetto.actors.worker.manager import NodeUnreachable
 from duetto.platform.api import limits
 from duetto.platform.api.access import Caller
 from duetto.platform.api.errors import NotFoundError
@@ -79,7 +80,15 @@ class JobReads:
             over = self._queries.job(row.id).state > pb.RUNNING
             attempt = next((one for one in self._queries.attempts(row.id) if one.number >= number), None)
             if attempt:
-                data = await self._read(attempt, request, offset)
+                try:
+                    data = await self._read(attempt, request, offset)
+                except NodeUnreachable as error:
+                    if not error.copy_start:
+                        raise
+                    notice = f"duetto: {error}; the service has all but its first {error.copy_start:,} bytes\n".encode()
+                    offset = error.copy_start  # The notice ends where the copy begins, so a caller can resume.
+                    yield pb.LogChunk(data=notice, attempt=attempt.number, offset=offset - len(notice))
+                    continue
                 if data:
                     yield pb.LogChunk(data=data, attempt=attempt.number, offset=offset)
                     offset, pause = offset + len(data), _LOG_PAUSES[0]

@@ -16,6 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from duetto.actors.http.server import HttpServer
+from duetto.actors.http.uploads import Uploads
 from duetto.actors.job_ray.in_service import cancel_orphaned_nodes, check_ray_cluster
 from duetto.actors.notifications.notifier import Notifier
 from duetto.actors.scheduler.exec_calls import PROCESSES, ExecCalls
@@ -24,6 +25,7 @@ from duetto.actors.scheduler.policies import PolicyChoice, PolicySwitch
 from duetto.actors.scheduler.queue import Queue
 from duetto.actors.scheduler.scheduler import Scheduler
 from duetto.actors.scheduler.settings import ServiceConfig, variables_for_jobs
+from duetto.actors.scheduler.upload_calls import UPLOADS, UploadCalls
 from duetto.actors.worker.manager import WorkerManager
 from duetto.actors.workflows.calls import WORKFLOWS, WorkflowCalls
 from duetto.platform.api.access import Authenticator, Caller, admin_secret, token_hash
@@ -54,7 +56,7 @@ class Runtime:
         self._parts = AsyncExitStack()
         self._saved_at: object = None
 
-    async def start(self, fixed_info: pb.ServiceInfo, job_environment: dict[str, str]) -> Endpoint:
+    async def start(self, fixed_info: pb.ServiceInfo) -> Endpoint:
         """Returns once jobs can run."""
         config, settings, home = self._config, self._settings, self._home
         await self._lock_store()
@@ -75,6 +77,7 @@ class Runtime:
         self._policies = PolicySwitch(
             store, home.policies, configured, settings.decision_deadline, config.config_dir, config.policy_call_file
         )
+        job_environment: dict[str, str] = {}
         self._workers = WorkerManager(home.root, cluster, config.topology, settings.node, self._loop, job_environment)
         scheduler = Scheduler(store, Core(self._policies.policy, settings.rules), self._workers, steady_clock())
         self._loop.attach(scheduler)
@@ -91,13 +94,16 @@ class Runtime:
         gc.freeze()  # A full collection would otherwise walk every module, and every job restored.
 
         commands = ExecCalls(scheduler, self._workers)
+        uploads = Uploads(home.root / "uploads")
+        upload_calls = UploadCalls(scheduler, uploads)
         services = {
             pb.DESCRIPTOR.services_by_name["Queue"]: self.queue,
             WORKFLOWS: self._workflows,
             PROCESSES: commands,
+            UPLOADS: upload_calls,
         }
         server = GrpcServer(authenticator, services)
-        http = HttpServer(self.queue, authenticator, home, self._workflows, settings.run_as)
+        http = HttpServer(self.queue, authenticator, uploads, self._workflows, settings.run_as)
         endpoint = await self._bind(server, http)
         job_environment["RAY_API_SERVER_ADDRESS"] = endpoint.http_address
         job_environment.update(variables_for_jobs(endpoint))
@@ -110,6 +116,7 @@ class Runtime:
         fixed_info.version, fixed_info.started = version("duetto"), scheduler.clock()
         fixed_info.token_file, fixed_info.scheduler_pid = str(home.token), os.getpid()
         fixed_info.links = json.dumps(as_plain_data(config.topology.links if config.topology else ()))
+        fixed_info.run_as = settings.run_as
         fixed_info.clients = json.dumps(settings.clients)
         self.queue.fixed_info = fixed_info
         await server.start()
@@ -117,6 +124,7 @@ class Runtime:
         self._parts.callback(commands.stop)
         self._parts.callback(asyncio.create_task(self._maintain()).cancel)
         self._parts.callback(asyncio.create_task(cancel_orphaned_nodes(self.queue)).cancel)
+        self._parts.callback(asyncio.create_task(upload_calls.keep_pruning()).cancel)
         self._parts.callback(self._workflows.close)
         await self._workflows.start()
         self._loop.wake()
@@ -196,6 +204,9 @@ class Runtime:
         self._workflows.records.expire(scheduler.clock() - settings.keep_for)
         while scheduler.writer.expire(scheduler.clock() - settings.keep_for, settings.keep_jobs, _DELETED_AT_ONCE):
             await asyncio.sleep(0.01)
+        for node in list(scheduler.away):
+            if jobs := scheduler.queries.stale_logs(node, _DELETED_AT_ONCE):
+                await self._workers.log_copies.delete(jobs)
         for node in scheduler.nodes.keys() - scheduler.away.keys():
             while jobs := scheduler.queries.stale_logs(node, _DELETED_AT_ONCE):
                 await self._workers.delete_logs(node, jobs)

@@ -25,6 +25,7 @@ _START_SECONDS = 120.0
 _FIRST_CONNECTION_SECONDS = 15.0
 _RETRY_SECONDS = 0.5
 _ACKNOWLEDGE_SECONDS = 0.05  # An acknowledgement waits this long, in case it can share a call with a launch.
+_UPLOAD_PART_BYTES = 2 * 1024**2
 _WorkerActor = ray.remote(Worker)
 
 
@@ -56,6 +57,7 @@ class WorkerConnection:
         self._owner = owner
         self._settings = settings
         self._environment = environment
+        self._uploads = home / "uploads"
         self._home = home if host.is_own else None
         self._folder = f"{'local' if host.is_own else host.name}-{cluster_id[:8]}"
         self._actor: Any = None
@@ -118,7 +120,7 @@ class WorkerConnection:
         while True:
             try:
                 await self._connect()
-                await _first_failure(self._send(), self._collect())
+                await _first_failure(self._send(), self._collect(), self._send_uploads())
             except Exception as error:
                 problem = _describe(error)
                 if problem != self.problem:
@@ -177,6 +179,29 @@ class WorkerConnection:
     async def _collect(self) -> None:
         while True:
             self._owner.reported(await self.call("collect", self.session))
+
+    async def _send_uploads(self) -> None:
+        """The worker on the service's own machine reads uploads where they are."""
+        while not self.host.is_own:
+            for upload in await self.call("wanted_uploads"):
+                await self._send_upload(upload)
+
+    async def _send_upload(self, upload: str) -> None:
+        offset, is_wanted = 0, True
+        while is_wanted:
+            try:
+                data = await asyncio.to_thread(_read_part, self._uploads / upload, offset)
+            except OSError as error:
+                await self.call("abandon_upload", upload, f"the service cannot read it: {error.strerror}")
+                return
+            is_wanted = await self.call("receive_upload", self.session, upload, offset, data)
+            offset += len(data)
+
+
+def _read_part(path: Path, offset: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(_UPLOAD_PART_BYTES)
 
 
 async def _first_failure(*loops: Awaitable[None]) -> None:

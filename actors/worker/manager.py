@@ -19,6 +19,7 @@ from ray.exceptions import RayError
 
 from duetto.actors.worker.attempts import LaunchedAttempt
 from duetto.actors.worker.connection import WorkerConnection
+from duetto.actors.worker.log_copies import LogCopies
 from duetto.actors.worker.remote_relay import RemoteRelay
 from duetto.actors.worker.roles import Host, assign_roles, live_hosts
 from duetto.actors.worker.worker import WorkerReply
@@ -66,6 +67,9 @@ class WorkerListener(Protocol):
 class NodeUnreachable(DuettoError):
     """The node that holds a log is away."""
 
+    copy_start = 0
+    """The offset from which the service has a copy of that log, if it has one."""
+
 
 class WorkerManager:
     """Use it on one event loop. After a restart, `launch` and `stop` again all that was under way, and then `start`."""
@@ -81,6 +85,8 @@ class WorkerManager:
     ) -> None:
         """With no `topology`, every Ray node is used with the devices that it has. Every job gets `environment`."""
         self._connection_arguments = home, cluster_id, settings, environment
+        self.cluster_id = cluster_id
+        self.log_copies = LogCopies(home / "output-copies.db")
         self._topology = topology
         self._lost_after = settings.lost_after
         self._listener = listener
@@ -111,6 +117,7 @@ class WorkerManager:
         for connection in self._connections.values():
             connection.cancel()
         await asyncio.gather(*(connection.end_worker() for connection in self._connections.values()))
+        await self.log_copies.close()
 
     def launch(self, launch: Launch) -> None:
         """Call only once the attempt is stored."""
@@ -169,15 +176,24 @@ class WorkerManager:
                     connection.acknowledge((job, attempt, rank))
 
     async def read_log(self, node: str, job: int, attempt: int, rank: int, offset: int, limit: int) -> bytes:
-        """Standard output and error, merged. A negative offset counts from the end."""
+        """Standard output and error, merged. The service's copy is used if it has that part."""
+        copy = (
+            None if self._is_unfinished(job, attempt, rank) else await self.log_copies.find((job, attempt, rank), node)
+        )
+        if copy and offset >= copy.start:
+            return copy.content[offset - copy.start :][:limit]
         try:
             content: bytes = await self._up[node].call("read_log", (job, attempt, rank), offset, limit)
         except (KeyError, RayError, TimeoutError) as error:
-            raise NodeUnreachable(f"the log of job {job} is on node {node}, which is out of reach") from error
+            unreachable = NodeUnreachable(f"the log of job {job} is on node {node}, which is out of reach")
+            unreachable.copy_start = copy.start if copy else 0
+            raise unreachable from error
         return content
 
     async def delete_logs(self, node: str, jobs: Iterable[int]) -> None:
         """If the node is away, this happens when it is back."""
+        if jobs := list(jobs):
+            await self.log_copies.delete(jobs)
         self._logs_to_delete[node] += jobs
         if connection := self._up.get(node):
             jobs = self._logs_to_delete.pop(node)
@@ -242,6 +258,9 @@ class WorkerManager:
                     reports.append(report)
         if reports:
             self._listener.progressed(reports)
+        for key, copy in reply.logs.items():
+            if attempt := self._attempts.get(key[:2]):
+                self.log_copies.add(key, attempt.launch.shares[key[2]].node, copy)
         self._note_usage(reply.usage)
         self._note_results(reply.results)
 
@@ -267,6 +286,9 @@ class WorkerManager:
                 self.stop(stop)
         if ended:
             self._listener.ended(ended)
+
+    def _is_unfinished(self, job: int, attempt: int, rank: int) -> bool:
+        return (job, attempt) in self._attempts and rank not in self._attempts[job, attempt].results
 
     def _member(self, launch: Launch, rank: int) -> Member:
         first = launch.shares[0].node

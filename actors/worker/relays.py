@@ -9,16 +9,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from duetto.actors.worker.commands import RELAY
 from duetto.platform.api.errors import ExhaustedError, UnavailableError
 from duetto.platform.errors import DuettoError
 from duetto.platform.launch.executor import Executor
+from duetto.platform.launch.helpers import helper_command
 from duetto.platform.launch.protocol import MemberKey
 from duetto.platform.launch.relay_frames import HANG_UP, KEEP_ALIVE, WINDOW_BYTES, frame
 
 READ_SECONDS = 30.0  # A read returns after this long even if nothing has come.
 MOST_ON_A_MACHINE = 4096
 MOST_IN_A_MEMBER = 512
+_RELAY = helper_command("relay")
 
 
 class RelayRequest(NamedTuple):
@@ -74,7 +75,7 @@ class Relays:
             streams = await asyncio.open_unix_connection(sock=connection, limit=WINDOW_BYTES)
             self._connections[handle], self._handles[path] = _RelayConnection(key, path, *streams), handle
             if is_new:
-                await self._executor.start_process(key, RELAY, listener.fileno(), replaces_command=request.is_main)
+                await self._executor.start_process(key, _RELAY, listener.fileno(), replaces_command=request.is_main)
 
     async def read(self, handle: str) -> bytes | None:
         """What the relay has sent, which may be nothing yet. None means that it has ended."""

@@ -5,6 +5,7 @@ import os
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +14,16 @@ import ray
 from msgspec import Struct, structs
 
 from duetto.actors import ray_start
+from duetto.actors.http.uploads import Uploads
 from duetto.actors.ray_node import HOME_VARIABLE
-from duetto.actors.worker.commands import as_started
+from duetto.actors.worker.commands import as_started, needs_preparation
+from duetto.actors.worker.log_copies import COPIED_BYTES, LogCopy
 from duetto.actors.worker.relays import RelayRequest, Relays
+from duetto.actors.worker.upload_cache import UploadCache
 from duetto.platform.api.errors import UnavailableError
 from duetto.platform.devices.discovery import Inventory, take_inventory
 from duetto.platform.devices.gpus import Gpu
+from duetto.platform.errors import DuettoError
 from duetto.platform.home import Home
 from duetto.platform.launch.executor import Executor
 from duetto.platform.launch.messages import (
@@ -38,6 +43,7 @@ from duetto.platform.units import Bytes
 from duetto.platform.workflows.sampling import Sample, take_samples
 
 HEARTBEAT_SECONDS = 2.0
+_UPLOAD_POLL_SECONDS = 10.0
 
 
 class Role(Struct, frozen=True):
@@ -64,6 +70,7 @@ class WorkerReply(NamedTuple):
     progress: dict[MemberKey, ProgressReport]
     results: dict[MemberKey, AttemptResult]
     usage: Mapping[MemberKey, UsageReport] = {}
+    logs: Mapping[MemberKey, LogCopy] = {}  # for the results, from a machine other than the service's
 
 
 class Superseded(UnavailableError):
@@ -74,6 +81,8 @@ class Worker:
     """Calls that change jobs name their session, so one that was delayed past a reconnection changes nothing."""
 
     def __init__(self, home: Path | None, folder: str) -> None:
+        """`home` is given on the service's own machine. `folder` ends with a dash and the start of the cluster's id."""
+        self._is_beside_service = home is not None
         self._home = home or Path(os.environ.get(HOME_VARIABLE) or Home().root)
         self._folder = self._home / "nodes" / folder
         self._found: Inventory | None = None
@@ -92,6 +101,10 @@ class Worker:
     @cached_property
     def _relays(self) -> Relays:
         return Relays(self._folder / "relays", self._executor)
+
+    @cached_property
+    def _upload_cache(self) -> UploadCache:
+        return UploadCache(self._folder / "uploads")
 
     async def open(self, role: Role, settings: NodeSettings, environment: dict[str, str]) -> tuple[str, list[Node]]:
         """Begin a session. Returns the nodes that this machine runs, with what it lacks marked as emulated."""
@@ -123,7 +136,7 @@ class Worker:
         for key in batch.acknowledged:
             self._executor.acknowledge(key)
         for member in batch.launches:
-            self._executor.launch(as_started(member))
+            self._executor.launch(member, self._prepare if needs_preparation(member.launch) else None)
         for key, stop in batch.stops:
             self._executor.stop(key, stop)
         for key, request in batch.requests:
@@ -136,7 +149,19 @@ class Worker:
         """Returns as soon as there is something to report, or else as a heartbeat."""
         await self._executor.wait_for_change(HEARTBEAT_SECONDS)
         self._check(session)
-        return WorkerReply(self._executor.take_progress(), self._executor.take_results(), self._executor.take_usage())
+        progress, results = self._executor.take_progress(), self._executor.take_results()
+        logs = {} if self._is_beside_service else {key: self._end_of_log(key) for key in results}
+        return WorkerReply(progress, results, self._executor.take_usage(), logs)
+
+    async def wanted_uploads(self) -> list[str]:
+        return await self._upload_cache.wanted(_UPLOAD_POLL_SECONDS)
+
+    async def receive_upload(self, session: str, upload: str, offset: int, data: bytes) -> bool:
+        self._check(session)
+        return await self._upload_cache.receive(upload, offset, data)
+
+    async def abandon_upload(self, upload: str, problem: str) -> None:
+        self._upload_cache.finish(upload, problem)
 
     async def connect_relay(self, session: str, handle: str, request: RelayRequest) -> None:
         self._check(session)
@@ -159,6 +184,25 @@ class Worker:
 
     async def counters(self) -> list[Sample]:
         return await asyncio.to_thread(take_samples, [gpu.uuid for gpu in self._found.gpus] if self._found else [])
+
+    async def _prepare(self, member: Member) -> Member:
+        copies = [(name.encode(), str(await self._upload(member.launch.user, name))) for name in member.launch.uploads]
+        cluster = self._folder.name.rpartition("-")[2]
+        return structs.replace(as_started(member, cluster), copies=tuple(copies))
+
+    async def _upload(self, user: str, name: str) -> Path:
+        if not self._is_beside_service:
+            return await self._upload_cache.fetch(str(Uploads(Path()).path(user, name)))
+        if not (path := Uploads(self._home / "uploads").path(user, name)).exists():
+            raise DuettoError(f"the service no longer has the job's upload {name}")
+        return path
+
+    def _end_of_log(self, key: MemberKey) -> LogCopy:
+        """An output that cannot be read must not hold up the results, so it counts as empty."""
+        with suppress(OSError), open(self._spool.log_path(key), "rb", buffering=0) as file:  # noqa: PTH123
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - COPIED_BYTES))
+            return LogCopy(start, file.readall())
+        return LogCopy(0, b"")
 
     def _reserved_gpus(self, found: Inventory) -> tuple[Gpu, ...]:
         """The GPUs that Ray gave this actor. Ray hides the others, unless it gave none.

@@ -4,6 +4,8 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 from duetto.client.cluster_calls import ClusterCalls
@@ -89,7 +91,7 @@ class Client(ClusterCalls, ProcessCalls):
         A repeat with the same `idempotency_key` returns the same id. Without one, only this call's own retries do.
         """
         request = pb.SubmitRequest(
-            job=self._spec(command, options),
+            job=self._spec(command, options, {}),
             context=caller_context(inherit_env),
             idempotency_key=valid_text(idempotency_key or os.urandom(16).hex()),
         )
@@ -105,7 +107,7 @@ class Client(ClusterCalls, ProcessCalls):
         context, key = caller_context(inherit_env), valid_text(idempotency_key or os.urandom(16).hex())
         ids: list[int] = []
         try:
-            for batch in _batches(jobs, self._spec):
+            for batch in _batches(jobs, partial(self._spec, snapshots={})):
                 request = pb.SubmitManyRequest(jobs=batch, context=context, idempotency_key=f"{key}/{len(ids)}")
                 reply = self._call("SubmitMany", request, pb.SubmitManyReply)
                 ids.extend(reply.ids)
@@ -301,8 +303,19 @@ class Client(ClusterCalls, ProcessCalls):
             return options
         return {**options, **{option: options[option] and self.resolve(options[option]) for option in named}}
 
-    def _spec(self, command: Sequence[Word], options: Mapping[str, Any]) -> pb.JobSpec:
-        return job_spec(command, self._resolved(options))
+    def _spec(self, command: Sequence[Word], options: Mapping[str, Any], snapshots: dict[Path, str]) -> pb.JobSpec:
+        """`snapshots` has those that this submission has already taken, by directory."""
+        if not isinstance(options.get("snapshot"), bool):
+            return job_spec(command, self._resolved(options))
+        spec = job_spec(command, {**self._resolved(options), "snapshot": None})
+        if options["snapshot"]:
+            from duetto.client.snapshots import upload_snapshot
+
+            directory = Path(os.fsdecode(spec.directory))
+            spec.snapshot = snapshots[directory] = snapshots.get(directory) or upload_snapshot(
+                self._connection, directory
+            )
+        return spec
 
     def _change(self, method: str, jobs: JobId | Iterable[JobId]) -> None:
         for ids in self._chunks(jobs):

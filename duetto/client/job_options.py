@@ -90,7 +90,7 @@ class JobOptions(TypedDict, total=False):
     append: bool | None
     script: str | bytes | None  # the text of a script, which runs in place of the command's first word
     files: Mapping[str, str | bytes] | None  # contents by name, which the job finds in $DUETTO_JOB_DIR
-    snapshot: str | None
+    snapshot: bool | str | None  # It runs in a copy of its directory as it is now, or else in the upload named.
     uploads: Sequence[str] | None
     image: Word | None  # a container image to run in
     first_node_only: bool | None  # A gang's command runs only on its first node.

@@ -19,7 +19,7 @@ _EXEC = "/duetto.v1.Processes/Exec"
 
 
 @dataclass
-class _Call:
+class _ExecCall:
     """What has been sent in one try of the RPC."""
 
     output_read: int
@@ -49,7 +49,7 @@ class JobProcess:
         self._start = start
         self._changed = threading.Condition()
         self._size = (start.terminal.rows, start.terminal.columns) if start.HasField("terminal") else None
-        self._call = _Call(0, 0, self._size)
+        self._call = _ExecCall(0, 0, self._size)
         self._error: DuettoError | None = None
         self._output: deque[tuple[Stream, bytes]] = deque()
         self._output_read = self._replies_read = 0
@@ -158,7 +158,7 @@ class JobProcess:
             self._changed.notify_all()
         return piece
 
-    def _must_confirm(self, call: _Call) -> bool:
+    def _must_confirm(self, call: _ExecCall) -> bool:
         return (
             self._output_read - call.output_read >= WINDOW_BYTES // 4
             or self._replies_read - call.replies_read >= WINDOW_PIECES // 4
@@ -185,7 +185,7 @@ class JobProcess:
     def _try_call(self) -> None:
         with self._changed:
             self._output.clear()  # It is sent again, from where it has been read.
-            call = self._call = _Call(self._output_read, self._replies_read, self._size)
+            call = self._call = _ExecCall(self._output_read, self._replies_read, self._size)
             first = ppb.ExecRequest(start=self._start)
             first.start.attempt, first.start.output_read = self.attempt, self._output_read
             if self._size:
@@ -205,7 +205,7 @@ class JobProcess:
                 call.is_over = True
                 self._changed.notify_all()
 
-    def _apply(self, reply: ppb.ExecReply, call: _Call) -> None:
+    def _apply(self, reply: ppb.ExecReply, call: _ExecCall) -> None:
         match reply.WhichOneof("kind"):
             case "started":
                 started = reply.started
@@ -225,7 +225,7 @@ class JobProcess:
         del self._input[: written - self._input_written]
         self._input_written = written
 
-    def _requests(self, first: ppb.ExecRequest, call: _Call) -> Iterator[ppb.ExecRequest]:
+    def _requests(self, first: ppb.ExecRequest, call: _ExecCall) -> Iterator[ppb.ExecRequest]:
         request: ppb.ExecRequest | None = first
         while request:
             yield request
@@ -234,7 +234,7 @@ class JobProcess:
                 while not call.is_over and not (call.is_started and (request := self._next_request(call))):
                     self._changed.wait()
 
-    def _next_request(self, call: _Call) -> ppb.ExecRequest | None:
+    def _next_request(self, call: _ExecCall) -> ppb.ExecRequest | None:
         if self._signals:
             return ppb.ExecRequest(signal=self._signals.popleft())
         if self._size and self._size != call.size:

@@ -97,6 +97,14 @@ class Connection:
         call = send((request.SerializeToString() for request in requests), metadata=self._metadata)
         return self._replies(call, reply), call.cancel
 
+    def send_all(self, method: str, requests: Iterator[Message], reply: type[Reply]) -> Reply:
+        """Try a call with many requests and one reply once."""
+        send: Any = self._open().stream_unary(_path(method))
+        try:
+            return reply.FromString(send((one.SerializeToString() for one in requests), metadata=self._metadata))
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+
     def _replies(self, call: Any, reply: type[Reply]) -> Iterator[Reply]:
         try:
             yield from map(reply.FromString, call)

@@ -9,6 +9,11 @@ import struct
 import time
 from contextlib import suppress
 
+CLEANER_NAME = b"duetto-cleaner"
+"""The name of the process that removes a job's snapshot or container after its command."""
+
+_IMAGE_MOUNTERS = (b"squashfuse", b"squashfuse_ll", b"fuse-overlayfs", b"fuse2fs")
+_CONTAINER_PARENTS = (b"Apptainer runtime parent", b"Singularity runtime parent")
 _PR_SET_CHILD_SUBREAPER = 36
 _SIGEV_SIGNAL, _SIGEVENT_BYTES = 0, 64
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -57,6 +62,20 @@ def signal_each(pids: list[int], number: int) -> None:
     for pid in pids:
         with suppress(OSError):
             os.kill(pid, number)
+
+
+def without_container_helpers(pids: list[int], *, keep_parents: bool = False) -> list[int]:
+    """A signal for a job must spare these. A parent would pass it on, and the rest would take the job's files away."""
+    helpers = set()
+    for pid in pids:
+        name = read(f"/proc/{pid}/comm").strip()
+        if name == CLEANER_NAME:
+            helpers.update([pid, *descendants(pid)])
+        elif name in _IMAGE_MOUNTERS or (
+            not keep_parents and read(f"/proc/{pid}/cmdline").startswith(_CONTAINER_PARENTS)
+        ):
+            helpers.add(pid)
+    return [pid for pid in pids if pid not in helpers]
 
 
 def kill_descendants() -> None:

@@ -22,7 +22,8 @@ from duetto.platform.launch.relay_targets import Target, open_target
 _READ_BYTES = 1 << 16
 _STRAGGLER_SECONDS = 0.25  # When the command has ended, helpers such as `tee` get this long to finish.
 _GRACE_SECONDS = 5.0
-_KILL_PERIOD = 0.02
+_CLEANING_SECONDS = 60.0  # for the removal of a snapshot or a container
+_KILL_PERIOD = 0.05
 
 
 class UnconfirmedOutput:
@@ -67,7 +68,7 @@ class Relay:
         self._status: int | None = None  # the command's exit status, or minus the signal that ended it
         self._has_children = self._ended = self._hung_up = False
         self._heard_at = time.monotonic()
-        self._terminate_at = self._kill_at = math.inf
+        self._terminate_at = self._kill_at = self._kill_helpers_at = math.inf
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM):
@@ -80,7 +81,7 @@ class Relay:
         while self._has_children or not self._hung_up:
             ready = self._wait()
             if self._signals in ready and signal.SIGTERM in os.read(self._signals, 4096) and self._is_shell:
-                processes.signal_descendants(signal.SIGHUP)  # An interactive shell ignores SIGTERM.
+                _signal_command(signal.SIGHUP)  # An interactive shell ignores SIGTERM.
             if self._listener.fileno() in ready:
                 self._disconnect()
                 self._worker = self._listener.accept()[0]
@@ -144,7 +145,7 @@ class Relay:
         elif kind == frames.RESIZE:
             self._target.resize(*frames.numbers_in(content))
         elif kind == frames.SIGNAL:
-            processes.signal_descendants(*frames.numbers_in(content))
+            _signal_command(*frames.numbers_in(content))
         elif kind == frames.OUTPUT_READ:
             self._output.confirm(*frames.numbers_in(content))
 
@@ -232,11 +233,13 @@ class Relay:
         if now >= self._terminate_at:
             self._terminate_at = math.inf
             if self._target and self._kill_at == math.inf:
-                processes.signal_descendants(self._target.hang_up_signal)
+                _signal_command(self._target.hang_up_signal)
                 processes.signal_descendants(signal.SIGCONT)
-                self._kill_at = now + _GRACE_SECONDS
+                self._kill_at, self._kill_helpers_at = now + _GRACE_SECONDS, now + _CLEANING_SECONDS
         if now >= self._kill_at:
-            processes.signal_descendants(signal.SIGKILL)
+            _signal_command(signal.SIGKILL)
+            if now >= self._kill_helpers_at:
+                processes.signal_descendants(signal.SIGKILL)
             self._kill_at = now + _KILL_PERIOD
 
     def _queue(self, content: bytes) -> None:
@@ -271,6 +274,10 @@ class Relay:
         self._worker, self._attached, self._input_ends = None, False, False
         for buffer in (self._received, self._unsent, self._input):
             buffer.clear()
+
+
+def _signal_command(number: int) -> None:
+    processes.signal_each(processes.without_container_helpers(processes.descendants()), number)
 
 
 def main() -> None:

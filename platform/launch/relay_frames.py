@@ -32,6 +32,7 @@ class RelayStart(TypedDict):
     cpus: list[int]
     port: int
     output_read: int
+    startup: bytes  # for the module `startup`, which then runs first
     is_shell: bool  # The command is an interactive shell, on a terminal.
 
 

@@ -1,8 +1,5 @@
 """What a relay connects its caller to: a command on pipes, a command on a terminal, or a TCP port."""
-# Importing pathlib would slow the start of every relay.
-# ruff: noqa: PTH109
 
-import errno
 import fcntl
 import os
 import signal
@@ -11,7 +8,7 @@ import termios
 from contextlib import suppress
 from typing import NoReturn
 
-from duetto.platform.launch import processes
+from duetto.platform.launch.helpers import become, enter_directory, helper_command, original_environment
 from duetto.platform.launch.relay_frames import STDERR, STDOUT, RelayStart
 
 _IUTF8 = 0o40000  # With it, the terminal erases a whole UTF-8 character. Python 3.11's termios lacks the name.
@@ -93,30 +90,6 @@ def open_target(start: RelayStart) -> Target:
     return TerminalCommand(start, start["terminal"]) if start["terminal"] else PipedCommand(start)
 
 
-def original_environment() -> dict[bytes, bytes]:
-    """This process's environment as it was given. Python itself adds LC_CTYPE in the C locale."""
-    entries = processes.read("/proc/self/environ").split(b"\0")
-    return dict(entry.partition(b"=")[::2] for entry in entries if entry)
-
-
-def become(command: list[bytes], environment: dict[bytes, bytes]) -> NoReturn:
-    """Replace this process with the command, or else say why not and exit as a shell would."""
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them.
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execvpe(command[0], command, environment)
-    except FileNotFoundError:
-        exit_with(127, command[0], "command not found")
-    except OSError as error:
-        is_script = error.errno == errno.ENOEXEC
-        exit_with(126, command[0], "not a program; a script needs a #! line" if is_script else str(error.strerror))
-
-
-def exit_with(status: int, subject: bytes, problem: str) -> NoReturn:
-    os.write(2, b"duetto: %b: %b\n" % (subject, os.fsencode(problem)))
-    os._exit(status)
-
-
 def _become_command(start: RelayStart, standard: tuple[int, int, int]) -> NoReturn:
     try:
         os.setsid()
@@ -128,12 +101,8 @@ def _become_command(start: RelayStart, standard: tuple[int, int, int]) -> NoRetu
             allowed = sorted(os.sched_getaffinity(0))
             os.sched_setaffinity(0, [allowed[position % len(allowed)] for position in start["cpus"]])
         environment = original_environment()
-        if start["directory"]:
-            try:
-                os.chdir(start["directory"])
-            except OSError as error:
-                exit_with(126, b"working directory " + start["directory"], str(error.strerror))
-            environment[b"PWD"] = os.getcwdb()
+        if start["directory"] and not start["startup"]:
+            enter_directory(start["directory"], environment)
         for name, is_set, value in (entry.partition(b"=") for entry in start["environment"]):
             environment.pop(name, None)
             if is_set:
@@ -142,6 +111,7 @@ def _become_command(start: RelayStart, standard: tuple[int, int, int]) -> NoRetu
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        become(start["command"] or [environment.get(b"SHELL") or b"/bin/sh"], environment)
+        first_step = [*helper_command("startup"), start["startup"]] if start["startup"] else []
+        become([*first_step, *start["command"]], environment)
     finally:
         os._exit(126)

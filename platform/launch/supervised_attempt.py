@@ -290,7 +290,7 @@ class SupervisedAttempt:
             pids = processes.children(command)
         else:
             pids = [command] if command else []
-        processes.signal_each(pids, number)
+        processes.signal_each(processes.without_container_helpers(pids, keep_parents=target == "main"), number)
 
     def _terminate(self, number: int, grace: float, target: SignalTarget = "all") -> None:
         if self._kill_at == math.inf:  # A second signal could cut a checkpoint short.

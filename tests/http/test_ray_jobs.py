@@ -216,17 +216,6 @@ def test_each_job_gets_a_fresh_copy_and_old_copies_go_unless_in_use(front, tmp_p
     assert front.output(lasting).endswith(b"clean")
 
 
-def test_a_node_that_cannot_see_the_services_disk_fetches_uploads_through_ray(front):
-    if subprocess.run(["unshare", "--mount", "true"]).returncode:
-        pytest.skip("needs the right to make a mount namespace")
-    front.request("PUT", "/api/packages/gcs/far.zip", data=archive({"data": "fetched"})).raise_for_status()
-    [upload] = front.service.home.glob("uploads/*/far.zip")
-    setup = {"submission_id": "far", "working_dir": str(upload), "py_modules": [], "env_vars": {}}
-    hidden = f"mount -t tmpfs none {upload.parent} && $DUETTO_PYTHON -m duetto.actors.http.entrypoint 'cat data'"
-    job = front.client.submit(["env", f"DUETTO_RAY_JOB={json.dumps(setup)}", "unshare", "--mount", "sh", "-c", hidden])
-    assert front.output(job) == b"fetched"
-
-
 def test_a_restart_fails_the_follower_keeps_the_jobs_and_prunes_unneeded_uploads(front, ray_job, tmp_path):
     for name in ("needed", "old", "recent"):
         front.request("PUT", f"/api/packages/gcs/{name}.zip", data=archive({"data": name})).raise_for_status()

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duetto.actors.http import archives, uploads
+from duetto.actors.http import uploads
 from duetto.platform.api.errors import ExhaustedError
 from duetto.platform.errors import InputError
+from duetto.platform.launch import archives
 from tests.http.front import archive
 
 LINK = zipfile.ZipInfo("link")
@@ -50,7 +51,7 @@ def test_an_entry_that_understates_its_size_does_not_expand(tmp_path):
     (tmp_path / "code.zip").write_bytes(content)
     with pytest.raises(InputError, match="not a valid zip"):
         archives.unpack(tmp_path / "code.zip", tmp_path / "out")
-    assert (tmp_path / "out/zeros").stat().st_size <= 100
+    assert sum(path.stat().st_size for path in (tmp_path / "out").iterdir()) <= 100
 
 
 @given(st.lists(st.sampled_from(["..", ".", "", "a", "\\", "é"]), min_size=1, max_size=5).map("/".join).filter(bool))

@@ -9,7 +9,7 @@ TWO_NODES = "nodes: [{name: a, cpus: 8, devices: [{kind: gpu, model: v100, count
 def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("service")
     (folder / "two.yaml").write_text(TWO_NODES)
-    with Service(folder, "--topology", folder / "two.yaml", "--policy", "fifo") as running:
+    with Service(folder, "--topology", folder / "two.yaml", "--policy", "fifo", env={"HOME": str(folder)}) as running:
         yield running
 
 

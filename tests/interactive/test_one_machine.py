@@ -1,7 +1,8 @@
-"""Commands inside running jobs, from Python and from the command line, against a real service."""
+"""Commands inside running jobs, and snapshots, against a real service with two emulated nodes."""
 
 import hashlib
 import http.server
+import os
 import random
 import re
 import signal
@@ -222,3 +223,65 @@ def test_nothing_is_lost_or_repeated_through_a_restart(client, service, victim):
     rest, _, status = outputs(process)
     writer.join()
     assert (first + rest, status) == (b"".join(sent), 6)
+
+
+def test_a_snapshot_is_stored_once_ignores_later_edits_and_leaves_only_what_the_job_wrote(client, service, tmp_path):
+    code, work = tmp_path / "code", tmp_path / "work"
+    (code / "results").mkdir(parents=True)
+    for name, text in {".gitignore": "*.big", "data.big": "", "kept": "1", "changed": "1"}.items():
+        (code / name).write_text(text)
+    (code / "link").symlink_to("kept")
+    (code / "run").write_text("#!/bin/sh\nls; cat link; echo 2 >changed; echo $DUETTO_SUBMIT_DIR >results/made")
+    (code / "run").chmod(0o700)
+    options = {"snapshot": True, "cwd": code, "env": {"DUETTO_WORK_ROOT": str(work)}, "held": True}
+    before = set(service.home.glob("uploads/*/*"))
+    job = client.submit(["./run"], **options)
+    os.utime(code / "kept", (0, 0))
+    again = client.submit(["true"], **options)
+    assert len(set(service.home.glob("uploads/*/*")) - before) == 1
+    (code / "kept").write_text("edited")
+    client.release([job, again])
+    assert [ended.state for ended in client.wait([job, again])] == ["succeeded"] * 2
+    assert client.logs(job) == b"changed\nkept\nlink\nresults\nrun\n1"
+    (folder,) = work.glob("[!.]*")
+    left = {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if not path.is_dir()}
+    assert (folder.name.partition("-")[0], left) == (str(job), {"changed": "2\n", "results/made": f"{code}\n"})
+    assert (code / "changed").read_text() == "1"
+    with pytest.raises(InputError, match="no upload named"):
+        client.submit(["true"], snapshot="snapshot-0.zip")
+
+
+def test_commands_and_later_attempts_share_a_snapshots_folder(client, tmp_path):
+    (tmp_path / "code/inner").mkdir(parents=True)
+    (tmp_path / "code/inner/file").write_text("code")
+    options = {"snapshot": True, "cwd": tmp_path / "code", "env": {"DUETTO_WORK_ROOT": str(tmp_path / "work")}}
+    script = "cat checkpoint inner/file && exit; until [ -e checkpoint ]; do sleep 0.02; done; exit 1"
+    job = running(client, ["sh", "-c", script], retries=1, retry_delay=0, **options)
+    assert outputs(client.exec(job, ["cat", "file"], cwd="inner"))[0] == b"code"
+    client.exec(job, ["sh", "-c", "printf saved >draft; mv draft checkpoint"]).wait()
+    assert client.wait(job)[0].state == "succeeded"
+    assert client.logs(job) == b"savedcode"
+
+
+def test_a_missing_image_is_a_clear_error(client):
+    (job,) = client.wait(client.submit(["true"], image="/no/such.sif"))
+    assert job.exit_code == 126
+    assert re.fullmatch(rb"duetto: the image /no/such.sif is not on node \w, or cannot be read\n", client.logs(job.id))
+
+
+@pytest.mark.usefixtures("only_if_slow")
+def test_a_snapshot_is_removed_with_the_last_job_that_has_it(client, service, tmp_path):
+    jobs = []
+    for text in ("deleted", "stored"):
+        (tmp_path / "file").write_text(text)
+        jobs += client.wait(
+            client.submit(["true"], snapshot=True, cwd=tmp_path, env={"HOME": str(service.home.parent)})
+        )
+    deleted, stored = (next(service.home.glob(f"uploads/*/{client.status(job.id).snapshot}")) for job in jobs)
+    client.delete(jobs[0].id)
+    service.stop()
+    for path in (deleted, stored):
+        os.utime(path, (0, 0))
+    service.start()
+    eventually(lambda: not deleted.exists())
+    assert stored.exists()
