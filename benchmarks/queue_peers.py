@@ -1,13 +1,15 @@
 """Duetto and its peers behind one interface. Each gets two slots, and keeps its jobs' output in files."""
 
 import os
+import random
 import shlex
 import shutil
 import signal
+import string
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +30,7 @@ class Contender:
     submit: Callable[[list[str]], object]
     run_many: Callable[[int], object]  # returns when so many runs of `true` have ended
     status_command: Callable[[], object] | None = None
+    run_different: Callable[[int], object] | None = None  # Likewise, but no two jobs have one name or command.
 
 
 class StartProbe:
@@ -52,14 +55,26 @@ def two_slot_topology(folder: Path) -> Path:
 
 @contextmanager
 def duetto(folder: Path, probe: StartProbe, *words: str) -> Iterator[Contender]:
-    with Service(folder, "--topology", two_slot_topology(folder), *words) as service, service.client() as client:
+    """With `run_as=submitter` among the words, the jobs are those of the account `nobody`."""
+    with Service(folder, "--topology", two_slot_topology(folder), *words) as service, service.client() as admin:
+        is_shared = "run_as=submitter" in words
+        client = service.client(admin.create_token("nobody")["secret"]) if is_shared else admin
 
-        def run_many(count: int) -> None:
-            jobs = client.wait(client.submit_many([{"command": ["true"]}] * count))
-            assert all(job.state == "succeeded" for job in jobs)
+        def run(jobs: list[dict[str, Any]]) -> None:
+            ended = client.wait(client.submit_many(jobs))
+            assert all(job.state == "succeeded" for job in ended), {job.reason for job in ended}
 
-        status = [BIN / "duetto", "status", str(client.submit(["true"]))]
-        yield Contender(client.submit, run_many, lambda: _run(status, service.env))
+        def run_different(count: int) -> None:
+            run([{"command": ["true", word], "name": word, "cwd": "/"} for word in _new_words(count)])
+
+        status = [BIN / "duetto", "status", str(client.submit(["true"], cwd="/"))]
+        with client:
+            yield Contender(
+                client.submit,
+                lambda count: run([{"command": ["true"], "cwd": "/"}] * count),
+                lambda: _run(status, service.env),
+                run_different,
+            )
 
 
 @contextmanager
@@ -90,20 +105,20 @@ def hyperqueue(folder: Path, probe: StartProbe) -> Iterator[Contender]:
     from hyperqueue import Job, LocalCluster
     from hyperqueue.cluster import WorkerConfig
 
-    def submit(command: list[str], before: int = 0) -> None:
+    def submit(command: list[str], before: Sequence[str | None] = ()) -> None:
         job = Job(default_workdir=folder)
-        for _ in range(before):
-            job.program(["true"], priority=1, stderr=None)
+        for word in before:
+            job.program(["true", word] if word else ["true"], name=word, priority=1, stderr=None)
         job.program(command, stderr=None)
         client.submit(job)
 
-    def run_many(count: int) -> None:
-        submit(probe.command, count - 1)  # its own wait polls once a second, so the last job is the probe
+    def run(words: Sequence[str | None]) -> None:
+        submit(probe.command, words[1:])  # its own wait polls once a second, so the last job is the probe
         probe.wait()
 
     with LocalCluster(str(folder), WorkerConfig(cores=SLOTS)) as cluster:
         client = cluster.client()
-        yield Contender(submit, run_many)
+        yield Contender(submit, lambda count: run([None] * count), None, lambda count: run(_new_words(count)))
 
 
 @contextmanager
@@ -150,6 +165,10 @@ def ray_jobs(folder: Path, probe: StartProbe) -> Iterator[Contender]:
         for process in other_processes():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+def _new_words(count: int) -> list[str]:
+    return ["".join(random.choices(string.ascii_lowercase, k=12)) for _ in range(count)]
 
 
 def _run(command: list[Any], environment: dict[str, str]) -> None:

@@ -1,17 +1,22 @@
 """Duetto, durable and with `dual` deciding, beside bare spawning, HyperQueue and Ray Jobs, in one run.
 
-    python -m benchmarks.queue_speed [--only speed|backlog|packing] [--waiting 1000000]
+    python -m benchmarks.queue_speed [--only speed|shared|backlog|packing] [--waiting 1000000]
 
-Needs the `bench` extra, and `unshare` and `ip`: it makes its own loopback-only network namespace.
+Needs the `bench` extra, and `unshare` and `ip`: it makes its own loopback-only network namespace. The part
+`shared` needs root.
 """
 
 import argparse
+import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -76,6 +81,29 @@ def speed(policy: str, peers: list[str]) -> list[Row]:
     ]
 
 
+def shared(policy: str, burst: int = 2000, rounds: int = 3) -> list[Row]:
+    """Under `run_as=submitter`. The two systems take turns, so that both meet the same conditions."""
+    rates: dict[tuple[str, str], list[float]] = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        probe = queue_peers.StartProbe(Path(folder))
+        peers = {
+            "duetto": stack.enter_context(queue_peers.duetto(Path(folder), probe, "-p", policy, "run_as=submitter")),
+            "hyperqueue": stack.enter_context(queue_peers.hyperqueue(Path(folder), probe)),
+        }
+        for peer in peers.values():
+            peer.run_many(queue_peers.SLOTS)
+        for _ in range(rounds):
+            for name, peer in peers.items():
+                for kind, run in (("identical", peer.run_many), ("different", peer.run_different)):
+                    rates[name, kind].append(burst / seconds(partial(run, burst), 1))
+    print({key: [round(rate) for rate in taken] for key, taken in rates.items()}, file=sys.stderr)
+    return [
+        compared(f"Short {kind} jobs per second, as their submitter", ours, "hyperqueue's", theirs, "at least", 1)
+        for kind in ("identical", "different")
+        for ours, theirs in [(median(rates[name, kind]) for name in peers)]
+    ]
+
+
 def compared(what: str, ours: float, whose: str, theirs: float, side: str, bar: float) -> Row:
     ratio = ours / theirs
     met = ratio >= bar if side == "at least" else ratio <= bar
@@ -129,13 +157,17 @@ def _with_backlog(client: Client, waiting: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", choices=["speed", "backlog", "packing"])
+    parser.add_argument("--only", choices=["speed", "shared", "backlog", "packing"])
     parser.add_argument("--peers", default="spawn,hyperqueue,ray")
     parser.add_argument("--policy", default="dual")
     parser.add_argument("--waiting", type=int, default=1_000_000)
     options = parser.parse_args()
     isolate("benchmarks.queue_speed")
     rows = speed(options.policy, ["duetto", *options.peers.split(",")]) if options.only in (None, "speed") else []
+    is_root = os.geteuid() == 0 and "4294967295" in Path("/proc/self/uid_map").read_text()
+    if options.only == "shared" and not is_root:
+        sys.exit("this part needs root")
+    rows += shared(options.policy) if options.only in (None, "shared") and is_root else []
     rows += backlog(options.policy, options.waiting) if options.only in (None, "backlog") else []
     if rows:
         print_table(["WHAT", "DUETTO", "RATIO", "BAR"], rows, right=["DUETTO"])

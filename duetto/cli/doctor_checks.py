@@ -9,11 +9,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import psutil
+
 from duetto.client import Client
 from duetto.platform.devices import fpgas, gpus
 from duetto.platform.devices.sysfs import ROOT, find_processors, pci_devices
 from duetto.platform.errors import DuettoError
 from duetto.platform.home import Home
+from duetto.platform.logins import Login, with_saved_login
 from duetto.platform.units import format_size
 
 Level = Literal["ok", "warning", "problem"]
@@ -35,6 +38,7 @@ def examine() -> list[Finding]:
         "versions": _versions,
         "home": _home,
         "service": _service,
+        "accounts": _accounts,
         "environment": _environment,
         "machine": _machine,
         "gpus": check_gpus,
@@ -80,7 +84,10 @@ def _home() -> Results:
 
 def _service() -> Results:
     home = Home()
-    if not os.environ.get("DUETTO_ADDRESS") and home.holder() is None:
+    if not with_saved_login(Login(os.environ.get("DUETTO_ADDRESS") or None)).address and home.holder() is None:
+        if joined := [path.stem[5:] for path in home.root.glob("node-*.lock") if home.holder(path.stem)]:
+            yield "ok", f"this machine has joined a cluster as {', '.join(joined)}"
+            return
         from duetto.actors.scheduler.settings import load_config
 
         load_config(home, {}, [], topology=None, policy=None, config=None, config_dir=None)
@@ -107,6 +114,26 @@ def _service() -> Results:
         )
 
 
+def _accounts() -> Results:
+    """About the service or node that runs in this home, or else one that this user would start."""
+    home = Home()
+    holders = [home.holder(path.stem) for path in home.root.glob("*.lock") if path.stem != "store"]
+    pid = next(filter(None, holders), None)
+    is_root = (psutil.Process(pid).uids().effective if pid else os.geteuid()) == 0
+    if pid and pid == home.holder():
+        with Client(home=home.root) as client:
+            is_shared = client.info()["run_as"] == "submitter"
+        if is_shared:
+            yield "ok", "jobs run as their submitters"
+            if is_root:
+                yield "warning", "the whole service runs as root; start it with --user and an account of its own"
+            if not Path(f"/proc/{pid}/cgroup").read_text().endswith("/service\n"):
+                yield "warning", "jobs get no cgroups, so they can use others' devices; run Duetto's systemd unit"
+            return
+    if is_root:
+        yield "warning", "without run_as=submitter, a service that root starts runs every job as root; see --user"
+
+
 def _environment() -> Results:
     if os.environ.get("DUETTO_JOB_ID"):
         return  # a job is given these on purpose
@@ -121,8 +148,6 @@ def _machine() -> Results:
     found = find_processors()
     kinds = "".join(f", {len(cluster.cpus)} {cluster.model}" for cluster in found.clusters)
     yield "ok", f"{found.quota:g} CPUs{kinds}, {format_size(found.memory or 0)} of memory"
-    if os.geteuid() == 0:
-        yield "warning", "a service started by root runs every user's jobs as root; give it an account of its own"
     if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < 8192:
         yield "warning", f"at most {files} files may be open, and Ray wants 8192; raise the hard limit"
     logind = Path("/etc/systemd/logind.conf")

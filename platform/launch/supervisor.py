@@ -6,6 +6,7 @@ listening socket, so a refused connection proves that both are gone. Only the st
 
 import math
 import os
+import resource  # noqa: F401  # `os.wait4` loads it, and by then Python's own files may be closed to the job's user.
 import signal
 import socket
 

@@ -181,3 +181,19 @@ def test_a_check_that_hangs_or_is_missing_fails(machine):
     assert "more than 0.05 s" in machine.run("true")[0].failed_checks[0][1]
     machine.start(check_before=("/no/such/check",))
     assert "/no/such/check: No such file" in machine.run("true")[0].failed_checks[0][1]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_service_that_stays_root_runs_jobs_as_their_users_too(machine):
+    """Here, unlike on the shared cluster, the user may be unable to read Python's own files."""
+    machine.start(run_as="submitter")
+    script = b'#!/bin/sh\nid -un; grep CapPrm /proc/self/status; kill -0 $PPID 2>&1; echo 1 2 >"$DUETTO_PROGRESS"'
+    as_nobody = {"user": "nobody", "directory": b"/", "environment": {b"PATH": os.defpath.encode()}}
+    result, log = machine.run((JOB_FOLDER + b"script",), files=((b"script", script),), **as_nobody)
+    assert (result.outcome, machine.progress) == (Outcome.SUCCEEDED, {1: 0.5})
+    assert log.split()[:3] == [b"nobody", b"CapPrm:", b"0" * 16]
+    assert b"not permitted" in log
+    assert machine.run((b"no-such-\xff",), **as_nobody)[0].reason == "no-such-\\xff: command not found"
+    assert machine.run("kill -USR1 $$", **as_nobody)[0].reason == "killed by SIGUSR1"
+    assert machine.run("sleep 600", limit=0.01, **as_nobody)[0].outcome is Outcome.TIMED_OUT
+    assert "no owner" in machine.run("true")[0].reason

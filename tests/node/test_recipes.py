@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.namespaces import Hosts
 from tests.support.service import eventually
+from tests.support.setup_steps import setup_steps
 
 DOCS = Path(__file__).parents[2] / "docs"
 TWO_NODES = "nodes: [{name: gpu, count: 2, cpus: 16, devices: [{kind: gpu, model: t4, count: 4}]}]"
@@ -20,6 +23,16 @@ dist.init_process_group("gloo")
 dist.all_reduce(ranks := torch.ones(1))
 print(f"{int(ranks)} ranks")
 dist.destroy_process_group()
+"""
+# These machines run neither systemd nor SSH. `benchmarks.cgroups` takes the head's steps under a real systemd.
+STAND_INS = r"""
+scp() { cp "/proc/HEAD/root${1#root@head:}" "$2"; }
+systemctl() (
+    setting() { sed -n "s/^$1=//p" /etc/systemd/system/duetto.service; }
+    export "$(setting Environment)" "$(cat "$(setting EnvironmentFile)")"
+    cd /
+    setsid --fork sh -c "exec $(setting ExecStart)" </dev/null >/tmp/journal 2>&1
+)
 """
 
 
@@ -51,21 +64,28 @@ def machines(only_if_slow, two_machines, tmp_path):
     head.run("duetto down --cancel")
 
 
-def test_a_cluster_with_tls_a_joined_machine_and_a_remote_user(machines, tmp_path):
-    head, other = machines
-    certificate_and_start = recipe("security.md", "openssl")
-    assert recipe("cluster.md", "duetto up --listen") in certificate_and_start
-    head.run(certificate_and_start)
-    shutil.copy(tmp_path / "head/ray-token", tmp_path)
-    token = head.run("duetto token create ann").strip()
-    as_ann = recipe("security.md", "DUETTO_TLS_CA").replace("duetto_...", token)
-    with other.start(recipe("cluster.md", "--label rack=r2").replace("\n", " --name second")) as join:
-        try:
-            eventually(lambda: re.search(r"second +up", head.run("duetto nodes")), 240)
-            assert other.run(as_ann + "duetto submit --label rack=r2 --wait -- printenv DUETTO_NODE") == "second\n"
-        finally:
-            join.terminate()
-    assert "ann" in head.run(recipe("security.md", "token revoke"))
+def test_the_guide_leads_from_bare_machines_to_a_shared_cluster(only_if_slow, tmp_path):
+    with Hosts(tmp_path, emptied=["/var/lib", "/opt", "/usr/local/bin"]) as hosts:
+        hosts.add_account("ann")
+        head, far = hosts
+        for host in hosts:
+            install = f"ln -s {shlex.quote(sys.prefix)} /opt/duetto; ln -s /opt/duetto/bin/duetto /usr/local/bin/"
+            host.shell("root", f"{install}; mkdir -p /etc/systemd/system")
+        variables, stand_ins = {}, STAND_INS.replace("HEAD", str(head.pid))
+        for step in setup_steps():
+            for host in {"all": hosts, "head": [head], "node": [far]}[step.machines]:
+                own = variables if (host, step.user) == (head, "root") else {}
+                last = host.shell(step.user, stand_ins + step.script, env=own)
+                own |= dict(re.findall(r"^export (\w+)=(.*)", step.script, re.MULTILINE))
+            assert step.user == "root" or last.stdout == "ann\n"
+        assert "run as their submitters" in last.stdout
+
+        eventually(lambda: re.search(r"far +up", head.shell("ann", "duetto nodes").stdout), 240)
+        assert far.shell("ann", "duetto submit --host far --wait -- sh -c 'whoami; hostname'").stdout == "ann\nfar\n"
+        assert "2d" in far.shell("ann", "duetto submit --time 3d -- true", status=2).stderr
+        if shutil.which("systemd-analyze"):
+            checked = head.shell("root", "systemd-analyze verify /etc/systemd/system/duetto.service", status=None)
+            assert "duetto" not in checked.stderr
 
 
 def test_torchrun_gets_a_rank_for_each_gpu_on_one_node_and_on_two(machines, tmp_path):
@@ -73,7 +93,9 @@ def test_torchrun_gets_a_rank_for_each_gpu_on_one_node_and_on_two(machines, tmp_
     (tmp_path / "two.yaml").write_text(TWO_NODES)
     (tmp_path / "train.py").write_text(TRAIN)
     head.run("duetto up --topology two.yaml")
-    single, gang = head.run(recipe("cluster.md", "torchrun")).split()
+    single, gang = (
+        head.run(f"duetto submit --nodes {nodes} --gpus 2 --cpus 8 -- torchrun train.py").strip() for nodes in (1, 2)
+    )
     head.run(f"duetto wait {single} {gang}")
     assert head.run(f"duetto logs {single}").count("2 ranks") == 2
     assert head.run(f"duetto logs {gang} --rank 1").count("4 ranks") == 2
@@ -88,7 +110,7 @@ def test_a_share_of_an_existing_ray_cluster(machines, tmp_path):
     with head.start("python ray_head.py") as ray_head:
         try:
             eventually((tmp_path / "ready").exists)
-            with head.start(f"{variables} {recipe('cluster.md', '--ray-address')}"):
+            with head.start(f"{variables} {recipe('admin/nodes.md', '--ray-address')}"):
                 eventually((tmp_path / "head/endpoint.json").exists)
                 try:
                     head.run("duetto submit --cpus 0.5 --wait -- true")
@@ -98,13 +120,3 @@ def test_a_share_of_an_existing_ray_cluster(machines, tmp_path):
                     head.run("duetto down")
         finally:
             ray_head.terminate()
-
-
-def test_systemd_accepts_the_unit(tmp_path):
-    if not shutil.which("systemd-analyze"):
-        pytest.skip("needs systemd-analyze")
-    unit = recipe("cluster.md", "[Unit]").replace("/opt/duetto/bin", str(Path(sys.executable).parent))
-    (tmp_path / "duetto.service").write_text(unit)
-    result = subprocess.run(["systemd-analyze", "verify", tmp_path / "duetto.service"], capture_output=True, text=True)
-    complaints = [line for line in result.stderr.splitlines() if "duetto" in line]
-    assert [line for line in complaints if "DelegateSubgroup" not in line] == []  # unknown before systemd 254

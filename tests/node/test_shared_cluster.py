@@ -1,7 +1,7 @@
 """Two accounts on two nodes: what keeps users apart, and their daily commands."""
 
 import json
-import socket
+import shlex
 import sys
 from pathlib import Path
 
@@ -111,3 +111,100 @@ def test_a_job_can_do_nothing_that_belongs_to_the_service_or_another_user(cluste
     attempts["its own supervisor"] = ["send_signal", 0]
     log = output_of(cluster, "alice", "--host", node, "--", sys.executable, FORBIDDEN_ACTIONS, json.dumps(attempts))
     assert json.loads(log.splitlines()[-1]) == {name: [] if name.startswith("port") else False for name in attempts}
+
+
+def test_a_job_has_its_users_account_and_groups_on_every_node(cluster):
+    cluster.hosts.add_account("dana")
+    for host in cluster.hosts:
+        host.shell("root", "usermod -aG bob dana")
+    cluster.add_token("dana")
+    script = "grep -E '^(Uid|Groups|CapPrm)' /proc/self/status >/dev/stdout; env | grep -c ^RAY_AUTH_TOKEN; true"
+    job = cluster.submit("dana", "--nodes", 2, "--output", "{node}", "--", "sh", "-c", script)
+    assert cluster.wait("dana", job)["state"] == "succeeded"
+    for node in NODES:
+        output = cluster.home("dana") / node
+        uid = str(output.stat().st_uid)
+        assert uid == cluster.head.run("dana", ["id", "-u"]).stdout.strip()
+        groups = [str(cluster.uids["bob"]), uid]
+        assert output.read_text().split() == ["Uid:", *[uid] * 4, "Groups:", *groups, "CapPrm:", "0" * 16, "0"]
+
+
+def test_no_job_runs_as_root_the_service_or_a_user_without_an_account(cluster):
+    cluster.hosts.add_account("carol", [cluster.head])
+    cluster.shell("root", "useradd -l -M -o -u 0 toor", on="far")
+    code = """
+import json, duetto
+admin = duetto.Client()
+for user, node in [("carol", "head"), *((user, "far") for user in ("carol", "root", "toor", "duetto-service"))]:
+    client = duetto.Client(token=admin.create_token(user)["secret"])
+    (job,) = client.wait(client.submit(["true"], hosts=node, cwd="/"))
+    print(job.state, job.reason)
+"""
+    refused = "failed no job may run as this user on node far: "
+    assert cluster.shell("root", f"python -c {shlex.quote(code)}").stdout.splitlines() == [
+        "succeeded ",
+        refused + "carol has no account",
+        refused + "root is the superuser",
+        refused + "toor is the superuser",
+        refused + "duetto-service is the service's own account",
+    ]
+
+
+def test_no_path_or_link_leads_a_job_to_anothers_files(cluster, bobs_job):
+    token, bobs = cluster.state["head"] / "token", cluster.home("bob") / "far"
+    before = token.read_bytes(), bobs.read_bytes()
+    code = """
+import json, os, sys, duetto
+client, token, bobs, progress = duetto.Client(), *sys.argv[1:]
+os.symlink(token, "link")
+tries = [{"output": "link"}, {"error": bobs}, {"input": "link"}, {"cwd": os.path.dirname(bobs)}, {"output": "own"}]
+jobs = [client.submit(["cat"], **options) for options in tries] + [client.submit(["./link"])]
+jobs.append(client.submit(["sh", "-c", 'ln -s "$0" "$DUETTO_PROGRESS"', progress], hosts="far"))
+print(json.dumps([(job.reason.rpartition(": ")[2], job.progress) for job in client.wait(jobs)]))
+"""
+    words = [sys.executable, "-c", code, token, bobs, f"{bobs_job[1]['far'][2]}/.progress"]
+    results = json.loads(cluster.head.run("alice", words, env=cluster.environment("alice")).stdout)
+    denied, allowed = ["Permission denied", None], ["", None]
+    assert results == [denied, denied, denied, denied, allowed, denied, allowed]
+    assert (token.read_bytes(), bobs.read_bytes()) == before
+    assert cluster.status("bob", bobs_job[0])["progress"] == 0.5
+
+
+def test_a_job_calls_the_service_as_its_owner_and_only_while_it_runs(cluster, bobs_job):
+    job = bobs_job[0]
+    others = [f"logs {job}", f"cancel {job}", f"exec {job} -- true", "token create alice --admin", "drain far"]
+    script = (
+        "".join(f"duetto {words} 2>&1 | tail -1; " for words in others) + "duetto submit -- true; echo $DUETTO_TOKEN"
+    )
+    # The job must find the service and its certificate by itself.
+    unset = "unset DUETTO_ADDRESS DUETTO_TOKEN DUETTO_TLS_CA"
+    login = f"echo $DUETTO_TOKEN | duetto login $DUETTO_ADDRESS --tls-ca $DUETTO_TLS_CA; {unset}"
+    submitted = cluster.shell("alice", f"{login}; duetto submit --wait --host far -- sh -c '{script}'; duetto logout")
+    *refusals, child, token = submitted.stdout.splitlines()
+    assert ["belongs to bob" in line for line in refusals] == [True, True, True, False, False]
+    assert all("administrator" in line for line in refusals[3:])
+    assert cluster.wait("alice", child)["user"] == "alice"
+    assert token != cluster.tokens["alice"]
+    assert "token" in cluster.run("alice", "list", env={"DUETTO_TOKEN": token}, status=2).stderr
+    assert cluster.run("bob", "logs", job).stdout == "secret\n"
+
+
+def test_a_node_that_fails_its_check_is_drained_and_the_job_runs_elsewhere(cluster):
+    def node(name):
+        return next(node for node in json.loads(cluster.admin("nodes", "--json").stdout) if node["name"] == name)
+
+    (cluster.folder / "broken-before-far").write_text("GPU 1 has fallen off the bus\n")
+    (cluster.folder / "broken-after-head").write_text("the disk is full\n")
+    try:
+        cluster.admin("drain", "head")
+        job = cluster.submit("alice", "--", "hostname")
+        eventually(lambda: "GPU 1 has fallen off the bus" in node("far")["reason"])
+        assert node("far")["state"] != "up"
+        cluster.admin("resume", "head")
+        assert cluster.wait("alice", job)["state"] == "succeeded"
+        assert cluster.run("alice", "logs", job).stdout == "head\n"
+        assert f"the check after job {job} failed: the disk is full" in node("head")["reason"]
+    finally:
+        for path in cluster.folder.glob("broken-*"):
+            path.unlink()
+        cluster.admin("resume", "head", "far")
