@@ -3,7 +3,7 @@
     python -m benchmarks.queue_speed [--only speed|shared|backlog|packing] [--waiting 1000000]
 
 Needs the `bench` extra, and `unshare` and `ip`: it makes its own loopback-only network namespace. The part
-`shared` needs root.
+`shared` needs root, and runs only when it is named.
 """
 
 import argparse
@@ -13,9 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -81,26 +79,21 @@ def speed(policy: str, peers: list[str]) -> list[Row]:
     ]
 
 
-def shared(policy: str, burst: int = 2000, rounds: int = 3) -> list[Row]:
-    """Under `run_as=submitter`. The two systems take turns, so that both meet the same conditions."""
-    rates: dict[tuple[str, str], list[float]] = defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        probe = queue_peers.StartProbe(Path(folder))
-        peers = {
-            "duetto": stack.enter_context(queue_peers.duetto(Path(folder), probe, "-p", policy, "run_as=submitter")),
-            "hyperqueue": stack.enter_context(queue_peers.hyperqueue(Path(folder), probe)),
-        }
-        for peer in peers.values():
-            peer.run_many(queue_peers.SLOTS)
-        for _ in range(rounds):
-            for name, peer in peers.items():
+def shared(policy: str, burst: int = 2000, bursts: int = 3) -> list[Row]:
+    """Under `run_as=submitter`. HyperQueue comes first, because it forks this process, which gRPC would disturb."""
+    rates = {}
+    for name, words in (("hyperqueue", []), ("duetto", ["--policy", policy, "run_as=submitter"])):
+        with tempfile.TemporaryDirectory() as folder:
+            with PEERS[name][0](Path(folder), queue_peers.StartProbe(Path(folder)), *words) as peer:
+                peer.run_many(queue_peers.SLOTS)
                 for kind, run in (("identical", peer.run_many), ("different", peer.run_different)):
-                    rates[name, kind].append(burst / seconds(partial(run, burst), 1))
-    print({key: [round(rate) for rate in taken] for key, taken in rates.items()}, file=sys.stderr)
+                    rates[name, kind] = burst / seconds(partial(run, burst), bursts)
+                    print(name, kind, round(rates[name, kind]), file=sys.stderr)
+        eventually(lambda: not other_processes())
     return [
         compared(f"Short {kind} jobs per second, as their submitter", ours, "hyperqueue's", theirs, "at least", 1)
         for kind in ("identical", "different")
-        for ours, theirs in [(median(rates[name, kind]) for name in peers)]
+        for ours, theirs in [(rates["duetto", kind], rates["hyperqueue", kind])]
     ]
 
 
@@ -162,12 +155,11 @@ def main() -> None:
     parser.add_argument("--policy", default="dual")
     parser.add_argument("--waiting", type=int, default=1_000_000)
     options = parser.parse_args()
+    if options.only == "shared" and os.geteuid():
+        sys.exit("--only shared needs root")
     isolate("benchmarks.queue_speed")
     rows = speed(options.policy, ["duetto", *options.peers.split(",")]) if options.only in (None, "speed") else []
-    is_root = os.geteuid() == 0 and "4294967295" in Path("/proc/self/uid_map").read_text()
-    if options.only == "shared" and not is_root:
-        sys.exit("this part needs root")
-    rows += shared(options.policy) if options.only in (None, "shared") and is_root else []
+    rows += shared(options.policy) if options.only == "shared" else []
     rows += backlog(options.policy, options.waiting) if options.only in (None, "backlog") else []
     if rows:
         print_table(["WHAT", "DUETTO", "RATIO", "BAR"], rows, right=["DUETTO"])

@@ -1,7 +1,9 @@
 """Two accounts on two nodes: what keeps users apart, and their daily commands."""
 
+import csv
 import json
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -208,3 +210,61 @@ def test_a_node_that_fails_its_check_is_drained_and_the_job_runs_elsewhere(clust
         for path in cluster.folder.glob("broken-*"):
             path.unlink()
         cluster.admin("resume", "head", "far")
+
+
+def test_the_daily_commands_work_across_both_nodes_and_a_restart(cluster):
+    def alice(*words, **options):
+        return cluster.run("alice", *words, **options).stdout
+
+    def states(*jobs):
+        listed = {job["id"]: job["state"] for job in json.loads(alice("list", "--all", "--json"))}
+        return [listed[job] for job in jobs]
+
+    home = cluster.home("alice")
+    # This directory exists only on the head.
+    cluster.shell("alice", "mkdir /tmp/code; cd /tmp/code; echo first >version; touch big; echo big >.gitignore")
+    show = ["sh", "-c", "whoami; hostname; cat version; ls"]
+    snapshot = cluster.submit("alice", "--snapshot", "--hold", "--host", "head", "--", *show, cwd="/tmp/code")
+    wait = "echo >started-$DUETTO_NODE; until [ -e go ]; do sleep 0.1; done"
+    gang = cluster.submit("alice", "--nodes", 2, "--gpus", 1, "--time", "1h", "--", "sh", "-c", wait)
+    flaky = ["sh", "-c", "[ $DUETTO_ARRAY_INDEX = 0 -o -e go ] && echo $DUETTO_ARRAY_INDEX >>tasks"]
+    array = cluster.submit("alice", "--array", "0-1", "--", *flaky)
+    noted(home / "started-head"), noted(home / "started-far")
+    assert cluster.wait("alice", array)["state"] == "failed"
+    alice("update", gang, "--time", "2h")
+    alice("update", snapshot, "--host", "far")
+    cluster.admin("rules", "set", "limits.max_time=1d")
+    cluster.admin("maintenance", "add", "firmware", "--start", "3h", "--duration", "1h", "--nodes", "far")
+    overlapping = cluster.submit("alice", "--name", "long", "--host", "far", "--time", "5h", "--", "true")
+    echo = [sys.executable, "-m", "duetto", "run", "--host", "far", "--time", "1h", "--", "sh", "-c", "cat; exit 3"]
+    with cluster.popen("alice", echo, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as session:
+        session.stdin.write(b"before\n")
+        assert session.stdout.readline() == b"before\n"
+        cluster.restart()
+        assert (session.communicate(b"after\n", timeout=240)[0], session.returncode) == (b"after\n", 3)
+
+    where = ["sh", "-c", "whoami; hostname; echo $DUETTO_JOB_ID"]
+    assert alice("exec", gang, "--node", "far", "--", *where).split() == ["alice", "far", str(gang)]
+    assert "1d" in cluster.run("alice", "update", gang, "--time", "2d", status=2).stderr
+    assert "firmware" in alice("why", overlapping)
+    cluster.run("bob", "cancel", "--user", "alice", status=2)
+    alice("cancel", "--name", "long", "--state", "pending")
+    assert states(gang, overlapping) == ["running", "cancelled"]
+    cluster.admin("maintenance", "remove", "firmware")
+
+    (home / "go").touch()
+    status = cluster.wait("alice", gang)
+    assert (status["state"], status["attempts"], status["time_limit"]) == ("succeeded", 1, 7200)
+    assert status["cpu_seconds"] > 0 and status["peak_memory"] > 0
+    alice("wait", alice("rerun", array, "--failed").strip())
+    assert (home / "tasks").read_text() == "0\n1\n"
+
+    cluster.shell("alice", "echo second >/tmp/code/version")
+    alice("release", snapshot)
+    assert cluster.wait("alice", snapshot)["state"] == "succeeded"
+    assert alice("logs", snapshot).split()[:4] == ["alice", "far", "first", "version"]
+
+    count = "import ray; ray.init(); print(len(ray.nodes()), ray.cluster_resources()['GPU'])"
+    assert "2 2.0" in alice("submit", "--ray", "--nodes", 2, "--gpus", 1, "--wait", "--", "python", "-c", count)
+    usage = list(csv.DictReader(alice("usage", "--user", "alice", "--by-month", "--csv").splitlines()))
+    assert sum(float(row["device_hours"]) for row in usage if row["model"] == "v100") > 0
