@@ -83,12 +83,14 @@ def shared(policy: str, burst: int = 2000, bursts: int = 3) -> list[Row]:
     """Under `run_as=submitter`. HyperQueue comes first, because it forks this process, which gRPC would disturb."""
     rates = {}
     for name, words in (("hyperqueue", []), ("duetto", ["--policy", policy, "run_as=submitter"])):
-        with tempfile.TemporaryDirectory() as folder:
-            with PEERS[name][0](Path(folder), queue_peers.StartProbe(Path(folder)), *words) as peer:
-                peer.run_many(queue_peers.SLOTS)
-                for kind, run in (("identical", peer.run_many), ("different", peer.run_different)):
-                    rates[name, kind] = burst / seconds(partial(run, burst), bursts)
-                    print(name, kind, round(rates[name, kind]), file=sys.stderr)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            PEERS[name][0](Path(folder), queue_peers.StartProbe(Path(folder)), *words) as peer,
+        ):
+            peer.run_many(queue_peers.SLOTS)
+            for kind, run in (("identical", peer.run_many), ("different", peer.run_different)):
+                rates[name, kind] = burst / seconds(partial(run, burst), bursts)
+                print(name, kind, round(rates[name, kind]), file=sys.stderr)
         eventually(lambda: not other_processes())
     return [
         compared(f"Short {kind} jobs per second, as their submitter", ours, "hyperqueue's", theirs, "at least", 1)
