@@ -33,7 +33,7 @@ _BATCH_FILE = "batch.pickle"
 _SET_BY_THE_LAUNCHER = ("array", "nodes", "snapshot", "cwd")
 
 
-class Batch(NamedTuple):
+class SweepBatch(NamedTuple):
     hydra_context: HydraContext
     task_function: TaskFunction
     config: DictConfig
@@ -41,7 +41,7 @@ class Batch(NamedTuple):
     first_number: int
 
 
-def run_as_array(batch: Batch, throttle: int | None, options: Mapping[str, Any]) -> list[JobReturn]:
+def run_as_array(batch: SweepBatch, throttle: int | None, options: Mapping[str, Any]) -> list[JobReturn]:
     """Returns once every run has ended. An interruption cancels them."""
     setup_globals()
     configure_log(batch.config.hydra.hydra_logging, batch.config.hydra.verbose)
@@ -62,7 +62,7 @@ def run_as_array(batch: Batch, throttle: int | None, options: Mapping[str, Any])
 
 
 def _submit_and_wait(
-    client: "duetto.Client", batch: Batch, folder: Path, throttle: int | None, options: Any
+    client: "duetto.Client", batch: SweepBatch, folder: Path, throttle: int | None, options: Any
 ) -> list["duetto.JobStatus"]:
     if fixed := [name for name in _SET_BY_THE_LAUNCHER if name in options]:
         raise InputError(f"hydra.launcher.{fixed[0]} cannot be set: each run is one process in this directory")
@@ -117,7 +117,7 @@ def _run_task(folder: Path) -> int:
     with (folder / _BATCH_FILE).open("rb") as file:
         sys.path[:] = pickle.load(file)
         fields, singletons = pickle.load(file)
-    batch = Batch(*fields)
+    batch = SweepBatch(*fields)
     Singleton.set_state(singletons)
     setup_globals()
     config = batch.hydra_context.config_loader.load_sweep_config(batch.config, batch.overrides[index])

@@ -23,19 +23,19 @@ class Demand(NamedTuple):
 
 
 @dataclass
-class Plan:
+class ScalingPlan:
     new: list[dict[str, float]] = field(default_factory=list)  # the size of each job to submit
     needed: set[Hashable] = field(default_factory=set)  # the given nodes that the demand would use
     impossible: list[Demand] = field(default_factory=list)  # No job can give what these ask for.
     over_limit: bool = False
 
 
-def plan(demands: Iterable[Demand], free: Mapping[Hashable, Amounts], largest: Amounts, most_new: int) -> Plan:
+def plan(demands: Iterable[Demand], free: Mapping[Hashable, Amounts], largest: Amounts, most_new: int) -> ScalingPlan:
     """Places each demand on the first nodes with room, and else on new ones.
 
     A new node takes bundles of one kind until it has the size `largest`. A larger bundle gets a node to itself.
     """
-    result, placer = Plan(), _Placer(free, largest, most_new)
+    result, placer = ScalingPlan(), _Placer(free, largest, most_new)
     for demand in demands:
         for _ in range(demand.copies):
             if not placer.place(demand):

@@ -14,7 +14,7 @@ from ray.core.generated import autoscaler_pb2
 from ray.exceptions import RayError
 
 from duetto.actors.job_ray.commands import DEFAULT_MAX_JOBS, JOB_LABEL, node_job
-from duetto.actors.job_ray.demand import MODEL_PREFIX, Amounts, Demand, Plan, plan, total
+from duetto.actors.job_ray.demand import MODEL_PREFIX, Amounts, Demand, ScalingPlan, plan, total
 from duetto.actors.ray_node import OBJECT_STORE_SHARE, NodeCapacity, RayNode
 from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.units import parse_duration
@@ -93,7 +93,7 @@ class Autoscaler:
             self._submit(own, size)
         self._shrink(own, by_job)
 
-    def _plan(self, own: "JobStatus", nodes: list[Any], waiting: list[Demand], asked_for: list[Demand]) -> Plan:
+    def _plan(self, own: "JobStatus", nodes: list[Any], waiting: list[Demand], asked_for: list[Demand]) -> ScalingPlan:
         """The job's own nodes come first, so that further jobs are needed only for what does not fit there."""
         limit = (own.ray or {}).get("max_jobs")
         limit = DEFAULT_MAX_JOBS if limit is None else limit
@@ -120,7 +120,7 @@ class Autoscaler:
                 self._say_once(f"no job can give what Ray is waiting for: {_described(total(demand.bundles))}")
         if limit and (first.over_limit or second.over_limit) and self._failed_joins < _MOST_FAILED_JOINS:
             self._say_once(f"Ray wants more than {limit} further jobs can give; --ray-max-jobs raises that limit")
-        return Plan(first.new + second.new, first.needed | second.needed)
+        return ScalingPlan(first.new + second.new, first.needed | second.needed)
 
     def _is_refused(self, demand: Demand) -> bool:
         """Such a demand must not take the place of one that can be met."""

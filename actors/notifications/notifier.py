@@ -5,7 +5,7 @@ import logging
 import re
 from collections import deque
 
-from duetto.actors.notifications.outbox import Message, Outbox
+from duetto.actors.notifications.outbox import Notification, Outbox
 from duetto.actors.notifications.settings import MAIL, NotificationSettings
 from duetto.actors.scheduler.attempts import parse_spec
 from duetto.actors.scheduler.recorder import JobChange
@@ -107,7 +107,9 @@ class Notifier:
         for name, url in routes:
             if name not in self._outboxes:
                 self._outboxes[name] = Outbox(name)
-            self._outboxes[name].add(Message(row.id, row.user, url, title, body, outcome if kind == "end" else "info"))
+            self._outboxes[name].add(
+                Notification(row.id, row.user, url, title, body, outcome if kind == "end" else "info")
+            )
 
     def _text(self, row: JobRow, kind: str) -> tuple[str, str]:
         """It holds only what every user may see: the reason for a failure can name private paths."""

@@ -20,7 +20,7 @@ _SENDER_SECONDS = 120
 _SENDER = [sys.executable, "-P", "-m", "duetto.actors.notifications.sender"]
 
 
-class Message(NamedTuple):
+class Notification(NamedTuple):
     job: int
     user: str
     url: str
@@ -33,7 +33,7 @@ class Message(NamedTuple):
 class Outbox:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._due: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._due: queue.SimpleQueue[Notification | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._waiting: Counter[str] = Counter()  # by user, with those that wait to be tried again
         self._overflowing: set[str] = set()
@@ -43,7 +43,7 @@ class Outbox:
         with self._lock:
             return self._waiting.total()
 
-    def add(self, message: Message) -> None:
+    def add(self, message: Notification) -> None:
         with self._lock:
             if self._waiting[message.user] < MOST_WAITING:
                 self._waiting[message.user] += 1
@@ -63,7 +63,7 @@ class Outbox:
             if None in taken:
                 return
             batch = list(filter(None, taken))
-            again: dict[float, list[Message]] = {}
+            again: dict[float, list[Notification]] = {}
             for message, error in zip(batch, _send(batch), strict=True):
                 if error:
                     is_last = message.failures == len(RETRY_SECONDS)
@@ -81,15 +81,15 @@ class Outbox:
                 timer.daemon = True
                 timer.start()
 
-    def _put(self, messages: list[Message]) -> None:
+    def _put(self, messages: list[Notification]) -> None:
         for message in messages:
             self._due.put(message)
 
-    def _warn(self, message: Message, reason: str) -> None:
+    def _warn(self, message: Notification, reason: str) -> None:
         log.warning("notification not sent", extra={"job": message.job, "destination": self._name, "reason": reason})
 
 
-def _send(batch: list[Message]) -> list[str]:
+def _send(batch: list[Notification]) -> list[str]:
     """Why each message was not sent, or nothing if it was. URLs go through a pipe, where no user can see them."""
     request, output = json.dumps([message._asdict() for message in batch]).encode(), b""
     try:

@@ -23,7 +23,7 @@ class Destination(Document, frozen=True):
     users: tuple[str, ...] = ()  # who may use it; by default, everybody
 
 
-class Route(NamedTuple):
+class Recipient(NamedTuple):
     """Where one message goes. The URL may hold a password, so only the name is ever shown."""
 
     name: str
@@ -41,16 +41,16 @@ class NotificationSettings(Document, frozen=True):
         if MAIL in self.destinations:
             raise ValueError(f"the name {MAIL} is kept for mail_url; give the destination another")
 
-    def route(self, user: str, wanted: str) -> Route:
+    def route(self, user: str, wanted: str) -> Recipient:
         """Raises `InputError` unless the user may send to this name or mail address."""
         allowed = {name: it.url for name, it in self.destinations.items() if not it.users or user in it.users}
         if wanted in allowed:
-            return Route(wanted, allowed[wanted])
+            return Recipient(wanted, allowed[wanted])
         if self.mail_url:
             mailbox, _, domain = (f"{user}@{self.mail_domains[0]}" if wanted == MAIL else wanted).partition("@")
             if _MAILBOX.fullmatch(mailbox) and domain.isascii() and domain.lower() in map(str.lower, self.mail_domains):
                 separator = "&" if "?" in self.mail_url else "?"
-                return Route(MAIL, f"{self.mail_url}{separator}to={quote(f'{mailbox}@{domain.lower()}', safe='')}")
+                return Recipient(MAIL, f"{self.mail_url}{separator}to={quote(f'{mailbox}@{domain.lower()}', safe='')}")
         choices = [*allowed, *([MAIL, f"an address at {' or '.join(self.mail_domains)}"] if self.mail_url else [])]
         advice = f"choose from: {', '.join(choices)}" if choices else "the administrator has allowed you no destination"
         raise InputError(f"cannot notify {wanted!r:.100}; {advice}")

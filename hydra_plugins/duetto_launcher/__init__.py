@@ -36,9 +36,9 @@ class DuettoLauncher(Launcher):
         self._sweep = hydra_context, task_function, config
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        from duetto.hydra_launcher import Batch, run_as_array
+        from duetto.hydra_launcher import SweepBatch, run_as_array
 
-        batch = Batch(*self._sweep, [list(overrides) for overrides in job_overrides], initial_job_idx)
+        batch = SweepBatch(*self._sweep, [list(overrides) for overrides in job_overrides], initial_job_idx)
         return run_as_array(batch, self._throttle, self._options)
 
 

@@ -141,7 +141,7 @@ def test_the_cluster_outlasts_a_signal_and_the_command_keeps_its_exit_status(sit
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"ray_max_jobs": -1}, "from 0 to 1,000"), ({"image": "x.sif"}, "image"), ({"first_node_only": True}, "first")],
+    [({"ray_max_jobs": 1001}, "from 0 to 1,000"), ({"image": "x.sif"}, "image"), ({"first_node_only": True}, "first")],
 )
 def test_a_cluster_that_cannot_work_is_refused(site, options, cause):
     with pytest.raises(InputError, match=cause):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from duetto.actors.notifications import outbox
-from duetto.actors.notifications.outbox import Message, Outbox
+from duetto.actors.notifications.outbox import Notification, Outbox
 from duetto.actors.notifications.settings import NotificationSettings
 from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import validate
@@ -84,7 +84,7 @@ def test_a_refused_message_is_tried_again_and_the_log_shows_no_url(monkeypatch):
     with web_server() as web:
         box = Outbox("team")
         for url in (f"json://{web.place}/flaky", "unheardof://hunter2", f"json://{web.place}/too-many"):
-            box.add(Message(1, "ann", url, "title", "body", "info"))
+            box.add(Notification(1, "ann", url, "title", "body", "info"))
         eventually(lambda: not len(box))
         box.close()
     assert [path for path, _ in web.received] == ["/flaky", "/flaky"]

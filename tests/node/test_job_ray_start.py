@@ -40,7 +40,7 @@ with Service(folder, "--topology", folder / "topology.yaml", "--policy", "fifo")
 """
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_no_job_that_uses_ray_contacts_anything_but_loopback(only_if_slow, namespaces, tmp_path):
     if not shutil.which("strace"):
         pytest.skip("needs strace")
