@@ -25,8 +25,11 @@ def with_ray_cluster(command: Sequence[bytes]) -> tuple[bytes, ...]:
     return (*_PROGRAM, b"run", *command)
 
 
-def node_job(resources: Mapping[str, float] | None = None) -> dict[str, Any]:
-    """Arguments of `Client.submit` for a job that joins the cluster of the calling job, with custom `resources`."""
+def node_job(resources: Mapping[str, float] | None = None, snapshot: str = "") -> dict[str, Any]:
+    """Arguments of `Client.submit` for a job that joins the cluster of the calling job, with custom `resources`.
+
+    It runs in its own copy of the `snapshot` given, or else in the caller's directory, if its node has that.
+    """
     try:
         cluster = json.loads(cluster_file().read_text())
     except (KeyError, FileNotFoundError):
@@ -34,7 +37,7 @@ def node_job(resources: Mapping[str, float] | None = None) -> dict[str, Any]:
     join = {
         "rendezvous": cluster["rendezvous"],
         "token": token_file().read_text(),
-        "directory": str(Path.cwd()),
+        "directory": "." if snapshot else str(Path.cwd()),
         "resources": resources or {},
     }
     return {
@@ -42,6 +45,7 @@ def node_job(resources: Mapping[str, float] | None = None) -> dict[str, Any]:
         "env": {JOIN_VARIABLE: json.dumps(join)},
         "tag": cluster["tag"],
         "cwd": "/",
+        "snapshot": snapshot or None,
     }
 
 

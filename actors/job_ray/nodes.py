@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
@@ -51,6 +52,8 @@ def run_head(
 def run_member(place: tuple[str, int], token: str, resources: Mapping[str, float], patience: float) -> None:
     """Returns when the cluster ends, or when this node has been drained."""
     address, head = find_head(*place, token, patience)
+    # Ray gives tasks the driver's import path, but this node's copy of a snapshot is somewhere else.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd())]))
     with ExitStack() as stack, head:
         try:
             node = stack.enter_context(_node(address, token, resources))

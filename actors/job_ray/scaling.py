@@ -131,7 +131,7 @@ class Autoscaler:
             return
         models = {name: 1.0 for name in size if name.startswith(MODEL_PREFIX)}
         memory = math.ceil(size["memory"] / (1 - OBJECT_STORE_SHARE)) + _RAY_OWN_BYTES if "memory" in size else 0
-        resources, options = own.resources, node_job(models)
+        resources, options = own.resources, node_job(models, own.snapshot)
         if size.get("GPU"):
             inherited = resources["models"] if resources["gpus"] else []
             options["models"] = [name.removeprefix(MODEL_PREFIX).lower() for name in models] or inherited

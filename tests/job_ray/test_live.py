@@ -1,6 +1,8 @@
 """Jobs' own Ray clusters, on a service with emulated nodes."""
 
 import sys
+import sysconfig
+import venv
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,14 +38,14 @@ while not (folder / "exit").exists():
     time.sleep(0.05)
 """
 CHECKPOINT = """
-import os, signal, sys, time, ray
+import signal, sys, time, ray
 signal.signal(signal.SIGUSR1, lambda *_: stops.append(1))
 stops = []
 ray.init()
-print("ready", os.environ["DUETTO_JOB_DIR"], flush=True)
+print("ready", flush=True)
 while not stops:
     time.sleep(0.05)
-print("saved", ray.get(ray.remote(lambda: 42).remote()))
+print("saved", ray.get(ray.remote(lambda: __import__("only_here").ANSWER).remote()))
 sys.exit(7)
 """
 
@@ -128,8 +130,12 @@ def test_nothing_is_left_of_a_cluster_whose_job_was_killed(site):
     eventually(lambda: not logs.exists())
 
 
-def test_the_cluster_outlasts_a_signal_and_the_command_keeps_its_exit_status(site):
-    job = site.ann.submit([sys.executable, "-c", CHECKPOINT], ray=True, ray_max_jobs=0)
+def test_the_cluster_outlasts_a_signal_and_its_tasks_have_the_commands_packages(site, tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    [packages] = tmp_path.glob("lib/*/site-packages")
+    (packages / "ray.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "only_here.py").write_text("ANSWER = 42")
+    job = site.ann.submit([tmp_path / "bin/python", "-c", CHECKPOINT], ray=True, ray_max_jobs=0)
     while_running(site, job, lambda: b"ready" in site.ann.logs(job))
     [driver] = [process for process in processes_of(site, job) if CHECKPOINT in process.cmdline()[2:3]]
     own_token = Path(driver.environ()["RAY_AUTH_TOKEN_PATH"]).read_text()

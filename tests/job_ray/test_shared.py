@@ -72,3 +72,14 @@ def test_a_job_from_rays_client_gets_a_cluster_that_grows_on_another_node(cluste
     report = report_in(cluster, output)
     assert (report["CPU"], report["GPU"]) == (1, 0)
     assert report["actors"] == [["far", "alice", None], ["head", "alice", None]]
+
+
+def test_a_further_job_gets_the_snapshot_of_the_first(cluster):
+    script = """
+        mkdir code; cd code; echo 'NAME = "as submitted"' > settings.py
+        task='ray.remote(num_gpus=1)(lambda: __import__("settings").__file__)'
+        duetto submit --ray --snapshot --wait -- python -c "import ray; print('from', ray.get($task.remote()))"
+    """
+    [line] = [line for line in cluster.shell("alice", script).stdout.splitlines() if line.startswith("from ")]
+    assert line.endswith("/settings.py")
+    assert str(cluster.home("alice") / "code") not in line
