@@ -48,6 +48,13 @@ def plan_data(chain: Chain, plan: Plan) -> dict[str, Any]:
     return {**costs, "devices": plan.devices, "bottleneck": plan.bottleneck, "stages": stages}
 
 
+def switch_data(chain: Chain, switch: "Switch") -> dict[str, Any]:
+    plan = {"from_item": switch.index, **plan_data(chain, switch.plan)}
+    for stage, emulated in zip(plan["stages"], switch.emulated, strict=True):
+        stage["emulated"] = emulated
+    return plan
+
+
 def plan_report(chain: Chain, best: Plan, others: Mapping[str, Plan | None]) -> dict[str, Any]:
     baselines = {
         name: other
@@ -101,17 +108,13 @@ class RunSummary:
             _save(result.value, self._folder / f"{result.index}.npz", by_name=self._by_name)
 
     def report(self, chain: Chain, switches: Sequence["Switch"]) -> dict[str, Any]:
-        plans = [{"from_item": switch.index, **plan_data(chain, switch.plan)} for switch in switches]
-        for plan, switch in zip(plans, switches, strict=True):
-            for stage, emulated in zip(plan["stages"], switch.emulated, strict=True):
-                stage["emulated"] = emulated
         return {
             "items": self._count,
             "failed": self._failed,
             "throughput": ratio(self._count - 1, self._last - self._first),
             "predicted_throughput": ratio(self._count - 1, self._predicted),
             "emulated": any(any(switch.emulated) for switch in switches),
-            "plans": plans,
+            "plans": [switch_data(chain, switch) for switch in switches],
         }
 
 

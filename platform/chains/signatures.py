@@ -13,6 +13,7 @@ from duetto.platform.errors import InputError
 
 Arrays = dict[str, NDArray[Any]]
 
+UNLIMITED = 2**62  # This is the greatest size of a dimension that has only a least size.
 MAX_EXAMPLE_BYTES = 2**30
 _IMAGE_SHAPE = (1, 3, 224, 224)
 _SEQUENCE_LENGTH = 128

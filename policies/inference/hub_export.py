@@ -57,7 +57,13 @@ def export_transformers(folder: Path, output: Path, example: dict[str, Tensor]) 
     loader = getattr(transformers, architecture, None)
     if loader is None or architecture.endswith(_PRETRAINING_HEADS):
         loader = transformers.AutoModel
-    model = loader.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, dtype=torch.float32)
+    model, report = loader.from_pretrained(
+        folder, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+    )
+    for name in sorted(report["missing_keys"]):  # transformers fills missing weights with random numbers.
+        if not name.startswith("pooler."):
+            raise InputError(f"its files lack the weights {name!r}")
+        model.pooler = None
     parameters = inspect.signature(model.forward).parameters
     if unknown := example.keys() - parameters.keys():
         raise InputError(f"the example has {min(unknown)!r}, which the model does not take")

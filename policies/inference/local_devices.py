@@ -91,7 +91,7 @@ class LocalDevice:
         if (device := self._torch_device) is None:
             raise UnsupportedError(f"{self.model!r} names no `torch_device`, so it runs only ONNX models")
         if device != "cpu":
-            _require_torch_device(device, self.model)
+            _require_torch_device(device, self.model, BackendError if self.backend.torch_device else UnsupportedError)
         function: Any = step.function
         torch = sys.modules.get("torch")
         if torch and isinstance(function, torch.nn.Module):
@@ -146,13 +146,13 @@ def _is_usable(group: DeviceGroup) -> bool:
     return torch.cuda.is_available()
 
 
-def _require_torch_device(device: str, unit: str) -> None:
+def _require_torch_device(device: str, unit: str, failure: type[BackendError]) -> None:
     import torch
 
     try:
         torch.empty(1, device=device)
     except Exception as error:  # Each kind of device raises its own type.
-        raise BackendError(f"{unit!r} needs the torch device {device!r}: {error_summary(error)}") from error
+        raise failure(f"{unit!r} needs the torch device {device!r}: {error_summary(error)}") from error
 
 
 def _joined(steps: Sequence[Step]) -> list[Step]:

@@ -91,13 +91,15 @@ def cut(model: Model, example: Tensor, name: str) -> list[Step]:
 
 def cut_module(model: Model, inputs: Inputs, name: str, recorded: Sequence[int] | None = None) -> CutModule:
     """Return blocks that give the model's output when run in turn. `recorded` has their sizes from a profile."""
-    expected = _expected_output(model, inputs, name)
     if isinstance(model, ExportedProgram):
-        signature = torch_graphs.exported_signature(model, list(inputs.tensors))
+        signature = torch_graphs.exported_signature(model)
+        names = [spec.name for spec in signature.inputs]
+        inputs = Inputs(dict(zip(names, inputs.tensors.values(), strict=False)))
     else:
-        signature = torch_graphs.varying_dimensions(model, inputs)
+        signature = torch_graphs.varying_dimensions(model.eval(), inputs)
+    expected = _expected_output(model, inputs, signature, name)
     try:
-        traced = torch_graphs.trace(model, inputs, None if recorded == () else signature)
+        traced = torch_graphs.trace(model, inputs, signature, fixed_shapes=recorded == ())
         operations, live = _operations(traced, inputs, count_numbers=recorded == ())
         if recorded is None:
             cuts = cut_points.choose_cuts(operations)
@@ -116,7 +118,7 @@ def cut_module(model: Model, inputs: Inputs, name: str, recorded: Sequence[int] 
         cause = error_summary(error)
     warnings.warn(f"{name} cannot be cut, and runs whole: {cause}", UncutWarning, stacklevel=3)
     if isinstance(model, ExportedProgram):
-        return CutModule(_blocks(torch_graphs.trace(model, inputs, None), [], []), (1,), signature)
+        return CutModule(_blocks(torch_graphs.trace(model, inputs, signature), [], []), (1,), signature)
     if len(inputs.tensors) > 1 or inputs.by_name:
         model = _Unpacking(model, list(inputs.tensors) if inputs.by_name else None)
     return CutModule([model], (1,), signature)
@@ -127,12 +129,12 @@ def device_marker() -> nn.Parameter:
     return nn.Parameter(torch.empty(0), requires_grad=False)
 
 
-def _expected_output(model: Model, inputs: Inputs, name: str) -> Any:
+def _expected_output(model: Model, inputs: Inputs, signature: Signature, name: str) -> Any:
     try:
+        inputs.sizes(signature)
         if isinstance(model, ExportedProgram):
-            inputs.sizes(torch_graphs.exported_signature(model, list(inputs.tensors)))
             return torch_graphs.run_exported(model, inputs)
-        return torch_graphs.run_whole(model.eval(), inputs)
+        return torch_graphs.run_whole(model, inputs)
     except Exception as error:
         shapes = " and ".join(str(tuple(tensor.shape)) for tensor in inputs.tensors.values())
         raise InputError(f"{name} fails on an input of shape {shapes}: {error_summary(error)}") from error

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from duetto.platform.chains.kernels import Network
 from duetto.platform.chains.layers import Layer
-from duetto.platform.chains.signatures import Arrays, Signature
+from duetto.platform.chains.signatures import UNLIMITED, Arrays, Signature
 from duetto.platform.errors import InputError
 from duetto.policies.inference import hub_models
 from duetto.policies.inference.example_files import fitted_example, read_example
@@ -139,7 +139,7 @@ def _open_onnx(
 def _allowing_empty(signature: Signature, example: Arrays) -> Signature:
     """A dimension may be 0 if it is in the example, as the length of a language model's cache is at first."""
     empty = {
-        dimension: (0, signature.limits.get(dimension, (0, 2**62))[1])
+        dimension: (0, signature.limits.get(dimension, (0, UNLIMITED))[1])
         for spec in signature.inputs
         if spec.name in example
         for dimension, size in zip(spec.shape, example[spec.name].shape, strict=False)

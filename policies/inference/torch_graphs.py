@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree
 
-from duetto.platform.chains.signatures import Signature, TensorSpec
+from duetto.platform.chains.signatures import UNLIMITED, Signature, TensorSpec
 from duetto.platform.errors import InputError
 
 TorchModel = nn.Module | ExportedProgram
@@ -77,7 +77,7 @@ def varying_dimensions(module: nn.Module, inputs: Inputs) -> Signature:
     return Signature(tuple(specs.values()))
 
 
-def trace(model: TorchModel, inputs: Inputs, varying: Signature | None) -> Traced:
+def trace(model: TorchModel, inputs: Inputs, varying: Signature, *, fixed_shapes: bool = False) -> Traced:
     """Symbolic tracing is quick and allows any shape. Exporting is slower, but follows code that looks at shapes."""
     if isinstance(model, nn.Module):
         with suppress(Exception):
@@ -85,13 +85,16 @@ def trace(model: TorchModel, inputs: Inputs, varying: Signature | None) -> Trace
             sources = {str(node.target): node for node in module.graph.find_nodes(op="placeholder")}
             if len(sources) == len(inputs.tensors):
                 return Traced(module, [sources[name] for name in (inputs.tensors if inputs.by_name else sources)], None)
-        model = _export(model, inputs, varying)
+        model = _export(model, inputs, None if fixed_shapes else varying)
     module = model.module(check_guards=False)
-    return Traced(module, module.graph.find_nodes(op="placeholder"), exported_signature(model, list(inputs.tensors)))
+    return Traced(module, module.graph.find_nodes(op="placeholder"), exported_signature(model, varying))
 
 
-def exported_signature(program: ExportedProgram, names: list[str] | None = None) -> Signature:
-    """A dimension that a formula such as `2*n` ties to another is fixed at the size that it was exported with."""
+def exported_signature(program: ExportedProgram, known: Signature | None = None) -> Signature:
+    """Return the inputs that the program takes, with the names that are `known`.
+
+    A dimension that a formula such as `2*n` ties to another is fixed at the size that it was exported with.
+    """
     nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     values = [node.meta.get("val") for node in nodes]
     tensors = [value for value in values if isinstance(value, Tensor)]
@@ -99,25 +102,26 @@ def exported_signature(program: ExportedProgram, names: list[str] | None = None)
         raise InputError("an exported program must take only tensors")
     symbolic = [size.node.expr for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)]
     tied = {symbol for formula in symbolic if not formula.is_Symbol for symbol in formula.free_symbols}
-    dimensions: dict[Any, str] = {}
+    labels: dict[Any, str] = {}
     specs = []
-    for name, tensor in zip(names or [node.name for node in nodes], tensors, strict=True):
+    for number, (node, tensor) in enumerate(zip(nodes, tensors, strict=True)):
+        spec = known.inputs[number] if known else TensorSpec(node.name, "", ("batch", "sequence"))
         shape: list[int | str] = []
         for axis, size in enumerate(tensor.shape):
             if not isinstance(size, torch.SymInt):
                 shape.append(size)
             elif size.node.expr.is_Symbol and size.node.expr not in tied:
-                usual = ("batch", "sequence")[axis] if axis < 2 else None
-                label = usual if usual and usual not in dimensions.values() else f"{name}_{axis}"
-                shape.append(dimensions.setdefault(size.node.expr, label))
+                label = spec.shape[axis] if axis < len(spec.shape) else None
+                is_free = isinstance(label, str) and (known or label not in labels.values())
+                shape.append(labels.setdefault(size.node.expr, str(label) if is_free else f"{spec.name}_{axis}"))
             else:
                 shape.append(int(size.node.hint))
-        specs.append(TensorSpec(name, type_name(tensor), tuple(shape)))
-    limits = {}
-    for symbol, label in dimensions.items():
-        allowed = program.range_constraints[symbol]
+        specs.append(TensorSpec(spec.name, type_name(tensor), tuple(shape)))
+    limits = dict.fromkeys(labels.values(), (1, UNLIMITED))
+    for symbol, name in labels.items():
+        allowed, (least, greatest) = program.range_constraints[symbol], limits[name]
         # Exporting assumes that every size is at least 2, and torch itself then accepts 1.
-        limits[label] = (int(allowed.lower) if allowed.lower > 2 else 1, int(min(allowed.upper, 2**62)))
+        limits[name] = (int(max(least, allowed.lower if allowed.lower > 2 else 1)), int(min(greatest, allowed.upper)))
     return Signature(tuple(specs), limits=limits)
 
 
@@ -145,7 +149,7 @@ def _export(module: nn.Module, inputs: Inputs, varying: Signature | None) -> Exp
             program = torch.export.export(
                 module, positional, named, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
             )
-            inputs.sizes(exported_signature(program, list(inputs.tensors)))
+            inputs.sizes(exported_signature(program, varying))
             torch.testing.assert_close(
                 run_exported(program, Inputs(inputs.tensors)), run_whole(module, inputs), equal_nan=True
             )

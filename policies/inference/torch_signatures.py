@@ -1,6 +1,7 @@
 """Giving a torch model named arrays as its inputs and outputs, so that it can be served like an ONNX model."""
 
 import inspect
+import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -90,13 +91,15 @@ def with_named_arrays(cut: CutModule, example: Arrays, name: str) -> tuple[list[
     if not (outputs := _run(blocks, example)):
         raise InputError(f"{name} returns no tensor")
     shapes: dict[str, list[int | str]] = {each: list(array.shape) for each, array in outputs.items()}
-    for dimension, size in cut.signature.check(example).items():
-        for other in (size + 1, size - 1):
+    sizes = cut.signature.check(example)
+    for dimension, size in sizes.items():
+        alike = [each for each in sizes if sizes[each] == size]  # The model may need these to stay equal.
+        for changed, other in itertools.product(([dimension], alike), (size + 1, size - 1)):
             with suppress(Exception):
-                for each, array in _run(blocks, cut.signature.resized(example, {dimension: other})).items():
+                for each, array in _run(blocks, cut.signature.resized(example, dict.fromkeys(changed, other))).items():
                     for axis, (before, after) in enumerate(zip(outputs[each].shape, array.shape, strict=False)):
                         if before != after:
-                            shapes[each][axis] = dimension if (before, after) == (size, other) else f"{each}_{axis}"
+                            shapes[each][axis] = changed[0] if (before, after) == (size, other) else f"{each}_{axis}"
                 break
     specs = tuple(TensorSpec(each, array.dtype.name, tuple(shapes[each])) for each, array in outputs.items())
     return blocks, structs.replace(cut.signature, outputs=specs)
