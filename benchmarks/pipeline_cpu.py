@@ -1,4 +1,4 @@
-"""Pipelines on two real CPU cores, which should be idle: python -m benchmarks.pipeline_cpu [cora] [fits]
+"""Pipelines on two real CPU cores, which should be idle: python -m benchmarks.pipeline_cpu [cora] [fits] [cuts]
 
 The cores are declared as two models, so that the plan has to cut the chain; as one model they would share one stage.
 """
@@ -22,17 +22,21 @@ from benchmarks.data import DATA
 from benchmarks.pipeline_plans import regret, regret_row
 from duetto import Client, pipeline
 from duetto.cli.output import print_table
+from duetto.models import open_model
 from duetto.platform.chains.devices import DevicePool
 from duetto.platform.chains.fitting import fit_chain
 from duetto.platform.chains.kernels import Kernel
 from duetto.platform.formats.documents import as_plain_data
 from duetto.platform.topology import DeviceGroup, Node, Topology
+from duetto.policies.inference.hub_models import onnx_file
 from duetto.policies.inference.local_devices import local_devices
 from duetto.policies.inference.profiling import MedianTimer, time_program
+from tests.support.onnx_models import uncut
 from tests.support.service import Service
 
 MATRICES = DATA / "matrices"
 ITEMS, WARM_UP, ROUNDS, CORA_WIDTHS = 80, 10, 5, (320, 512, 1024)
+MODELS = ("timm:resnet18.a1_in1k", "hf:distilbert/distilbert-base-uncased", "hf:Xenova/all-MiniLM-L6-v2")
 
 
 def two_cores() -> Topology:
@@ -109,6 +113,29 @@ def fits() -> None:
     print_table(["chain", "best plan", "mean loss", "worst loss", "kernel error"], rows)
 
 
+def cuts() -> None:
+    """The plain session, the joined blocks and the separate blocks take turns, so that drift affects them alike."""
+    device, rows = local_devices(two_cores())[0], []
+    for source in MODELS:
+        model = open_model(source)
+        wholes = [uncut(onnx_file(source)), device.prepare(*model.steps)]
+        blocks = [device.prepare(step) for step in model.steps]
+        rounds = []
+        for _ in range(ROUNDS * 3):
+            value, times = model.example, []
+            for function in (*wholes, *blocks):
+                start = time.process_time()
+                result = function(value)
+                times.append(time.process_time() - start)
+                value = result if function in blocks else value
+            rounds.append(times)
+        plain, joined, *each = (statistics.median(times) for times in zip(*rounds, strict=True))
+        ratios = (f"{seconds / plain:.2f}" for seconds in (joined, sum(each)))
+        rows.append([source, len(each), f"{max(each) / sum(each):.0%}", f"{plain * 1000:.0f} ms", *ratios])
+    print("CPU time on one core for the default example; the last two columns are relative to the plain session")
+    print_table(["model", "blocks", "largest block", "plain session", "blocks joined", "every cut used"], rows)
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("cora", "fits"):
-        {"cora": cora, "fits": fits}[part]()
+    for part in sys.argv[1:] or ("cora", "fits", "cuts"):
+        {"cora": cora, "fits": fits, "cuts": cuts}[part]()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -175,9 +176,16 @@ class Pipeline:
 
     def map(self, items: Iterable[Any]) -> Iterator[Result]:
         """Yield a result for each item, in order. Another thread reads `items`, as far ahead as the buffers allow."""
+        return self._running().map(items)
+
+    def submit(self, item: Any) -> Future[Result]:
+        """Return at once with a future of the item's result. The caller must limit how many items are in progress."""
+        return self._running().submit(item)
+
+    def _running(self) -> PipelineRunner:
         if self._runner is None:
             raise DuettoError("use the pipeline in a `with` block, which leases its devices")
-        return self._runner.map(items)
+        return self._runner
 
     def _devices_to_lease(self, pool: DevicePool) -> DevicePool:
         """A chain of fixed times needs only its one plan's devices. Any other needs all that a later plan could use."""

@@ -1,14 +1,35 @@
 """The blocks of an ONNX model, and the session that runs several consecutive ones."""
 
-from collections.abc import Callable, Iterable
+import socket
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from duetto.platform.chains.signatures import Arrays, Signature
 from duetto.platform.errors import DuettoError
 from duetto.policies.inference.backends import Provider
 
-FileVersions = tuple[tuple[int, int], ...]
+if TYPE_CHECKING:
+    from duetto.policies.inference.onnx_graphs import OnnxGraph
+
+
+class FileVersions(NamedTuple):
+    """These tell whether a model's files have changed. Copies on another machine have other times of change."""
+
+    host: str
+    sizes: tuple[int, ...]
+    times: tuple[int, ...]
+
+    @classmethod
+    def of(cls, graph: "OnnxGraph") -> "FileVersions":
+        files = [path.stat() for path in (graph.path, *graph.data_files)]
+        return cls(
+            socket.gethostname(), tuple(each.st_size for each in files), tuple(each.st_mtime_ns for each in files)
+        )
+
+    def matches(self, other: "FileVersions") -> bool:
+        return self == other if self.host == other.host else self.sizes == other.sizes
 
 
 @dataclass(frozen=True)
@@ -39,7 +60,7 @@ class OnnxBlock:
         from duetto.policies.inference.onnx_graphs import OnnxGraph
 
         graph = OnnxGraph(self.path)
-        if file_versions([self.path, *graph.data_files]) != self.versions:
+        if not self.versions.matches(FileVersions.of(graph)):
             raise DuettoError(f"{self.path} has changed since the model was opened")
         entering = {name: ValueInfoProto.FromString(described) for name, described in self.entering}
         computed = [name for name in self.leaving if name not in entering]
@@ -54,8 +75,3 @@ class OnnxBlock:
             return {name: known[name] for name in self.leaving}
 
         return run
-
-
-def file_versions(paths: Iterable[Path]) -> FileVersions:
-    """Whole seconds are used, because copies on other machines may not keep finer times."""
-    return tuple((status.st_size, int(status.st_mtime)) for status in map(Path.stat, paths))

@@ -15,7 +15,7 @@ from duetto.platform.errors import InputError
 from duetto.policies.inference import cut_points
 from duetto.policies.inference.backends import BackendError, Provider
 from duetto.policies.inference.cut_points import Crossing, Operation, UncutWarning
-from duetto.policies.inference.onnx_blocks import OnnxBlock, file_versions
+from duetto.policies.inference.onnx_blocks import FileVersions, OnnxBlock
 from duetto.policies.inference.onnx_graphs import OnnxGraph, read_by, written_by
 from duetto.policies.inference.onnx_layers import layer_of
 from duetto.policies.inference.programs import error_summary
@@ -121,7 +121,7 @@ class OnnxCutter:
         return [
             OnnxBlock(
                 graph.path.absolute(),
-                file_versions([graph.path, *graph.data_files]),
+                FileVersions.of(graph),
                 tuple((name, self._types[name].SerializeToString()) for name in entering),
                 tuple(leaving),
                 sum(_bytes(each.data_type, each.dims) for each in graph.stored_weights(graph.operations[first:stop])),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from duetto.cli import chain_options
+from duetto.cli import chain_options, serve_options
 from duetto.cli.chain_options import (
     ExampleOption,
     PatienceOption,
@@ -206,6 +206,47 @@ def run(
     print_json(report) if as_json else pipeline_output.print_run(report)
     if report["failed"]:
         raise typer.Exit(1)
+
+
+@app.command()
+def serve(
+    chain_file: ChainArgument,
+    name: Annotated[str | None, typer.Option(help="The model's name in the URL. Default: the chain's name.")] = None,
+    objective: ObjectiveOption = "throughput",
+    balance: BalanceOption = 0.7,
+    devices: DevicesOption = None,
+    host: serve_options.HostOption = "127.0.0.1",
+    port: serve_options.PortOption = 0,
+    tls_cert: serve_options.TlsCertOption = None,
+    tls_key: serve_options.TlsKeyOption = None,
+    insecure: serve_options.InsecureOption = False,
+    max_request: serve_options.MaxRequestOption = "16MiB",
+    max_waiting: serve_options.MaxWaitingOption = 64,
+    allow_pickle: PickleOption = False,
+    patience: PatienceOption = "60s",
+    as_json: JsonFlag = False,
+) -> None:
+    """Serve a chain over the Open Inference Protocol, as a job. Returns once it has answered a request.
+
+    The pipeline plans again when the sizes of the requests change, and drops none of them.
+    """
+    from duetto.platform.chains.files import read_chain
+    from duetto.policies.inference.models import default_name
+
+    endpoint = serve_options.endpoint_settings(host, port, tls_cert, tls_key, insecure, max_request, max_waiting)
+    chain, seconds = read_chain(chain_file), parse_duration(patience)
+    if chain.program is None:
+        raise InputError(f"{chain_file} names no `program`, so there is nothing to serve; profile a model")
+    arguments = {
+        "chain_file": str(chain_file.absolute()),
+        "name": name or chain.name or default_name(chain.program),
+        "allow_pickle": allow_pickle,
+        "settings": {"objective": objective, "balance": balance, "devices": _limits(devices), "patience": seconds},
+    }
+    factory = "duetto.cli.pipeline_backend:open_backend"
+    serve_options.serve_and_report(
+        factory, arguments, endpoint, name="pipeline endpoint", node=None, as_json=as_json, patience=seconds
+    )
 
 
 def _items(
