@@ -42,13 +42,9 @@ def profile_blocks(
     example: Any,
     devices: Sequence[LocalDevice],
     timer: MedianTimer,
-    layers: Sequence[tuple[Layer, ...]] | None = None,
+    layers: Sequence[tuple[Layer, ...]],
 ) -> tuple[Kernel, ...]:
     """A transfer's time includes both the sender's and the receiver's work, because the cost model charges it once."""
-    if layers is None:
-        from duetto.policies.inference.layer_tracing import layers_of_blocks
-
-        layers = layers_of_blocks([block.function for block in blocks if block.function], example.clone())
     timed, measured_links = time_program(Program(blocks), [example], devices, timer)
     links, units = Links(measured_links), dict.fromkeys(sample.model for sample in timed)
     kernels = []
@@ -70,11 +66,13 @@ def _profile_module(
 ) -> Network:
     from torch import Tensor
 
+    from duetto.policies.inference.layer_tracing import layers_of_blocks
     from duetto.policies.inference.model_cutting import cut_module
-    from duetto.policies.inference.torch_graphs import Inputs
+    from duetto.policies.inference.torch_graphs import ModuleInputs
 
     if not isinstance(example, Tensor):
         raise InputError(f"{name} needs an example, which is a tensor or a dict with one for each input")
-    cut = cut_module(module, Inputs({"input": example}), name)
-    kernels = profile_blocks(block_steps(cut.blocks), example, devices, timer)
+    cut = cut_module(module, ModuleInputs({"input": example}), name)
+    layers = layers_of_blocks(cut.blocks, example.clone())
+    kernels = profile_blocks(block_steps(cut.blocks), example, devices, timer, layers)
     return Network(name, kernels, input_shape=tuple(example.shape), blocks=cut.sizes)

@@ -15,12 +15,9 @@ from duetto.platform.errors import InputError
 from duetto.policies.inference import cut_points, torch_graphs
 from duetto.policies.inference.cut_points import Crossing, Operation, UncutWarning
 from duetto.policies.inference.layer_tracing import LayerRecorder
-from duetto.policies.inference.programs import Step, block_steps, error_summary
-from duetto.policies.inference.torch_graphs import Inputs, TorchModel, Traced
+from duetto.policies.inference.programs import error_summary
+from duetto.policies.inference.torch_graphs import ModuleInputs, TorchModel, Traced
 
-__all__ = ["CutModule", "Model", "UncutWarning", "cut", "cut_module", "device_marker"]
-
-Model = TorchModel
 _MARKER = "duetto_device_marker"
 
 
@@ -40,7 +37,7 @@ class _Value(NamedTuple):
 class _GraphRun(fx.Interpreter):
     """This runs a graph once, to find each node's cost and the size of each value that could cross a cut."""
 
-    def __init__(self, traced: Traced, inputs: Inputs) -> None:
+    def __init__(self, traced: Traced, inputs: ModuleInputs) -> None:
         super().__init__(traced.module)
         self.costs: dict[fx.Node, float] = {}
         self.values: dict[fx.Node, _Value] = {}
@@ -84,17 +81,16 @@ class _Unpacking(nn.Module):
         return self.model(**dict(zip(self.names, values, strict=True))) if self.names else self.model(*values)
 
 
-def cut(model: Model, example: Tensor, name: str) -> list[Step]:
-    """Cut a model of one input only where one tensor crosses. A profile that records no `blocks` was cut this way."""
-    return block_steps(cut_module(model, Inputs({"input": example}), name, ()).blocks)
+def cut_module(model: TorchModel, inputs: ModuleInputs, name: str, recorded: Sequence[int] | None = None) -> CutModule:
+    """Return blocks that give the model's output when run in turn.
 
-
-def cut_module(model: Model, inputs: Inputs, name: str, recorded: Sequence[int] | None = None) -> CutModule:
-    """Return blocks that give the model's output when run in turn. `recorded` has their sizes from a profile."""
+    `recorded` has their sizes from a profile. It is empty for a profile from version 0.1, which cut the model only
+    where one tensor crosses, and exported it for one shape.
+    """
     if isinstance(model, ExportedProgram):
         signature = torch_graphs.exported_signature(model)
         names = [spec.name for spec in signature.inputs]
-        inputs = Inputs(dict(zip(names, inputs.tensors.values(), strict=False)))
+        inputs = ModuleInputs(dict(zip(names, inputs.tensors.values(), strict=False)))
     else:
         signature = torch_graphs.varying_dimensions(model.eval(), inputs)
     expected = _expected_output(model, inputs, signature, name)
@@ -129,7 +125,7 @@ def device_marker() -> nn.Parameter:
     return nn.Parameter(torch.empty(0), requires_grad=False)
 
 
-def _expected_output(model: Model, inputs: Inputs, signature: Signature, name: str) -> Any:
+def _expected_output(model: TorchModel, inputs: ModuleInputs, signature: Signature, name: str) -> Any:
     try:
         inputs.sizes(signature)
         if isinstance(model, ExportedProgram):
@@ -140,7 +136,7 @@ def _expected_output(model: Model, inputs: Inputs, signature: Signature, name: s
         raise InputError(f"{name} fails on an input of shape {shapes}: {error_summary(error)}") from error
 
 
-def _run(blocks: Sequence[nn.Module], inputs: Inputs) -> Any:
+def _run(blocks: Sequence[nn.Module], inputs: ModuleInputs) -> Any:
     value = inputs.packed()
     with torch.no_grad():
         for block in blocks:
@@ -153,7 +149,9 @@ def _nodes(traced: Traced) -> list[fx.Node]:
     return [node for node in traced.module.graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
 
 
-def _operations(traced: Traced, inputs: Inputs, *, count_numbers: bool) -> tuple[list[Operation], list[list[fx.Node]]]:
+def _operations(
+    traced: Traced, inputs: ModuleInputs, *, count_numbers: bool
+) -> tuple[list[Operation], list[list[fx.Node]]]:
     run, nodes = _GraphRun(traced, inputs), _nodes(traced)
     uses = [(node.all_input_nodes, [node]) for node in nodes]
     live = list(cut_points.live_values(traced.sources, uses, traced.module.graph.output_node().all_input_nodes))

@@ -7,14 +7,13 @@ import zipfile
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.export import ExportedProgram
 
 from duetto.platform.errors import InputError
 from duetto.policies.inference.builtin_networks import INPUT_SHAPE, NETWORKS, build
-from duetto.policies.inference.model_cutting import Model
 from duetto.policies.inference.programs import error_summary, import_object
-from duetto.policies.inference.torch_signatures import example_for
+from duetto.policies.inference.torch_graphs import TorchModel
 
 _WARNING = "which can run any code; if you trust the file, pass --allow-pickle"
 # A plain exported program has only these members. One with compiled code or an older layout is not loaded.
@@ -25,17 +24,11 @@ _PLAIN_MEMBER = re.compile(
 _SAMPLE_INPUTS = re.compile(r"data/sample_inputs/\w+\.pt")
 
 
-def load_model(source: str, input_shape: tuple[int, ...] = (), *, allow_pickle: bool = False) -> tuple[Model, Tensor]:
-    """Return a model of one input, and a seeded input for it."""
-    model = load_module(source, allow_pickle=allow_pickle)
-    return model, example_for(model, input_shape or usual_shape(source), source)
-
-
 def usual_shape(source: str) -> tuple[int, ...]:
     return INPUT_SHAPE if source in NETWORKS else ()
 
 
-def load_module(source: str, *, allow_pickle: bool = False) -> Model:
+def load_module(source: str, *, allow_pickle: bool = False) -> TorchModel:
     """`source` is a built-in name, a `.pt2` file, or `file.py:name` for a module or a function that returns one."""
     model: object
     if source in NETWORKS:

@@ -93,10 +93,10 @@ def steps_for(network: Network, model: "Model | TorchModel") -> list[Step]:
         functions = [step.function for step in model.steps]
     else:
         from duetto.policies.inference.model_cutting import cut_module
-        from duetto.policies.inference.torch_graphs import Inputs
+        from duetto.policies.inference.torch_graphs import ModuleInputs
         from duetto.policies.inference.torch_signatures import example_for
 
-        inputs = Inputs({"input": example_for(model, network.input_shape, network.name)})
+        inputs = ModuleInputs({"input": example_for(model, network.input_shape, network.name)})
         functions = cut_module(model, inputs, network.name, network.blocks).blocks
     if len(functions) != len(network.kernels):
         raise InputError(

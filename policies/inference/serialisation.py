@@ -6,13 +6,13 @@ import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
-from ray import cloudpickle
 
 
 class Serialised(NamedTuple):
-    """Unless `is_copy` is set, the arrays are views of the original value or of Ray's object store."""
+    """Unless `is_copy` is set, the arrays are views of the original value."""
 
     pickled: bytes
     arrays: tuple[NDArray[np.uint8], ...]
@@ -26,18 +26,18 @@ class Serialised(NamedTuple):
         return Serialised(self.pickled, tuple(array.copy() for array in self.arrays))
 
 
-class _Pickler(cloudpickle.CloudPickler):
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         """Tensors are pickled as arrays, because torch would copy them several times into the pickle itself."""
         if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
             with suppress(TypeError, RuntimeError):  # The tensor may be sparse, or of a type that numpy lacks.
                 return torch.from_numpy, (value.numpy(),)
-        return super().reducer_override(value)  # type: ignore[no-untyped-call]
+        return super().reducer_override(value)
 
 
 def serialise(value: Any) -> Serialised:
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(file, 5, buffer_callback=buffers.append).dump(value)  # type: ignore[no-untyped-call]
+    _Pickler(file, 5, buffer_callback=buffers.append).dump(value)
     return Serialised(file.getvalue(), tuple(np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers))
 
 

@@ -15,7 +15,7 @@ from duetto.platform.errors import InputError
 TorchModel = nn.Module | ExportedProgram
 
 
-class Inputs(NamedTuple):
+class ModuleInputs(NamedTuple):
     """These are a model's inputs, in order. They are passed by keyword if `by_name` is set."""
 
     tensors: dict[str, Tensor]
@@ -31,14 +31,14 @@ class Inputs(NamedTuple):
         copies = tuple(tensor.clone() for tensor in self.tensors.values())
         return copies if len(copies) > 1 else copies[0]
 
-    def resized(self, signature: Signature, sizes: Mapping[str, int]) -> "Inputs":
+    def resized(self, signature: Signature, sizes: Mapping[str, int]) -> "ModuleInputs":
         tensors = dict(self.tensors)
         for spec in signature.inputs:
             for axis, dimension in enumerate(spec.shape):
                 if isinstance(dimension, str) and dimension in sizes:
                     tensor = tensors[spec.name]
                     tensors[spec.name] = tensor.index_select(axis, torch.arange(sizes[dimension]) % tensor.shape[axis])
-        return Inputs(tensors, self.by_name)
+        return ModuleInputs(tensors, self.by_name)
 
     def sizes(self, signature: Signature) -> dict[str, int]:
         return signature.check_shapes({name: tuple(tensor.shape) for name, tensor in self.tensors.items()})
@@ -52,13 +52,13 @@ class Traced(NamedTuple):
     guard: Signature | None
 
 
-def run_whole(module: nn.Module, inputs: Inputs) -> Any:
+def run_whole(module: nn.Module, inputs: ModuleInputs) -> Any:
     positional, named = inputs.arguments()
     with torch.no_grad():
         return module(*positional, **named)
 
 
-def varying_dimensions(module: nn.Module, inputs: Inputs) -> Signature:
+def varying_dimensions(module: nn.Module, inputs: ModuleInputs) -> Signature:
     """Try the first two axes of the inputs at another size. Axes at one position and of one size vary together."""
     specs = {name: TensorSpec(name, type_name(each), tuple(each.shape)) for name, each in inputs.tensors.items()}
     for axis, usual_name in enumerate(("batch", "sequence")):
@@ -77,7 +77,7 @@ def varying_dimensions(module: nn.Module, inputs: Inputs) -> Signature:
     return Signature(tuple(specs.values()))
 
 
-def trace(model: TorchModel, inputs: Inputs, varying: Signature, *, fixed_shapes: bool = False) -> Traced:
+def trace(model: TorchModel, inputs: ModuleInputs, varying: Signature, *, fixed_shapes: bool = False) -> Traced:
     """Symbolic tracing is quick and allows any shape. Exporting is slower, but follows code that looks at shapes."""
     if isinstance(model, nn.Module):
         with suppress(Exception):
@@ -125,7 +125,7 @@ def exported_signature(program: ExportedProgram, known: Signature | None = None)
     return Signature(tuple(specs), limits=limits)
 
 
-def run_exported(program: ExportedProgram, inputs: Inputs) -> Any:
+def run_exported(program: ExportedProgram, inputs: ModuleInputs) -> Any:
     positional, named = _pytree.tree_unflatten(inputs.arguments()[0], program.call_spec.in_spec)
     with torch.no_grad():
         return program.module(check_guards=False)(*positional, **named)
@@ -135,7 +135,7 @@ def type_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _export(module: nn.Module, inputs: Inputs, varying: Signature | None) -> ExportedProgram:
+def _export(module: nn.Module, inputs: ModuleInputs, varying: Signature | None) -> ExportedProgram:
     if varying and varying.dimensions:
         with suppress(Exception):
             # Exporting would fix any dimension of size 1.
@@ -151,7 +151,7 @@ def _export(module: nn.Module, inputs: Inputs, varying: Signature | None) -> Exp
             )
             inputs.sizes(exported_signature(program, varying))
             torch.testing.assert_close(
-                run_exported(program, Inputs(inputs.tensors)), run_whole(module, inputs), equal_nan=True
+                run_exported(program, ModuleInputs(inputs.tensors)), run_whole(module, inputs), equal_nan=True
             )
             return program
     return torch.export.export(module, *inputs.arguments())

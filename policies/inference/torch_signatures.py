@@ -17,7 +17,7 @@ from duetto.platform.errors import InputError
 from duetto.policies.inference.example_files import fitted_example, with_types
 from duetto.policies.inference.model_cutting import CutModule, device_marker
 from duetto.policies.inference.program_signatures import named_arrays
-from duetto.policies.inference.torch_graphs import Inputs, TorchModel, exported_signature, run_whole, type_name
+from duetto.policies.inference.torch_graphs import ModuleInputs, TorchModel, exported_signature, run_whole, type_name
 
 
 class _FromArrays(nn.Module):
@@ -40,7 +40,7 @@ class _ToArrays(nn.Module):
         return named_arrays(self.block(value), "output")
 
 
-def inputs_for(model: TorchModel, example: Arrays | None, shape: tuple[int, ...], name: str) -> Inputs:
+def inputs_for(model: TorchModel, example: Arrays | None, shape: tuple[int, ...], name: str) -> ModuleInputs:
     """Match the example to the model's parameters. Without one, make it from the shape or the exported program."""
     if isinstance(model, ExportedProgram):
         signature = exported_signature(model)
@@ -48,20 +48,20 @@ def inputs_for(model: TorchModel, example: Arrays | None, shape: tuple[int, ...]
         if unheld := [spec.name for spec in signature.inputs if spec.dtype == "bfloat16"]:
             raise InputError(f"{name}: the input {unheld[0]!r} is bfloat16, which numpy cannot hold")
         example = fitted_example(signature, example, shape, name)
-        return Inputs({each: torch.tensor(example[each]) for each in names})
+        return ModuleInputs({each: torch.tensor(example[each]) for each in names})
     plain = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
     names = [each.name for each in inspect.signature(model.forward).parameters.values() if each.kind in plain]
     if example is None:
-        return Inputs({names[0] if names else "input": example_for(model, shape, name)})
+        return ModuleInputs({names[0] if names else "input": example_for(model, shape, name)})
     floats = next((type_name(each) for each in model.parameters() if each.dtype == torch.float64), "float32")
     example = with_types(example, {each: floats for each, array in example.items() if array.dtype == "float64"})
     tensors = {each: torch.tensor(array) for each, array in example.items()}
     if tensors.keys() <= set(names):
         ordered = {each: tensors[each] for each in names if each in tensors}
-        return Inputs(ordered, by_name=list(ordered) != names[: len(ordered)])
+        return ModuleInputs(ordered, by_name=list(ordered) != names[: len(ordered)])
     if len(tensors) > 1 and names:
         raise InputError(f"{name} takes {quoted(names)}, and the example has {quoted(tensors)}")
-    return Inputs(tensors)
+    return ModuleInputs(tensors)
 
 
 def example_for(model: TorchModel, shape: tuple[int, ...], name: str) -> Tensor:
@@ -79,7 +79,7 @@ def example_for(model: TorchModel, shape: tuple[int, ...], name: str) -> Tensor:
     floats = torch.randn(shape, generator=generator)
     for tensor in (floats, torch.randint(2, shape, generator=generator)):
         with suppress(Exception):  # The user's code may raise anything.
-            run_whole(model.eval(), Inputs({"input": tensor}))
+            run_whole(model.eval(), ModuleInputs({"input": tensor}))
             return tensor
     return floats
 

@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from duetto import InputError, colocate
-from duetto.policies.inference.model_cutting import UncutWarning, cut
-from duetto.policies.inference.model_loading import load_model
+from duetto.models import UncutWarning
+from duetto.policies.inference.model_cutting import cut_module
+from duetto.policies.inference.model_loading import load_module
+from duetto.policies.inference.torch_graphs import ModuleInputs
 
 
 class Residual(nn.Module):
@@ -58,15 +60,15 @@ def exported(tmp_path_factory):
 
 def through(blocks, value):
     for block in blocks:
-        value = pickle.loads(pickle.dumps(block.function))(value)  # A stage receives it this way.
+        value = pickle.loads(pickle.dumps(block))(value)  # A stage receives it this way.
     return value
 
 
 def test_a_module_and_its_exported_program_are_cut_only_where_one_tensor_crosses(exported):
     model, path = exported
-    loaded, example = load_model(str(path))
+    loaded, example = load_module(str(path)), torch.randn_like(IMAGE)
     for source in (model, loaded):
-        blocks = cut(source, IMAGE, "residual")
+        blocks = cut_module(source, ModuleInputs({"image": IMAGE}), "residual").blocks
         assert len(blocks) == 3
         torch.testing.assert_close(through(blocks, example), model(example))
 
@@ -84,8 +86,8 @@ def test_a_profile_describes_the_layers_and_survives_its_file(tmp_path):
 def test_a_model_that_cannot_be_cut_runs_whole_and_says_so():
     model = DataDependent()
     with pytest.warns(UncutWarning, match="branching cannot be cut, and runs whole"):
-        [block] = cut(model, torch.ones(2), "branching")
-    assert block.function is model
+        [block] = cut_module(model, ModuleInputs({"values": torch.ones(2)}), "branching").blocks
+    assert block is model
 
 
 def test_a_pickled_model_is_loaded_only_when_asked_for(tmp_path):
@@ -93,13 +95,13 @@ def test_a_pickled_model_is_loaded_only_when_asked_for(tmp_path):
     torch.save(Touches(tmp_path / "touched"), tmp_path / "other.pt2")
     for name in ("model.pt", "other.pt2"):
         with pytest.raises(InputError, match="--allow-pickle"):
-            load_model(str(tmp_path / name), (2,))
+            load_module(str(tmp_path / name))
     assert not (tmp_path / "touched").exists()
-    assert isinstance(load_model(str(tmp_path / "model.pt"), (2,), allow_pickle=True)[0], nn.Linear)
+    assert isinstance(load_module(str(tmp_path / "model.pt"), allow_pickle=True), nn.Linear)
 
 
 def test_a_stored_mix_or_model_may_name_the_built_in_networks_by_their_old_module():
-    model, _ = load_model("duetto.policies.colocation.zoo:_squeezenet", (1, 3, 64, 64))
+    model = load_module("duetto.policies.colocation.zoo:_squeezenet")
     assert len(model) == 10
     assert pickle.loads(b"cduetto.policies.colocation.zoo\n_Branches\n.") is type(model[1][1])
 
@@ -119,7 +121,7 @@ def test_pickles_inside_an_exported_program_are_not_opened(exported, tmp_path):
         return payload.getvalue() if "/weight_" in name else content
 
     torch.save(Touches(tmp_path / "touched"), payload := io.BytesIO())
-    load_model(rewritten(lambda name, content: payload.getvalue() if "sample_inputs" in name else content))
+    load_module(rewritten(lambda name, content: payload.getvalue() if "sample_inputs" in name else content))
     with pytest.raises(InputError, match="holds pickled objects"):
-        load_model(rewritten(pickled_weights))
+        load_module(rewritten(pickled_weights))
     assert not (tmp_path / "touched").exists()

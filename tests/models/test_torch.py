@@ -16,7 +16,7 @@ from duetto.policies.inference.local_devices import LocalDevice
 from duetto.policies.inference.model_cutting import cut_module
 from duetto.policies.inference.models import reopen_model, steps_for
 from duetto.policies.inference.profiling import MedianTimer
-from duetto.policies.inference.torch_graphs import Inputs
+from duetto.policies.inference.torch_graphs import ModuleInputs
 from tests.models.test_onnx import CORE, block_by_block
 from tests.support.onnx_models import assert_same, tokens
 
@@ -96,7 +96,7 @@ def test_blocks_follow_the_device_that_they_are_moved_to():
 
     program = torch.export.export(Positions(nn.Linear(4, 4), nn.Linear(4, 4)), (torch.ones(2, 4),))
     value = torch.ones(2, 4, device="meta")
-    for block in cut_module(program, Inputs({"values": torch.ones(2, 4)}), "positions").blocks:
+    for block in cut_module(program, ModuleInputs({"values": torch.ones(2, 4)}), "positions").blocks:
         value = pickle.loads(pickle.dumps(block)).to("meta")(value)
     assert (value.device.type, value.shape) == ("meta", (2, 4))
 
