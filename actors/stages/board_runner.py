@@ -166,6 +166,7 @@ class BoardRunner:
             live = LiveMapping(objective, found.mapping)
             routes = self._load(live, programs)
             self._save_measurements()
+            self._routes = routes  # A request may arrive as soon as its queue is open.
             for name in steps.keys() - self._dispatcher.activity().keys():
                 self._dispatcher.open_queue(name)
             self._networks = {each.name: each for each in networks}

@@ -1,10 +1,12 @@
 """The stages of one pipeline or mix: leasing their devices, loading their code, and replacing those that die."""
 
 import math
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from ray import cloudpickle
 
@@ -92,6 +94,11 @@ class StageGroup:
 
     def _add(self, stage: StageHandle) -> None:
         self.handles = [*self.handles, stage]
+        self._attach(stage)
+
+    def _attach(self, stage: StageHandle) -> None:
+        if stage.connection.tasks.is_local:
+            _allow_cpus(stage.connection.device.cpus)
         self.dispatcher.attach(stage)
 
     def _load_missing(self, wanted: Mapping[StageHandle, Mapping[SegmentKey, Sequence[Step]]]) -> bool:
@@ -155,7 +162,7 @@ class StageGroup:
                 connection.disconnect()
                 raise
             stage.connection = connection
-            self.dispatcher.attach(stage)
+            self._attach(stage)
             self._replacing.remove(stage)
             self._changed.notify_all()
 
@@ -171,6 +178,16 @@ class StageGroup:
     def _require_open(self) -> None:
         if self._closed:
             raise DuettoError("the stages have been closed")
+
+
+def _allow_cpus(cpus: Sequence[int]) -> None:
+    """An owner that is itself a pinned job may also run on the cores that it leases.
+
+    It can then prepare a stage's next task on the core that this stage has just left idle.
+    """
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # The thread may have ended.
+            os.sched_setaffinity(int(thread.name), os.sched_getaffinity(int(thread.name)) | set(cpus))
 
 
 def _pickled(segments: Mapping[SegmentKey, Sequence[Step]]) -> dict[SegmentKey, bytes]:

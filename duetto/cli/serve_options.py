@@ -61,7 +61,7 @@ def start_service_if_absent() -> None:
     except UnavailableError as error:
         if Home().holder() is None and "no service is ready" in str(error):
             warn("no service is running, so one is being started; `duetto down` stops it")
-            command = [sys.executable, "-P", "-m", "duetto", "up"]
+            command = [sys.executable, "-P", "-m", "duetto", "up", "--port", "0", "--http-port", "0"]
             if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
                 raise DuettoError(
                     f"the service did not start: {result.stderr.strip().rpartition('duetto: ')[2]}"

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -47,9 +47,9 @@ class RunningMix:
         self._path, self._overrides, self._allow_pickle, self._is_served = path, overrides, allow_pickle, is_served
         self._applied = self._seen = _stamp(path)
         networks = self._read()
-        models, steps = self._open(networks)
+        self._models, steps = self._open(networks)
         self.runner = BoardRunner(client, list(networks.values()), steps, settings)
-        self._publish(models)
+        self._publish(networks)
 
     def example(self, name: str) -> Any:
         return model.example if (model := self._models.get(name)) else None
@@ -73,9 +73,11 @@ class RunningMix:
         models, steps = self._open(new)
         if changed:
             self.runner.change([*wanted.values(), *leaving], steps)
-        self._publish({name: model for name, model in (self._models | models).items() if name in wanted})
+        self._models = {name: model for name, model in self._models.items() if name not in new} | models
+        self._publish(wanted)
         for network in leaving:
             self.runner.remove(network.name)
+            self._models.pop(network.name, None)
             announce(f"{network.name} was removed")
         for name in changed:
             announce(f"{name} was {'changed' if name in current else 'added'}")
@@ -94,9 +96,10 @@ class RunningMix:
         emulated = {name: [Step(kernel.name) for kernel in each.kernels] for name, each in networks.items()}
         return models, emulated | {name: model.steps for name, model in models.items()}
 
-    def _publish(self, models: dict[str, Model]) -> None:
-        self._models = models
-        self.signatures: Mapping[str, Signature] = {name: model.signature for name, model in models.items()}
+    def _publish(self, names: Collection[str]) -> None:
+        self.signatures: Mapping[str, Signature] = {
+            name: model.signature for name, model in self._models.items() if name in names
+        }
 
 
 @contextmanager

@@ -17,7 +17,9 @@ from duetto.policies.colocation.ordering import Allowance
 from duetto.policies.colocation.planner import STARVED_SHARE, MixPlan, plan_for_mapping
 from duetto.policies.colocation.scoring import FLOOR_MARGIN, WeightedThroughput
 
-_GUARANTEE_MARGIN = 1.02  # A network is served slightly above its floor, so that a short delay does not miss it.
+# A network is guaranteed this many times its floor, so that a short delay does not miss it. It is planned as much above
+# that again, so that it seldom falls behind, when it could not be interrupted.
+_MARGIN = 1.01
 _MIN_DEMAND = 1e-3
 _TIME_CHANGE = 1.15  # The mapping is searched again when some time has changed by this factor,
 _DEMAND_CHANGE = 0.15  # or some demand by this fraction of the board.
@@ -103,9 +105,10 @@ class LiveMapping:
         for number, network in enumerate(networks):
             raised = np.where(np.arange(len(networks)) == number, math.inf, demand)
             least = STARVED_SHARE / len(networks) / loads[:, number].max()
+            guaranteed = min(max(network.min_throughput * _MARGIN, least), network.max_throughput)
             allowances[network.name] = Allowance(
-                guaranteed=min(max(network.min_throughput * _GUARANTEE_MARGIN, least), network.max_throughput),
-                planned=self.plan(factors, raised).networks[number].throughput,
+                guaranteed=guaranteed,
+                planned=max(self.plan(factors, raised).networks[number].throughput, guaranteed * _MARGIN),
                 limit=network.max_throughput,
                 rank=self._ranks[number],
                 value=network.priority / float(self.counts @ loads[:, number]),

@@ -14,7 +14,7 @@ Urgency = tuple[int, float]
 _LEAD_SECONDS = 0.25  # A network may get this far ahead of its guarantee, and so may wait this long without harm.
 _DEBT_SECONDS = 1.0  # It catches up on at most this much.
 _BURST_SECONDS = 0.5  # A burst of this much of its planned rate still counts as within the plan.
-_MIN_BURST = 4.0
+_MIN_LEAD, _MIN_BURST = 2.0, 4.0  # These are requests, for networks whose rates are low.
 
 
 class Allowance(NamedTuple):
@@ -61,7 +61,7 @@ class RateAccount:
 
     @property
     def _lead(self) -> float:
-        return max(self.allowance.guaranteed * _LEAD_SECONDS, 1.0)
+        return max(self.allowance.guaranteed * _LEAD_SECONDS, _MIN_LEAD)
 
     @property
     def _burst(self) -> float:

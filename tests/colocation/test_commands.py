@@ -1,6 +1,9 @@
 import json
+import math
 
 import pytest
+
+from duetto.platform.chains.files import read_mix
 
 MIX = """
 networks:
@@ -64,3 +67,26 @@ def test_no_output_replaces_an_input(duetto, tmp_path, name, words):
     (tmp_path / name).write_text("precious")
     assert "is an input of this command" in duetto("colocate", *words.split(), cwd=tmp_path, status=2).stderr
     assert (tmp_path / name).read_text() == "precious"
+
+
+def test_a_network_is_added_to_a_mix_with_its_goals(duetto, files, tmp_path):
+    (table := tmp_path / "layers.csv").write_text("network,kernel,model,seconds\nn,a,gpu,5ms\n")
+    duetto("colocate", "profile", "--table", table, "-o", files[0], "--add", "--latency", "n=40ms")
+    targets = {network.name: network.latency_target for network in read_mix(files[0])}
+    assert targets == {"detector $x$": math.inf, "tracker": math.inf, "n": 0.04}
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("mix.yaml --host 0.0.0.0", "tokens would cross the network unencrypted"),
+        ("mix.yaml --floor absent=1", "the networks are detector $x$, tracker"),
+        ("a.onnx b.onnx", "mix.yaml exists"),
+    ],
+)
+def test_serve_reports_a_mistake_before_it_starts_anything(duetto, files, tmp_path, words, cause):
+    result = duetto(
+        "colocate", "serve", *words.split(), cwd=tmp_path, env={"DUETTO_HOME": str(tmp_path / "home")}, status=2
+    )
+    assert cause in result.stderr
+    assert not (tmp_path / "home").exists()
