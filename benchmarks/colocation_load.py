@@ -18,7 +18,7 @@ class Load(NamedTuple):
     rate: float = 0.0
 
 
-class Target:
+class LoadTarget:
     def __init__(self, port: int, name: str, arrays: Arrays, token: str = "none") -> None:
         message = protocol.write_request(arrays)
         body = message.joined()
@@ -48,7 +48,7 @@ class Target:
 
 
 def measure(
-    targets: Mapping[str, Target],
+    targets: Mapping[str, LoadTarget],
     loads: Mapping[str, Load],
     warm_up: float,
     seconds: float,

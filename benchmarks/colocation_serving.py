@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.colocation_load import Load, Target, measure
+from benchmarks.colocation_load import Load, LoadTarget, measure
 from benchmarks.colocation_peer import plain_session
 from duetto import colocate
 from duetto.cli.output import print_table
@@ -55,7 +55,7 @@ class ServedMix:
         colocate.write_mix(self.networks, path)
         self._url = json.loads(service.run("colocate", "serve", path, "--json").stdout)["url"]
         port = int(self._url.rpartition(":")[2])
-        self.targets = {name: Target(port, name, self.examples[name], self._token) for name in SOURCES}
+        self.targets = {name: LoadTarget(port, name, self.examples[name], self._token) for name in SOURCES}
 
     def plan(self) -> dict[str, Any]:
         request = urllib.request.Request(f"{self._url}/plan", headers={"Authorization": f"Bearer {self._token}"})
@@ -68,7 +68,7 @@ class ServedMix:
 
 
 @contextmanager
-def peers(examples: Mapping[str, Any], threads: int, workers: int) -> Iterator[dict[str, Target]]:
+def peers(examples: Mapping[str, Any], threads: int, workers: int) -> Iterator[dict[str, LoadTarget]]:
     """Each process has its own session, as a job does, so that the kernel groups both sides' processes alike."""
     with ExitStack() as stack:
         processes = {}
@@ -85,7 +85,7 @@ def peers(examples: Mapping[str, Any], threads: int, workers: int) -> Iterator[d
                 subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
             )
             stack.callback(processes[name].kill)
-        yield {name: Target(int(each.stdout.readline()), name, examples[name]) for name, each in processes.items()}
+        yield {name: LoadTarget(int(each.stdout.readline()), name, examples[name]) for name, each in processes.items()}
 
 
 def contention(mix: ServedMix) -> None:

@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from duetto.actors.endpoint import protocol
-from duetto.actors.endpoint.backend import Backend
+from duetto.actors.endpoint.backend import EndpointBackend
 from duetto.actors.endpoint.metrics import EndpointMetrics
 from duetto.actors.endpoint.tokens import TokenChecker
 from duetto.actors.http.calls import add_headers, whole_number
@@ -49,13 +49,13 @@ _STATUSES: dict[type[DuettoError], int] = {
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-class Limits(NamedTuple):
+class RequestLimits(NamedTuple):
     max_request: int = 16 * 2**20  # bytes
     max_waiting: int = 64  # requests of each model, including those that are running
 
 
-class Endpoint:
-    def __init__(self, backend: Backend, tokens: TokenChecker, limits: Limits) -> None:
+class EndpointRoutes:
+    def __init__(self, backend: EndpointBackend, tokens: TokenChecker, limits: RequestLimits) -> None:
         self._backend, self._tokens, self._limits = backend, tokens, limits
         self._metrics = EndpointMetrics()
         self._requests: Counter[str] = Counter()

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from duetto.platform.chains.signatures import Arrays, Signature
 
 
-class Backend(Protocol):
+class EndpointBackend(Protocol):
     @property
     def signatures(self) -> Mapping[str, Signature]:
         """These are the models that are served now, by name."""

@@ -67,7 +67,7 @@ class InferenceRequest(NamedTuple):
     outputs: dict[str, bool]  # Each output that is asked for is sent in binary, or else as JSON.
 
 
-class Message(NamedTuple):
+class InferenceMessage(NamedTuple):
     """A body is its JSON header, followed by the bytes of its binary tensors."""
 
     header: bytes
@@ -121,16 +121,18 @@ def read_request(body: bytearray, header_length: int | None, signature: Signatur
     return InferenceRequest(request.id, arrays, _wanted_outputs(request, signature))
 
 
-def write_response(model: str, request: InferenceRequest, arrays: Arrays) -> Message:
+def write_response(model: str, request: InferenceRequest, arrays: Arrays) -> InferenceMessage:
     tensors, binary = _written({name: arrays[name] for name in request.outputs}, request.outputs)
     header = {"model_name": model, "model_version": VERSION, "outputs": tensors}
-    return Message(msgspec.json.encode(header | ({} if request.id is None else {"id": request.id})), binary)
+    return InferenceMessage(msgspec.json.encode(header | ({} if request.id is None else {"id": request.id})), binary)
 
 
-def write_request(arrays: Arrays) -> Message:
+def write_request(arrays: Arrays) -> InferenceMessage:
     """Send the inputs in binary, and ask for every output in binary."""
     tensors, binary = _written(arrays, dict.fromkeys(arrays, True))
-    return Message(msgspec.json.encode({"inputs": tensors, "parameters": {"binary_data_output": True}}), binary)
+    return InferenceMessage(
+        msgspec.json.encode({"inputs": tensors, "parameters": {"binary_data_output": True}}), binary
+    )
 
 
 def _array(tensor: _Input, spec: TensorSpec, content: memoryview | None) -> NDArray[Any]:

@@ -17,7 +17,7 @@ import numpy as np
 
 from duetto.actors.stages.group import StageGroup
 from duetto.actors.stages.leases import QueueClient, live_topology
-from duetto.actors.stages.routes import Route, Segment
+from duetto.actors.stages.routes import Segment, StageRoute
 from duetto.platform.chains.colocation_cost import Mappings, board_pool
 from duetto.platform.chains.devices import quoted
 from duetto.platform.chains.kernels import Network
@@ -77,7 +77,7 @@ class BoardRunner:
         self._program_numbers = itertools.count()
         self._programs: dict[str, tuple[int, Sequence[Step]]] = {}
         self._estimates: dict[str, NetworkEstimate] = {}
-        self._routes: dict[str, Route] = {}
+        self._routes: dict[str, StageRoute] = {}
         self._failure: DuettoError | None = None
         self._at_activation: dict[str, Activity] = {}
         self._at_update: dict[str, Activity] = {}
@@ -235,7 +235,7 @@ class BoardRunner:
         finally:
             self._stages.close()
 
-    def _route(self, name: str) -> Route:
+    def _route(self, name: str) -> StageRoute:
         if self._failure:
             raise self._failure
         return self._routes[name]
@@ -249,14 +249,14 @@ class BoardRunner:
         pool = self._whole_pool.with_counts(self._whole_pool.counts | {model: held[model] for model in self._leased})
         return mix_objective(networks, pool, self._settings.estimator, dynamic=self._settings.dynamic)
 
-    def _load(self, live: LiveMapping, programs: Mapping[str, tuple[int, Sequence[Step]]]) -> dict[str, Route]:
+    def _load(self, live: LiveMapping, programs: Mapping[str, tuple[int, Sequence[Step]]]) -> dict[str, StageRoute]:
         units = live.model.units
         self._stages.lease([unit for unit in units if unit.model not in self._leased])
         self._leased.update(unit.model for unit in units)
         stages = [[stage for stage in self._stages.handles if stage.group.model == unit.model] for unit in units]
         if not all(stages):
             raise DuettoError("a device was lost while the mix was being planned")
-        routes: dict[str, Route] = {}
+        routes: dict[str, StageRoute] = {}
         for number, network in enumerate(live.model.networks):
             program, steps = programs[network.name]
             routes[network.name] = [
@@ -272,7 +272,7 @@ class BoardRunner:
         self._save_measurements()
         self._activate(live, routes)
 
-    def _activate(self, live: LiveMapping, routes: dict[str, Route]) -> None:
+    def _activate(self, live: LiveMapping, routes: dict[str, StageRoute]) -> None:
         self._live, self._routes, self._failure = live, routes, None
         self._dispatcher.reroute()
         self._at_activation = self._at_update = self._dispatcher.activity()

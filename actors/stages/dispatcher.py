@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from duetto.actors.stages.errors import ItemError
 from duetto.actors.stages.leases import StageConnection
-from duetto.actors.stages.request_queues import Deliver, Hop, Request, RequestQueue
-from duetto.actors.stages.routes import Route, StageHandle
+from duetto.actors.stages.request_queues import Deliver, Hop, QueuedRequest, RequestQueue
+from duetto.actors.stages.routes import StageHandle, StageRoute
 from duetto.actors.stages.shared_buffers import SharedBufferPool
 from duetto.actors.stages.sockets import DISCONNECTED
 from duetto.platform.errors import DuettoError
@@ -35,7 +35,7 @@ class UnknownQueueError(DuettoError):
 
 class _Task(NamedTuple):
     queue: RequestQueue
-    request: Request
+    request: QueuedRequest
     hop: Hop
     urgency: Urgency
 
@@ -56,7 +56,7 @@ class Dispatcher:
         self._queues: dict[str, RequestQueue] = {}
         self._stages: dict[StageHandle, _LiveStage] = {}
         self._buffers = SharedBufferPool()
-        self._ended: list[tuple[RequestQueue, Request, DuettoError | None]] = []
+        self._ended: list[tuple[RequestQueue, QueuedRequest, DuettoError | None]] = []
         self._review_at, self._review_sooner = math.inf, threading.Event()
         self._closed = False
         threading.Thread(target=self._review_periodically, name="duetto-dispatcher", daemon=True).start()
@@ -89,7 +89,7 @@ class Dispatcher:
         self,
         name: str,
         item: Any,
-        choose_route: Callable[[], Route],
+        choose_route: Callable[[], StageRoute],
         deliver: Deliver = lambda complete: complete(),
         max_waiting: float = math.inf,
     ) -> Future[Any]:
@@ -104,7 +104,7 @@ class Dispatcher:
             refused: Future[Any] = Future()
             refused.set_exception(ItemError(f"it cannot be sent to a stage: {error_summary(error)}"))
             return refused
-        request = Request(serialised, choose_route, deliver, value=serialised)
+        request = QueuedRequest(serialised, choose_route, deliver, value=serialised)
         with self._changing(lambda: len(self._queue(name).waiting) < max_waiting):
             queue = self._queue(name)
             queue.waiting.append(request)
@@ -122,7 +122,7 @@ class Dispatcher:
                     if not request.running and _is_broken(request):
                         request.restart()
 
-    def routes_in_use(self) -> list[Route]:
+    def routes_in_use(self) -> list[StageRoute]:
         with self._progress:
             return [request.route for queue in self._queues.values() for request in queue.started]
 
@@ -264,12 +264,12 @@ class Dispatcher:
             if request.deaths == _MAX_DEATHS:
                 self._end(queue, request, ItemError(f"a stage died each of the {_MAX_DEATHS} times that it was tried"))
 
-    def _end(self, queue: RequestQueue, request: Request, error: DuettoError | None) -> None:
+    def _end(self, queue: RequestQueue, request: QueuedRequest, error: DuettoError | None) -> None:
         (queue.started if request in queue.started else queue.waiting).remove(request)
         queue.undelivered += 1
         self._ended.append((queue, request, error))
 
-    def _complete(self, queue: RequestQueue, request: Request, error: Exception | None) -> None:
+    def _complete(self, queue: RequestQueue, request: QueuedRequest, error: Exception | None) -> None:
         value = None
         try:
             value = None if error else deserialise(_value_of(request))
@@ -284,7 +284,7 @@ class Dispatcher:
             if queue.closing:
                 self._progress.notify_all()
 
-    def _withdraw(self, queue: RequestQueue, request: Request) -> None:
+    def _withdraw(self, queue: RequestQueue, request: QueuedRequest) -> None:
         with self._changing():
             if request in queue.waiting:
                 queue.waiting.remove(request)
@@ -311,12 +311,12 @@ class Dispatcher:
                     self._review_at = math.inf
 
 
-def _value_of(request: Request) -> Serialised:
+def _value_of(request: QueuedRequest) -> Serialised:
     if request.value is not None:
         return request.value
     assert request.buffer
     return request.buffer.read()
 
 
-def _is_broken(request: Request) -> bool:
+def _is_broken(request: QueuedRequest) -> bool:
     return any(all(stage.lost for stage in segment.stages) for segment in request.route[request.position :])

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ray import cloudpickle
+import cloudpickle
 
 from duetto.actors.stages.dispatcher import Dispatcher
 from duetto.actors.stages.leases import Lease, QueueClient, StageConnection, StillQueuedError
-from duetto.actors.stages.routes import Route, StageHandle
+from duetto.actors.stages.routes import StageHandle, StageRoute
 from duetto.actors.stages.sockets import DISCONNECTED
 from duetto.actors.stages.stage import SegmentKey
 from duetto.platform.errors import DuettoError
@@ -56,7 +56,7 @@ class StageGroup:
     def counts(self) -> Counter[str]:
         return Counter(stage.group.model for stage in self.handles)
 
-    def load(self, routes: Sequence[Route]) -> None:
+    def load(self, routes: Sequence[StageRoute]) -> None:
         """Give every stage the segments that these routes need of it."""
         wanted: dict[StageHandle, dict[SegmentKey, Sequence[Step]]] = {}
         for segment in (segment for route in routes for segment in route):
@@ -69,7 +69,7 @@ class StageGroup:
                     return
         raise DuettoError("a stage died twice while it was loading its code")
 
-    def unload_except(self, routes: Sequence[Route]) -> None:
+    def unload_except(self, routes: Sequence[StageRoute]) -> None:
         """Drop the segments that neither these routes nor any started request needs."""
         with self._changed:
             routes = [*routes, *self.dispatcher.routes_in_use()]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from duetto.actors.stages import sockets, stage
 from duetto.actors.stages.errors import LeaseError
-from duetto.actors.stages.sockets import Address, Channel
+from duetto.actors.stages.sockets import StageAddress, StageChannel
 from duetto.platform.chains.devices import CPU_CORE
 from duetto.platform.errors import DuettoError
 from duetto.platform.formats.documents import validate
@@ -37,8 +37,8 @@ class QueueClient(Protocol):
 
 class StageConnection(NamedTuple):
     device: LocalDevice
-    tasks: Channel
-    code: Channel
+    tasks: StageChannel
+    code: StageChannel
 
     def disconnect(self) -> None:
         """The stage then exits, which ends its lease."""
@@ -93,7 +93,7 @@ class Lease:
         threads = min(group.cores, len(cpus))
         device = LocalDevice(group.model, group.kind, cpus, threads, number, emulated, Backend.of(group))
         try:
-            tasks, code = (sockets.connect(Address(*details["address"]), self._secret.encode()) for _ in range(2))
+            tasks, code = (sockets.connect(StageAddress(*details["address"]), self._secret.encode()) for _ in range(2))
             code.send((device, sys.path))
         except sockets.DISCONNECTED as error:
             raise LeaseError(f"the stage of job {self.job} on {share.node} cannot be reached: {error}") from error

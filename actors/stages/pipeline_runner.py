@@ -13,7 +13,7 @@ from typing import Any
 
 from duetto.actors.stages.errors import ItemError
 from duetto.actors.stages.group import StageGroup
-from duetto.actors.stages.routes import Route, Segment, StageHandle
+from duetto.actors.stages.routes import Segment, StageHandle, StageRoute
 from duetto.platform.chains.kernels import Chain, Kernel
 from duetto.platform.chains.pipeline_cost import Plan, Stage, plan_cost
 from duetto.platform.errors import DuettoError, InputError
@@ -57,7 +57,7 @@ class PipelineRunner:
         self._admission = ThreadPoolExecutor(1, "duetto-admission")
         self._lock = threading.Lock()
         self._in_flight: set[Future[Any]] = set()
-        self._installed: tuple[tuple[Stage, ...], Route] = (), ()
+        self._installed: tuple[tuple[Stage, ...], StageRoute] = (), ()
         self._failure: DuettoError | None = None
         self._admitted = 0
         self._latest: tuple[int, Sequence[Kernel]] | None = None  # These are the latest item's index and costs.
@@ -150,7 +150,7 @@ class PipelineRunner:
                 self._install(index, kernels)
             return plan_cost(self._installed[0], kernels, self._replanner.pool).period
 
-    def _route(self, kernels: Sequence[Kernel]) -> Route:
+    def _route(self, kernels: Sequence[Kernel]) -> StageRoute:
         """An emulated stage takes the time that this item's own features give."""
         if self._failure:
             raise self._failure
@@ -183,7 +183,7 @@ class PipelineRunner:
         plan = plan_cost(self._replanner.stages, kernels, self._replanner.pool)
         self.switches.append(Switch(index, plan, tuple(bool(segment.emulating) for segment in route)))
 
-    def _route_of(self, stages: Iterable[Stage]) -> Route:
+    def _route_of(self, stages: Iterable[Stage]) -> StageRoute:
         free: list[StageHandle] = self._stages.handles
         route = []
         for stage in stages:

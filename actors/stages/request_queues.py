@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from duetto.actors.stages.routes import Route
+from duetto.actors.stages.routes import StageRoute
 from duetto.actors.stages.shared_buffers import SharedBuffer
 from duetto.policies.colocation.live_estimates import Activity
 from duetto.policies.colocation.ordering import Allowance, RateAccount
@@ -23,18 +23,18 @@ Deliver = Callable[[Callable[[], None]], object]
 class Hop(NamedTuple):
     """The next segments of a route that the same stages run."""
 
-    segments: Route
+    segments: StageRoute
     unit: str
     fraction: float
 
 
 @dataclass(eq=False)
-class Request:
+class QueuedRequest:
     item: Serialised  # It is kept, so that the request can start again if a stage dies.
-    choose_route: Callable[[], Route]
+    choose_route: Callable[[], StageRoute]
     deliver: Deliver
     future: Future[Any] = field(default_factory=Future)
-    route: Route = ()
+    route: StageRoute = ()
     position: int = 0  # This many of the route's segments have run.
     hop: Hop | None = None
     value: Serialised | None = None  # This is the input of the next segment, or None if that is in the buffer.
@@ -58,8 +58,8 @@ class RequestQueue:
     """The dispatcher's lock guards it."""
 
     def __init__(self, now: float) -> None:
-        self.waiting: deque[Request] = deque()
-        self.started: list[Request] = []
+        self.waiting: deque[QueuedRequest] = deque()
+        self.started: list[QueuedRequest] = []
         self.undelivered = 0  # This many have ended, but their futures are not yet done.
         self.allowance = Allowance()
         self.activity = Activity()
@@ -91,7 +91,7 @@ class RequestQueue:
         activity.seconds += seconds
         self._updated = now
 
-    def ready(self, now: float, max_started: int) -> Iterator[Request]:
+    def ready(self, now: float, max_started: int) -> Iterator[QueuedRequest]:
         """List the requests that could run now, the oldest first."""
         yield from [request for request in self.started if not request.running]
         if self.waiting and len(self.started) < max_started and self.next_start <= now:

@@ -49,4 +49,4 @@ class Segment(NamedTuple):
         return cls(key, steps, tuple(stages), emulating, seconds, predicted_seconds, fraction)
 
 
-Route = Sequence[Segment]
+StageRoute = Sequence[Segment]

@@ -23,13 +23,13 @@ _LENGTH = struct.Struct("!Q")
 _CONNECT_SECONDS = 10
 
 
-class Address(NamedTuple):
+class StageAddress(NamedTuple):
     unix: str
     host: str
     port: int
 
 
-class Channel:
+class StageChannel:
     """One thread may send while another receives. On one machine, a message can carry a file descriptor."""
 
     def __init__(self, connected: socket.socket) -> None:
@@ -93,16 +93,16 @@ class StageListener:
     def __init__(self, host: str, secret: bytes) -> None:
         name = f"\0duetto-stage-{secrets.token_hex(16)}"
         self._secret = secret
-        self._admitted: queue.SimpleQueue[Channel] = queue.SimpleQueue()
+        self._admitted: queue.SimpleQueue[StageChannel] = queue.SimpleQueue()
         self._servers = [
             socket.create_server(name, family=socket.AF_UNIX),
             socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET),
         ]
-        self.address = Address(name, host, self._servers[1].getsockname()[1])
+        self.address = StageAddress(name, host, self._servers[1].getsockname()[1])
         for server in self._servers:
             threading.Thread(target=self._listen, args=(server,), daemon=True).start()
 
-    def accept(self, timeout: float) -> Channel:
+    def accept(self, timeout: float) -> StageChannel:
         try:
             return self._admitted.get(timeout=timeout)
         except queue.Empty:
@@ -123,14 +123,14 @@ class StageListener:
             with Connection(os.dup(caller.fileno())) as connection:
                 deliver_challenge(connection, self._secret)
                 answer_challenge(connection, self._secret)
-            channel = Channel(caller)
+            channel = StageChannel(caller)
             self._admitted.put(channel)
             caller.sendall(b"\0")  # The caller waits for this, so its connections are accepted in the order made.
         except (*DISCONNECTED, AuthenticationError, AssertionError):
             caller.close()
 
 
-def connect(address: Address, secret: bytes) -> Channel:
+def connect(address: StageAddress, secret: bytes) -> StageChannel:
     """Connect by the Unix socket if the stage shares this machine's network, and otherwise by TCP."""
     stage = _connect_locally(address) or socket.create_connection((address.host, address.port), _CONNECT_SECONDS)
     stage.settimeout(None)
@@ -142,10 +142,10 @@ def connect(address: Address, secret: bytes) -> Channel:
     except (*DISCONNECTED, AuthenticationError, AssertionError) as error:
         stage.close()
         raise ConnectionRefusedError("the stage did not accept the lease's secret") from error
-    return Channel(stage)
+    return StageChannel(stage)
 
 
-def _connect_locally(address: Address) -> socket.socket | None:
+def _connect_locally(address: StageAddress) -> socket.socket | None:
     stage = socket.socket(socket.AF_UNIX)
     if stage.connect_ex(address.unix):
         stage.close()

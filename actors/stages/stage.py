@@ -17,7 +17,7 @@ from typing import Any
 
 from duetto.actors.stages.errors import ItemError
 from duetto.actors.stages.shared_buffers import SharedBuffer
-from duetto.actors.stages.sockets import DISCONNECTED, Channel, StageListener
+from duetto.actors.stages.sockets import DISCONNECTED, StageChannel, StageListener
 from duetto.policies.inference.local_devices import LocalDevice
 from duetto.policies.inference.programs import StepError, error_summary
 from duetto.policies.inference.serialisation import Serialised
@@ -28,12 +28,12 @@ _CLAIM_SECONDS = 60
 SegmentKey = tuple[int, int, int]
 """A segment is some consecutive steps that run as one: a program's number, the first step, and the step after them."""
 
-Task = Sequence[tuple[SegmentKey, float]]
+StageTask = Sequence[tuple[SegmentKey, float]]
 """A task is the segments to run in turn, each with the least time that it takes if it is emulated."""
 
 
-class Stage:
-    def __init__(self, device: LocalDevice, tasks: Channel, code: Channel) -> None:
+class StageServer:
+    def __init__(self, device: LocalDevice, tasks: StageChannel, code: StageChannel) -> None:
         self._device, self._tasks, self._code = device, tasks, code
         self._segments: dict[SegmentKey, tuple[str, Callable[[Any], Any]]] = {}
         self._needs_pinning = True
@@ -64,7 +64,7 @@ class Stage:
         self._needs_pinning = True  # The steps may have imported torch, which the thread that runs them must set up.
         return None
 
-    def _run(self, task: Task, item: Serialised, buffer: SharedBuffer | None) -> tuple[int, object]:
+    def _run(self, task: StageTask, item: Serialised, buffer: SharedBuffer | None) -> tuple[int, object]:
         """The owner sends a task to a busy stage only if it is more urgent, so the stage stops after this segment."""
         if self._needs_pinning:
             self._needs_pinning = False
@@ -104,7 +104,7 @@ def main() -> None:
     sys.path[:0] = [path for path in import_paths if path not in sys.path]
     device.pin()
     keep_freed_memory()
-    stage = Stage(device, tasks, code)
+    stage = StageServer(device, tasks, code)
     threading.Thread(target=_exit_after, args=(stage.serve_code,), daemon=True).start()
     _exit_after(stage.serve_tasks)
 

@@ -30,7 +30,8 @@ class ProfileRequest:
 
         self._sources = [named_source(word) for word in words]
         models = [name for name, _ in self._sources]
-        self._examples, self._shapes = chain_options.example_files(examples, models), _shapes(shapes, models)
+        self._examples = chain_options.example_files(examples, models)
+        self._shapes = chain_options.input_shapes(shapes, models)
         self._models: dict[str, Model] = {}
         files = [
             *(path for _, source in self._sources for path in chain_options.files_named_by(source)),
@@ -103,19 +104,6 @@ def _named_duration(word: str) -> tuple[str, float]:
     if not name:
         raise InputError(f"--latency {word}: write it as in NAME=50ms")
     return name, float(parse_duration(duration))
-
-
-def _shapes(words: list[str], names: list[str]) -> dict[str, tuple[int, ...]]:
-    given = {}
-    for word in words:
-        name, _, sizes = word.rpartition("=")
-        parts = sizes.lower().replace(",", "x").split("x")
-        if not all(part.strip().isdecimal() and len(part) < 12 for part in parts) or len(parts) > 8:
-            raise InputError(f"--shape {word}: write it as in 1x3x224x224")
-        if name and name not in names:
-            raise InputError(f"--shape {word}: no model is named {name!r}")
-        given[name] = tuple(map(int, parts))
-    return {name: given.get(name, given.get("", ())) for name in names}
 
 
 def _imported(path: Path) -> list["Network"]:

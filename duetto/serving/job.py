@@ -20,8 +20,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from duetto.actors.endpoint import protocol
-from duetto.actors.endpoint.app import Endpoint, Limits
-from duetto.actors.endpoint.backend import Backend
+from duetto.actors.endpoint.app import EndpointRoutes, RequestLimits
+from duetto.actors.endpoint.backend import EndpointBackend
 from duetto.actors.endpoint.tokens import TokenChecker
 from duetto.actors.stages.stage import keep_freed_memory
 from duetto.client import Client
@@ -56,11 +56,13 @@ def main(job: EndpointJob) -> None:
 
 
 async def _serve(
-    backend: Backend, listener: socket.socket, tls: ssl.SSLContext | None, settings: EndpointSettings
+    backend: EndpointBackend, listener: socket.socket, tls: ssl.SSLContext | None, settings: EndpointSettings
 ) -> None:
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
-    endpoint = Endpoint(backend, TokenChecker(_ask_queue), Limits(settings.max_request, settings.max_waiting))
+    endpoint = EndpointRoutes(
+        backend, TokenChecker(_ask_queue), RequestLimits(settings.max_request, settings.max_waiting)
+    )
     runner = web.AppRunner(
         endpoint.app(), logger=log, access_log=None, shutdown_timeout=DRAIN_SECONDS, read_bufsize=_READ_BUFFER
     )
@@ -79,7 +81,7 @@ async def _serve(
         await runner.cleanup()
 
 
-async def _try_example(session: aiohttp.ClientSession, backend: Backend, name: str) -> dict[str, Any]:
+async def _try_example(session: aiohttp.ClientSession, backend: EndpointBackend, name: str) -> dict[str, Any]:
     """Send the model's example as a client would. The second request is timed, as the first checks the token."""
     message = protocol.write_request(backend.example(name))
     path, headers = f"/v2/models/{quote(name, safe='')}/infer", {protocol.HEADER_LENGTH: str(len(message.header))}

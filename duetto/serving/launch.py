@@ -33,7 +33,7 @@ class EndpointSettings(Struct, frozen=True):
 
 
 class EndpointJob(Struct, frozen=True):
-    """`factory` is `module:name` of a context manager, which takes a client and `arguments` and gives a `Backend`."""
+    """`factory` is `module:name` of a context manager, which takes a client and `arguments` and gives a `EndpointBackend`."""
 
     factory: str
     arguments: dict[str, Any]

@@ -16,7 +16,7 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from duetto.actors.endpoint import protocol
-from duetto.actors.endpoint.app import Endpoint, Limits
+from duetto.actors.endpoint.app import EndpointRoutes, RequestLimits
 from duetto.actors.endpoint.tokens import TokenChecker
 from duetto.actors.stages.errors import ItemError
 from duetto.platform.api.errors import UnauthenticatedError, UnavailableError
@@ -63,7 +63,9 @@ def backend():
 @pytest.fixture
 def address(backend):
     loop = asyncio.new_event_loop()
-    runner = web.AppRunner(Endpoint(backend, TokenChecker(ask_queue), Limits(100_000, 3)).app(), shutdown_timeout=0.1)
+    runner = web.AppRunner(
+        EndpointRoutes(backend, TokenChecker(ask_queue), RequestLimits(100_000, 3)).app(), shutdown_timeout=0.1
+    )
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
     thread = threading.Thread(target=loop.run_forever)

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from duetto.cli import colocate_options, serve_options
-from duetto.cli.chain_options import ExampleOption, PatienceOption, PlotOption, RepeatsOption, stdout_to_stderr
+from duetto.cli.chain_options import (
+    ExampleOption,
+    PatienceOption,
+    PickleOption,
+    PlotOption,
+    RepeatsOption,
+    ShapeOption,
+    stdout_to_stderr,
+)
 from duetto.cli.options import TopologyOption
 from duetto.cli.output import JsonFlag, print_json, printable, progress_bar
 from duetto.platform.errors import InputError
@@ -27,14 +35,10 @@ FloorOption = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A
 LatencyOption = Annotated[
     list[str] | None, typer.Option(metavar="NAME=50ms", help="A network's latency target, which puts it first in line.")
 ]
-ShapeOption = Annotated[
-    list[str] | None, typer.Option(metavar="[NAME=]1x3x224x224", help="The input's shape, for one or for all.")
-]
 DynamicOption = Annotated[bool, typer.Option("--dynamic", help="Multiply each priority by the network's GPU time.")]
 NodeOption = Annotated[str | None, typer.Option(help="The board. Default: the first node that can run the mix.")]
 BudgetOption = Annotated[str | None, typer.Option(help="How long to search. Default: up to 1.5s.")]
 EstimatorOption = Annotated[str, typer.Option(help="shipped, none, or a file from `duetto colocate train`.")]
-PickleOption = Annotated[bool, typer.Option("--allow-pickle", help="Load model files that could run any code.")]
 
 
 @app.command()
