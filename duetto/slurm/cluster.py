@@ -76,8 +76,8 @@ def partitions(nodes: list[SlurmNode]) -> dict[str, list[SlurmNode]]:
 
 def time_limits(client: Client) -> tuple[float | None, float | None]:
     """The limit of a job that gives none, and the longest that a job may ask for."""
-    limits = client.info()["rules"]["limits"]
-    return limits["default_time"], limits["max_time"]
+    limits = client.info()["rules"].get("limits", {})
+    return limits.get("default_time"), limits.get("max_time")
 
 
 def check_cluster_name(options: Options) -> None:

@@ -62,7 +62,7 @@ class Table(Generic[Row]):
         for sign, letter in reversed(re.findall(r"([+-]?)([A-Za-z])", keys)):
             field = self._field(letter)
             key = field.order or field.value
-            ordered.sort(key=lambda row: _comparable(key(row)), reverse=sign == "-")  # noqa: B023
+            ordered.sort(key=lambda row: _comparable(key(row)), reverse=sign == "-")
         return ordered
 
     def print(self, rows: Iterable[Row], *, header: bool) -> None:

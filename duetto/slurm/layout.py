@@ -130,7 +130,7 @@ def _counts(options: Options, inherited: Options, named: int, usable: int) -> tu
     tasks, per_node, asked = number(options, "ntasks"), number(options, "ntasks-per-node"), node_range(options)
     if not usable or (asked and asked.start > usable):
         raise _impossible(f"Only {usable} nodes of the job can be used, and it asks for {asked.start if asked else 1}")
-    nodes = min(asked[-1], usable) if asked else named or usable
+    nodes = min(asked[-1], usable) if asked else usable if tasks else named or usable
     if tasks and per_node:
         least = math.ceil(tasks / per_node)
         if least > (nodes if asked else usable):

@@ -1,4 +1,4 @@
-"""Slurm's short ways to write lists of hosts, indices and counts. Jobs load this as they start, so it imports little."""
+"""Slurm's short ways to write lists of hosts, indices and counts. Every job loads this, so it imports little."""
 
 import re
 from collections.abc import Iterable, Sequence

@@ -44,7 +44,7 @@ class Signals:
             if not self.receiver:
                 if received.si_signo in _ENDING:
                     _thread.interrupt_main()
-            # What the job's supervisor sends to srun, it also sends to the tasks. A second could cut a checkpoint short.
+            # The job's supervisor signals the tasks itself, and a second signal could cut a checkpoint short.
             elif str(received.si_pid) != os.environ.get(launch.SUPERVISOR):
                 self.receiver(received.si_signo)
 

@@ -27,8 +27,8 @@ from duetto.slurm.values import duration_text, moment_text, parse_moment, size_t
 PARSER = Parser(
     "[OPTIONS]",
     """A:account|accounts= X:allocations a:allusers array b:brief M:clusters|cluster= delimiter= D:duplicates E:endtime=
-    o:format|fields= e:helpformat|help-fields j:jobs= l:long name= noconvert N:nodelist= n:noheader p:parsable P:parsable2
-    r:partition= q:qos= S:starttime= s:state= u:user|uid= units= W:wckey|wckeys=""",
+    o:format|fields= e:helpformat|help-fields j:jobs= l:long name= noconvert N:nodelist= n:noheader p:parsable
+    P:parsable2 r:partition= q:qos= S:starttime= s:state= u:user|uid= units= W:wckey|wckeys=""",
     "L:allclusters c:completion expand-patterns federation local use-local-uid v:verbose whole-hetjob=?",
     {
         "json=? yaml=?": "use `duetto list --all --json`",

@@ -59,7 +59,7 @@ def directives(script: bytes, *, ignore_others: bool = False) -> Options:
     options, others = SBATCH.parse(words)
     refuse_heterogeneous(others)
     if others:
-        raise CommandError(f"Invalid directive found in batch script: {ascii(others[0]):.100}", BAD_OPTION)
+        raise CommandError(f"Invalid directive found in batch script: {others[0]!a:.100}", BAD_OPTION)
     return options
 
 

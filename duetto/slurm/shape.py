@@ -50,7 +50,7 @@ def devices(options: Options) -> Devices:
             kind, amount = "gpu", "0"
         if kind not in ("gpu", "fpga") or f"gres={kind}" in given:
             raise CommandError(
-                f"Invalid generic resource (gres) specification {item!r:.100}: Duetto has gpu and fpga, each of one model"
+                f"Invalid generic resource (gres) specification {item!r:.100}: give gpu or fpga, once each"
             )
         given[f"gres={kind}"] = amount or "1"
     counts, models = {}, set()

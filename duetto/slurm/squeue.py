@@ -27,8 +27,8 @@ from duetto.slurm.values import duration_text, moment_text, number, size_text
 
 PARSER = Parser(
     "[OPTIONS]",
-    """A:account|accounts= r:array M:clusters|cluster= o:format= O:Format= i:iterate= j:jobs=? l:long me n:name= noconvert
-    h:noheader w:nodelist|nodes|node= p:partition|partitions= q:qos= S:sort= start t:states= u:user|users=""",
+    """A:account|accounts= r:array M:clusters|cluster= o:format= O:Format= i:iterate= j:jobs=? l:long me n:name=
+    noconvert h:noheader w:nodelist|nodes|node= p:partition|partitions= q:qos= S:sort= start t:states= u:user|users=""",
     "a:all array-unique federation hide local only-job-state P:priority sibling v:verbose",
     {
         "json=? yaml=?": "use `duetto list --json`",

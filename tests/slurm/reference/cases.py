@@ -1,6 +1,6 @@
 """Runs the cases in cases.sh with whichever Slurm commands are on PATH.
 
-To record what real Slurm answers, in answers.txt:
+To record what real Slurm answers, in answers.txt, and the names of its options, in options.txt:
 
     tests/slurm/reference/with_slurm.sh FOLDER python tests/slurm/reference/cases.py [CASE...]
 """
@@ -48,6 +48,10 @@ def record(wanted):
     version = subprocess.check_output(["sbatch", "--version"], text=True).strip()
     body = "".join(f"### {name}\n{answers[name]}\n\n" for name in cases)
     (HERE / "answers.txt").write_text(f"What {version} printed for cases.sh. Written by cases.py.\n\n{body}")
+    with (HERE / "options.txt").open("w") as file:
+        for command in ("sbatch", "srun", "salloc", "squeue", "sacct", "sinfo", "scancel", "scontrol"):
+            text = subprocess.run([command, "--help"], capture_output=True, text=True).stdout
+            print(command, *sorted(set(re.findall(r"^ +(?:-\w,? +)?(--\w[\w-]+)", text, re.MULTILINE))), file=file)
 
 
 if __name__ == "__main__":

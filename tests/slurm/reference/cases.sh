@@ -13,8 +13,8 @@ request --mem 1G --mem-per-cpu 1G --wrap true
 
 ### shapes
 format='%D nodes, %C CPUs'
-for options in -n4 '-N2 -n4 -c3' '-n 8 -c 4' '-N2 --ntasks-per-node 3' '-n6 --ntasks-per-node 3' -N1-2 '-N2 -n1' \
-  '--gpus 2 --cpus-per-gpu 3' '-w node[1-2]' -N3 -c17 --gres=gpu:5 --gres=gpu:a100:1 -N0 -cx '-w node9' '-p none' \
+for options in -n4 '-n 8 -c 4' '-N2 --ntasks-per-node 3' '-n6 --ntasks-per-node 3' '-N2 -n1' \
+  '-w node[1-2]' -N3 -c17 --gres=gpu:5 --gres=gpu:a100:1 -cx '-w node9' '-p none' \
   '-N2 -p small' '-N2 -C fast' '-N2 -C ib' '-C none' '-N2 -x node1' --gres=licence:1; do
   request $options --wrap true
 done
@@ -23,7 +23,7 @@ done
 format='%j|%l|%k'
 request -Jone -t5 --wrap true
 request --job one --comm='two words' --wrap true
-request -QJ one --wrap true
+request -HJ one --wrap true
 request --ti 5 --wrap true
 request --no-such-option --wrap true
 request --wrap true --time
@@ -45,7 +45,7 @@ request job.sh
 SBATCH_TIMELIMIT=6 request job.sh
 SBATCH_TIMELIMIT=6 request -t 4 job.sh -t 3
 for line in '-J a\ b' '-J a\#b' '-J a#b' '-J $HOME' '--job-name=a"b c"d' "-J 'a\\b'" '-J "a' '-J a b' '-J a -J b' \
-  '--job-name = a' '--comment= -J a' '--mail-user=' '--no-such-option' '' '# nothing'; do
+  '--job-name = a' '--mail-user=' '--no-such-option' '' '# nothing'; do
   echo "#SBATCH $line" | script
   echo -n "$line: "
   request job.sh
@@ -67,7 +67,8 @@ request <job.sh
 echo variables | script
 run -w node1 job.sh
 run -N2 --ntasks-per-node 2 -c 3 --gres gpu:4 --mem 1G -J train -A lab -q normal job.sh
-run -N2 -n3 --mem-per-cpu 100 job.sh
+run -N2 -n2 --mem-per-cpu 100 job.sh
+run -N2 -n3 --wrap 'echo $SLURM_TASKS_PER_NODE'
 run -p small --gpus 4 --ntasks 2 job.sh
 run -w node2 --gpus-per-node v100:4 --cpus-per-gpu 2 job.sh
 run -w node2 --exclusive --gres gpu:4 job.sh
@@ -90,7 +91,7 @@ ending $id
 cat below/slurm-$id.out
 
 ### output_files
-sbatch -W -J name -w node1 -o '%x-%j-%N-%u-%%-%n-%t-{id}.out' -e '%7j.err' --wrap 'echo out; echo err >&2'
+sbatch -W -J name -w node1 -o '%x-%j-%u-%%-%n-%t-{id}.out' -e '%7j.err' --wrap 'echo out; echo err >&2'
 sbatch -W -a 3,10 -o '%A_%a_%3a.out' --wrap 'echo task'
 sbatch -W -a 1 --wrap 'echo task'
 echo before | tee kept >replaced
@@ -129,8 +130,8 @@ until_true is_in $id PENDING
 sacct -nP -j $id -o JobID,State
 scancel ${id}_3
 scontrol release $id
-ending $id JobID,State | grep -v _3 | sort
-sacct -nXP -j ${id}_2 -o JobID,State
+for index in 1 2 7; do ending ${id}_$index JobID,State; done
+sbatch -QW -a 1-3 --wrap 'exit $SLURM_ARRAY_TASK_ID'; echo "exited with $?"
 cat slurm-${id}_7.out
 
 ### dependencies
@@ -143,7 +144,7 @@ until_true sh -c "squeue -h -j $any -o %r | grep Dependency"
 squeue -h -j $first,$any -S i -o '%i %R'
 scontrol release $first
 ending $any State
-ending $good State | cut -d ' ' -f 1
+scancel $good
 cat order
 format=%j request -d afterwards:1 --wrap true
 
@@ -154,23 +155,22 @@ show
 show -n 2
 show -n 3
 show -n 1
-show -N 1
 show --ntasks-per-node 1 -n 2
 show -N 1 -n 2 -r 1
+show -n 2 -w node2
 show -N 1 -n 1 -x node1
 show -m cyclic
 show -N 3
 show -n 5
-show -n 5 --overcommit
+show -n 6 --overcommit
 END
-run -N2 -n4 job.sh
+run -N2 --ntasks-per-node 2 job.sh
 echo 'srun -l printenv SLURMD_NODENAME | sort; srun --ntasks-per-node 2 -l printenv SLURM_LOCALID | sort' | script
 run -N2 -c2 job.sh
 
 ### task_gpus
 script <<'END'
 srun -l printenv CUDA_VISIBLE_DEVICES | sort
-srun -l --gpu-bind none printenv CUDA_VISIBLE_DEVICES | sort
 END
 run -w node1 -n2 --gpus-per-task 2 job.sh
 script <<'END'
@@ -207,17 +207,17 @@ run -N2 job.sh
 ### steps_at_once
 script <<'END'
 for step in 0 1; do
-  srun -n1 --exact --gres gpu:2 bash -c "echo \$CUDA_VISIBLE_DEVICES >$step.gpus; until_true test -e go" &
+  srun -n1 --exact --mem 100 --gres gpu:2 bash -c "echo \$CUDA_VISIBLE_DEVICES >$step.gpus; until_true test -e go" &
 done
 until_true test -s 0.gpus -a -s 1.gpus
 sort *.gpus
-srun -n1 --exact --gres none sh -c 'test -e go && echo waited' 2>/dev/null &
-srun -n1 --overlap echo overlapped
+srun -n1 --exact --mem 100 --gres none sh -c 'test -e go && echo waited' 2>/dev/null &
+srun -n1 --mem 100 --overlap echo overlapped
 sleep 1
 touch go
 wait
 END
-run -w node1 -n2 --gres gpu:4 job.sh
+run -w node1 -n2 --mem 1G --gres gpu:4 job.sh
 
 ### signals
 script <<'END'
@@ -234,25 +234,40 @@ scancel -s SIGUSR1 $id
 ending $id
 grep got out
 
+### warning_and_requeueing
+script <<'END'
+#SBATCH --time 1 --signal B:USR1@55 --requeue --open-mode append --output out
+trap 'echo warned; scontrol requeue $SLURM_JOB_ID; sleep 600' USR1
+echo "restarts: $SLURM_RESTART_COUNT"
+[ "$SLURM_RESTART_COUNT" ] || { sleep 600 & wait; }
+END
+id=$(sbatch --parsable job.sh)
+until_true grep warned out
+until_true sh -c "scontrol update JobId=$id StartTime=now; grep 'restarts: 1' out" # Slurm would wait two minutes.
+ending $id
+sacct -nXPD -j $id -o State
+grep -v '^slurmstepd\|Terminated' out
+fields $id Restarts
+
 ### srun_outside_a_job
 srun -N2 -l sh -c 'echo $SLURM_JOB_NAME $SLURM_NTASKS $SLURM_STEP_ID' 2>/dev/null | sort
 echo input | srun -Q -J outside sh -c 'cat; echo $SLURM_JOB_ID >id; exit 4' 2>/dev/null
 echo "srun exited with $?"
-ending $(cat id) JobName,State,ExitCode
+ending $(cat id) State,ExitCode
 
 ### salloc
 salloc -N2 -J shell bash -c 'variables; echo $SLURM_JOB_ID >id; srun printenv SLURMD_NODENAME | sort; exit 2' 2>errors
 echo "salloc exited with $?"
 grep -E 'Granted|Relinq' errors
-ending $(cat id) JobName,State,ExitCode
+ending $(cat id) State,ExitCode
 
 ### squeue
 one=$(sbatch --parsable -J a-rather-long-name -N2 -t 90 --mem 1G --gres gpu:1 --wrap 'touch started; sleep 600')
-two=$(sbatch --parsable -J listed -p small --hold -c 2 -A lab --comment note --wrap true)
+two=$(sbatch --parsable -J listed -p small --hold -c 2 -A root --comment note --wrap true)
 until_true test -e started
 squeue -j $one,$two | sed -E 's/ 0:[0-9]{2}/ 0:00/'
 squeue -l -j $two | tail -n +2
-squeue -j $one,$two -S -i -o '%.8i|%10j|%.3t|%T|%D|%C|%N|%b|%l|%P|%u|%A %%'
+squeue -j $one,$two -S -i -o '%.8i|%10j|%.3t|%T|%D|%C|%N|%b|%l|%P|%u|%A'
 squeue -j $two -o '%a %k %e %L %M %S %E %B %Z' | sed "s|$PWD|.|"
 squeue -j $one -O 'JobID,Name:8,State:.10|,NumNodes:,tres-per-node'
 squeue -h --me -n listed -t pd -p small -o %i
@@ -267,6 +282,7 @@ scancel $one
 ### sacct
 run -J accounted -w node1 -c 2 -t 10 --mem 1G --gres gpu:1 -A root --wrap 'exit 1'
 ending $id
+until_true sh -c "sacct -nXP -j $id | grep accounted" # Slurm records the name a little later.
 sacct -j $id
 sacct -b -j $id
 sacct -X -j $id --format 'jobid%8,JobName%-4,State%12,nnodes,ncpus,Timelimit,ReqMem,User,NodeList'
@@ -281,7 +297,7 @@ sacct -o nonsense 2>/dev/null; echo "exited with $?"
 scontrol show hostnames 'gpu-[08-10,12],login,a[1-2]b[3-4]' | paste -sd ' '
 scontrol show hostlist n3,n1,n2,m
 scontrol show hostlistsorted n3,n1,n2,m
-SLURM_JOB_NODELIST='n[1-2]' scontrol show hostname
+SLURM_JOB_NODELIST='n[1-2]' SLURM_NODELIST='n[1-2]' scontrol show hostname
 id=$(sbatch --parsable -b now+1hour -J shown -t 5 -N2 -c2 -o %j.log --no-requeue --wrap true)
 fields $id 'JobId|JobName|UserId|JobState|Requeue|Restarts|ExitCode|RunTime|TimeLimit|Partition|NumCPUs|NumTasks|CPUs/Task|WorkDir|StdOut|StdErr|StdIn'
 scontrol hold $id

@@ -17,7 +17,7 @@ fields() { scontrol show job "$1" | tr -s ' \n' '\n' | grep -E "^($2)=" | sed "s
 # Shows how the options are understood, in the format of squeue that $format holds, without running the job.
 request() {
   local id
-  if id=$(sbatch --parsable --hold "$@" 2>/dev/null); then
+  if id=$(sbatch --parsable --begin now+1day "$@" 2>/dev/null); then
     echo "$* -> $(squeue -h -j "$id" -o "$format")"
     scancel "$id"
   else
@@ -32,11 +32,12 @@ has_ended() { [ -z "$(squeue -h -j "$1")" ] && ! is_in "$1" 'PENDING\|RUNNING' &
 # Shows how a job ended, once it has.
 ending() { until_true has_ended "$1"; sacct -nXP -j "$1" -o "${2:-JobID,State,ExitCode}"; }
 
-# Shows the variables that both Slurm and Duetto set, on one line. The others are listed in docs/jobs/slurm.md.
+# Shows a job's variables on one line, except those that depend on the machine, or on Slurm's own set-up.
 variables() {
   env | grep -E '^(SLURM|SBATCH|SRUN|SALLOC|CUDA_VISIBLE|RANK|WORLD_SIZE|MASTER_|PET_)' |
     grep -vE '^SLURM_(CONF|WORKING_CLUSTER|TOPOLOGY|NODE_ALIASES|SRUN_COMM|STEP_LAUNCHER|LAUNCH_NODE|TASK_PID|UMASK)' |
     grep -vE '^SLURM_(SUBMIT_HOST|PRIO_PROCESS|JOB_(START|END)_TIME|TRES_BIND|CPU_BIND|GPU_BIND)|^CUDA_VISIBLE_DEVICES=$' |
+    grep -vE '^SLURM_(JOB_(ACCOUNT|QOS|UID|GID|CPUS_PER_NODE_PACK)|MEM_PER_CPU=1$|DISTRIBUTION)|^SRUN_DEBUG' |
     sed "s|$PWD|.|" | sort | paste -sd ' '
 }
 export -f variables until_true

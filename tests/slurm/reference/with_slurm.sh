@@ -48,7 +48,7 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 DefMemPerCPU=1
-SchedulerParameters=batch_sched_delay=0,sched_interval=1,kill_invalid_depend
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageTRES=gres/gpu
 AccountingStoreFlags=job_comment
@@ -58,7 +58,7 @@ GresTypes=gpu
 NodeName=DEFAULT CPUs=16 RealMemory=16384 Gres=gpu:v100:4
 NodeName=node1 Port=7001 Features=fast,ib
 NodeName=node2 Port=7002 Features=ib
-PartitionName=main Nodes=node[1-2] Default=YES
+PartitionName=all Nodes=node[1-2] Default=YES
 PartitionName=small Nodes=node2
 END
 echo "Name=gpu Type=v100 File=$state/gpu[0-3]" >$state/gres.conf
@@ -83,5 +83,5 @@ wait_for() {
   slurmd -N node1
   slurmd -N node2
 } >$state/start.log 2>&1
-wait_for sh -c 'sinfo --noheader --partition main --format "%D %t" | grep "2 idle"'
+wait_for sh -c 'sinfo --noheader --partition all --format "%D %t" | grep "2 idle"'
 "$@"
