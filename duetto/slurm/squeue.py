@@ -27,12 +27,12 @@ from duetto.slurm.values import duration_text, moment_text, number, size_text
 
 PARSER = Parser(
     "[OPTIONS]",
-    """A:account|accounts= r:array M:clusters|cluster= o:format= O:Format= i:iterate= j:jobs=? l:long me n:name=
+    """A:account|accounts= r:array M:clusters|cluster= o:format= O:Format= i:iterate= j:jobs|job=? l:long me n:name=
     noconvert h:noheader w:nodelist|nodes|node= p:partition|partitions= q:qos= S:sort= start t:states= u:user|users=""",
     "a:all array-unique federation hide local only-job-state P:priority sibling v:verbose",
     {
         "json=? yaml=?": "use `duetto list --json`",
-        "s:steps=?": "Duetto does not record steps",
+        "s:steps|step=?": "Duetto does not record steps",
         "L:licenses= R:reservation=": "Duetto has neither licences nor advance reservations",
     },
 )

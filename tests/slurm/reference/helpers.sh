@@ -19,7 +19,6 @@ request() {
   local id
   if id=$(sbatch --parsable --begin now+1day "$@" 2>/dev/null); then
     echo "$* -> $(squeue -h -j "$id" -o "$format")"
-    scancel "$id"
   else
     echo "$* -> refused with $?"
   fi
