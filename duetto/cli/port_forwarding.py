@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import socket
 import threading
 from collections.abc import Iterable
@@ -19,6 +20,7 @@ PORTS_HELP = "Make this port of the job's node reachable at localhost. With LOCA
 PortsOption = Annotated[list[str] | None, typer.Option("--forward", metavar="[LOCAL:]PORT", help=PORTS_HELP)]
 
 _PORTS = re.compile(r"(?:(\d{1,5}):)?(\d{1,5})", re.ASCII)
+_PROBE_SECONDS = 30
 _LAST_PORT = 65535
 _READ_BYTES = 1 << 17
 
@@ -42,7 +44,7 @@ class PortForwarder:
                         f"cannot listen on port {local} here: {os.strerror(error.errno or 0)}; "
                         f"choose another, as in {local % _LAST_PORT + 1}:{remote}"
                     ) from error
-                stack.callback(listener.shutdown, socket.SHUT_RDWR)  # It wakes the thread that accepts.
+                stack.callback(_stop_accepting, listener)
                 self._listeners.append((listener, remote))
             self._open = stack.pop_all()
         return self
@@ -52,8 +54,25 @@ class PortForwarder:
 
     def start(self, job: int | str, node: str = "") -> None:
         for listener, port in self._listeners:
+            if listener.getsockname()[1] == port and self._leads_back(listener, job, node, port):
+                listener.close()
+                _tell(f"Job {job} runs on this machine, so its port {port} needs no forwarding.")
+                continue
             _tell(f"Forwarding localhost:{listener.getsockname()[1]} to port {port} of job {job}.")
             threading.Thread(target=self._accept, args=(listener, job, node, port), daemon=True).start()
+
+    def _leads_back(self, listener: socket.socket, job: int | str, node: str, port: int) -> bool:
+        """Whether the job's port is this very one. The job could then not use it, and each connection would loop."""
+        token = os.urandom(16)
+        with suppress(DuettoError, OSError), self._client.connect(job, port, node=node) as probe:
+            probe.wait_started()
+            while select.select([listener], [], [], 0)[0]:
+                probe.write(token)
+                with listener.accept()[0] as arrived:
+                    arrived.settimeout(_PROBE_SECONDS)
+                    if arrived.recv(len(token)) == token:
+                        return True
+        return False
 
     def _accept(self, listener: socket.socket, job: int | str, node: str, port: int) -> None:
         with suppress(OSError):
@@ -62,6 +81,11 @@ class PortForwarder:
                 local.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 remote = self._client.connect(job, port, node=node)
                 threading.Thread(target=_copy_replies, args=(remote, local), daemon=True).start()
+
+
+def _stop_accepting(listener: socket.socket) -> None:
+    with suppress(OSError):
+        listener.shutdown(socket.SHUT_RDWR)  # Closing it would not wake the thread that accepts.
 
 
 def _copy_replies(remote: JobProcess, local: socket.socket) -> None:

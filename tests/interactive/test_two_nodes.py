@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,11 @@ until [ $stop ]; do sleep 0.05 & wait; done
 sleep 1
 cat /etc/image input >saved
 exit 3
+"""
+AS_A_BROWSER = """
+import json, sys, urllib.request, websocket
+websocket.create_connection(f"ws://localhost:8888/api/events/subscribe?token={sys.argv[1]}").close()
+print(json.load(urllib.request.urlopen(f"http://localhost:8888/api/contents?token={sys.argv[1]}"))["type"])
 """
 AS_RAYS_CLIENT = """
 import io, json, os, sys, urllib.request, zipfile
@@ -113,6 +119,25 @@ def test_a_terminal_on_another_node_is_its_users_alone_and_outlasts_a_restart(cl
         assert terminal.wait() == 0
     cluster.wait_for_nodes()
     assert cluster.status("alice", job)["state"] == "succeeded"
+
+
+@pytest.mark.skipif(not find_spec("jupyter_server"), reason="needs jupyter-server")
+def test_jupyter_on_another_node_is_reached_at_its_own_link(cluster):
+    jupyter = ["python", "-m", "jupyter_server", "--port", 8888, "--no-browser"]
+    with terminal_of(cluster, "bob", "run", "--host", "far", "--forward", 8888, "--", *jupyter) as terminal:
+        token = terminal.expect(r"http://localhost:8888/\?token=(\w+)\s", 240)[1]
+        reply = cluster.head.run("bob", ["python", "-c", AS_A_BROWSER, token])
+        assert reply.stdout == "directory\n"
+        terminal.type("\x03")
+        terminal.expect("Shut ?down this Jupyter server")
+        terminal.type("y\r")
+        assert terminal.wait() == 0
+
+
+def test_a_port_is_left_to_a_job_that_runs_on_the_callers_machine(cluster):
+    take_port = "import socket; socket.create_server(('127.0.0.1', 8887))"
+    result = cluster.run("bob", "run", "--host", "head", "--forward", 8887, "python", "-c", take_port)
+    assert "port 8887 needs no forwarding" in result.stderr
 
 
 def test_a_snapshot_reaches_a_node_that_lacks_its_directory_and_is_unpacked_as_the_user(cluster):
