@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from duetto.platform.launch.identity import private_pipe
 from duetto.platform.launch.protocol import HEADER_BYTES, MemberKey, Status, frame
 
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(4)
@@ -23,7 +24,7 @@ class Channel:
         self.running: MemberKey | None = None
         self.status: Status | None = None
         self.terminated = False
-        self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._signals, wake = private_pipe()
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, lambda *_: None)

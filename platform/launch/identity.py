@@ -23,6 +23,12 @@ class _AsService:
 as_service = _AsService()
 
 
+def private_pipe() -> tuple[int, int]:
+    """It belongs to the service, or a job could open it by giving /proc/self/fd/N as the path of its output."""
+    with as_service:
+        return os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+
 def keep_only_user() -> None:
     """Give up the service's account for good."""
     user = os.geteuid()

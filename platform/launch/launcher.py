@@ -1,7 +1,7 @@
 """The launcher: the only part of Duetto that needs root. It takes two requests, and only from the service's account.
 
     supervisor USER FOLDER    with two sockets: start a supervisor whose jobs run as USER
-    deny MAJOR:MINOR...       with a cgroup: keep the processes of that cgroup from these devices
+    deny MAJOR:MINOR...       with a cgroup of the service's: keep its processes from these devices
 
 It opens no file for its caller, and runs no command. A supervisor gives up root before it reads a message.
 Without root, it can start only supervisors whose jobs run as the service. Only the standard library is loaded.
@@ -54,6 +54,8 @@ def _answer(caller: socket.socket, service: int) -> None:
                 account = _become_user(user, service) if user else _become_service(service)
                 caller.send(b"+" + os.fsencode(account))
             case ["deny", *devices], [cgroup]:
+                if os.fstat(cgroup).st_uid != service:
+                    raise ValueError("that cgroup is not the service's")
                 deny_devices(cgroup, [(int(major), int(minor)) for major, minor in (d.split(":") for d in devices)])
                 caller.send(b"+")
                 return

@@ -39,7 +39,7 @@ class Spawner:
     """Starts the processes of a supervisor's jobs."""
 
     def __init__(self) -> None:
-        self._failures, self._failures_input = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._failures, self._failures_input = identity.private_pipe()
         for number in _SIGNALS:  # A forked child need not reset a signal that is caught: exec does it.
             signal.signal(number, lambda *_: None)
 

@@ -22,7 +22,8 @@ def main(listener_descriptor: int, worker_descriptor: int, folder_path: str) -> 
     listener, worker = socket.socket(fileno=listener_descriptor), socket.socket(fileno=worker_descriptor)
     listener.set_inheritable(False)
     worker.set_inheritable(False)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
+    os.close(nothing)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     folder = JobFolder(folder_path)
     if os.fork():  # Ray kills the descendants of a worker that dies.

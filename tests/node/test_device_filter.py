@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -51,3 +52,9 @@ def test_a_job_opens_only_its_own_cards_and_leaves_no_cgroup(cgroup, machine, mo
         _, log = machine.run(script, request=Request(milligpus=1000 * len(numbers)), share=Share("n", "t4", numbers))
         assert log.split() == [*opened.split(), b"null"]
     assert [path for path in cgroup.iterdir() if path.is_dir()] == []
+
+
+def test_the_launcher_filters_no_cgroup_but_the_services(cgroup, tmp_path):
+    os.chown(cgroup, 65534, 65534)
+    with closing(Launcher(tmp_path)) as launcher, pytest.raises(OSError, match="not the service's"):
+        asyncio.run(launcher.deny_devices(str(cgroup), [ZERO]))

@@ -197,3 +197,13 @@ def test_a_service_that_stays_root_runs_jobs_as_their_users_too(machine):
     assert machine.run("kill -USR1 $$", **as_nobody)[0].reason == "killed by SIGUSR1"
     assert machine.run("sleep 600", limit=0.01, **as_nobody)[0].outcome is Outcome.TIMED_OUT
     assert "no owner" in machine.run("true")[0].reason
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_no_output_path_leads_to_a_supervisors_own_files(machine):
+    """The path is opened just before the command starts, when the supervisor's descriptors are still open."""
+    machine.start(run_as="submitter")
+    as_nobody = {"user": "nobody", "directory": b"/", "environment": {b"PATH": os.defpath.encode()}}
+    for number in range(3, 20):
+        result, log = machine.run("echo opened", outputs=(b"/proc/self/fd/%d" % number,), **as_nobody)
+        assert result.reason.startswith("cannot open") or log.endswith(b"opened\n"), number
