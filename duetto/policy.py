@@ -1,4 +1,4 @@
-"""All that a scheduling policy needs. docs/writing-a-policy.md shows how to write one."""
+"""All that a scheduling policy needs. docs/research/policies.md shows how to write one."""
 
 from duetto.platform.core.jobs import Job, Outcome, Request, Run, Share
 from duetto.platform.core.policy import (

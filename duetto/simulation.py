@@ -1,6 +1,6 @@
 """Load a job log and a topology, simulate them under a policy, and compare policies. Needs no service and no Ray.
 
-docs/comparing.md has examples. A mistake in the input raises `duetto.InputError`.
+docs/research/comparing.md has examples. A mistake in the input raises `duetto.InputError`.
 """
 
 from pathlib import Path

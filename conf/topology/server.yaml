@@ -1,5 +1,6 @@
 # An invented two-socket server for workflows: 24 threads, 4 GPUs and 2 FPGAs, with other tenants on all that they share.
-# The links' bandwidth is that between host and GPU on StarPU's machine sirocco. docs/workflows.md explains `shared`.
+# The links' bandwidth is that between host and GPU on StarPU's machine sirocco.
+# docs/research/workflows.md explains `shared`.
 nodes:
   - name: server
     cpus: 24

@@ -1,4 +1,4 @@
-"""Replays a job log, or a generated workload, under one policy or several. docs/comparing.md has examples."""
+"""Replays a job log, or a generated workload, under one policy or several. See docs/research/comparing.md."""
 
 from duetto.replay.comparison import Comparison, compare
 from duetto.replay.inputs import Inputs

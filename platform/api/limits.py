@@ -1,4 +1,4 @@
-"""The limits on what one call may bring. docs/security.md lists them."""
+"""The limits on what one call may bring. docs/admin/security.md lists them."""
 
 MESSAGE_BYTES = 32 * 1024**2
 BATCH = 10_000  # jobs or ids in one call; `Client` splits longer lists

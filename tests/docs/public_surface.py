@@ -1,6 +1,6 @@
 """Describes all that is public, one item to a line. After a deliberate change, write the snapshot again with:
 
-python -m tests.docs.public_surface
+make reference
 """
 
 import dataclasses
@@ -13,16 +13,21 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from duetto.platform.api.generated import duetto_pb2, workflows_pb2
+from duetto.actors.scheduler.settings import ServiceSettings
+from duetto.platform import api
 from duetto.platform.core.rules import Rules
 from duetto.platform.formats.packaged import CONF
 from duetto.platform.formats.traces.mapping import ColumnMapping
 from duetto.platform.formats.traces.settings import TraceSettings
 from duetto.platform.topology import Topology
+from duetto.slurm.folder import COMMANDS as SLURM_COMMANDS
 from tests.support.commands import all_commands
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
-MODULES = ("duetto", "duetto.job", "duetto.policy", "duetto.simulation", "duetto.envs")
+MODULES = (
+    "duetto", "duetto.job", "duetto.workflows", "duetto.models", "duetto.pipeline", "duetto.colocate",
+    "duetto.simulation", "duetto.policy", "duetto.envs",
+)  # fmt: skip
 SCHEMAS = {"rules": Rules, "trace": TraceSettings, "topology": Topology, "format": ColumnMapping}
 
 
@@ -79,6 +84,7 @@ def _is_plain(default):
 
 
 def command_lines():
+    yield from (f"command {name}" for name in SLURM_COMMANDS)
     for words, command in sorted(all_commands().items()):
         name = " ".join(("command duetto", *words))
         yield name
@@ -95,7 +101,7 @@ def config_lines():
         yield f"config {name}"
         if path.parent.name not in SCHEMAS:  # those files are data, and their keys are the schema's
             yield from (f"config {name} {key}" for key in sorted(set(_keys(yaml.safe_load(path.read_text())))))
-    for name, schema in SCHEMAS.items():
+    for name, schema in {**SCHEMAS, "service": ServiceSettings}.items():
         yield from (f"config {name}.{key}" for key in dict.fromkeys(_fields(msgspec.inspect.type_info(schema))))
 
 
@@ -118,11 +124,13 @@ def _fields(kind):
 
 
 def proto_lines():
-    for file in (duetto_pb2.DESCRIPTOR, workflows_pb2.DESCRIPTOR):
+    for path in sorted(Path(api.__file__).parent.glob("*.proto")):
+        file = importlib.import_module(f"{api.__name__}.generated.{path.stem}_pb2").DESCRIPTOR
         for service in file.services_by_name.values():
             for method in service.methods:
                 reply = "stream " * method.server_streaming + method.output_type.name
-                yield f"proto {service.full_name}/{method.name}({method.input_type.name}) returns {reply}"
+                request = "stream " * method.client_streaming + method.input_type.name
+                yield f"proto {service.full_name}/{method.name}({request}) returns {reply}"
         for kind in file.enum_types_by_name.values():
             yield from (f"proto {kind.full_name}.{value.name} = {value.number}" for value in kind.values)
         for message in file.message_types_by_name.values():

@@ -22,15 +22,11 @@ from duetto.platform.home import Home
 from duetto.platform.topology import Topology
 from duetto.platform.units import Bytes, Seconds, format_duration
 from duetto.platform.workloads.sessions import Habits
-from tests.docs.public_surface import signature_of
+from tests.docs.public_surface import MODULES, signature_of
 from tests.support.commands import all_commands
 
 FOLDER = Path(__file__).resolve().parents[2] / "docs/reference"
 GENERATED = "<!-- Written by `make reference`. Change the code, not this page. -->"
-MODULES = (
-    "duetto", "duetto.job", "duetto.workflows", "duetto.pipeline", "duetto.colocate", "duetto.simulation",
-    "duetto.policy", "duetto.envs",
-)  # fmt: skip
 SCHEMAS = (
     ("The service", ServiceSettings, "", "For `serve` and `up`. In a simulation, the rules are off by default."),
     ("Topologies", Topology, "", "The keys of a [topology file](../admin/topology.md)."),

@@ -17,7 +17,7 @@ RELEASED = lines_of(Path(__file__).with_name("released_0.1.0.txt"))
 def test_the_snapshot_is_current():
     now, before = set(describe()), set(lines_of(SNAPSHOT))
     changes = [*(f"- {line}" for line in sorted(before - now)), *(f"+ {line}" for line in sorted(now - before))]
-    assert not changes, "\n".join([*changes, "If this is meant, run: python -m tests.docs.public_surface"])
+    assert not changes, "\n".join([*changes, "If this is meant, run: make reference"])
 
 
 def test_every_released_command_option_config_key_and_rpc_is_still_there():

@@ -9,7 +9,10 @@ from tests.docs import reference
 from tests.support.commands import all_commands
 
 ROOT = Path(__file__).resolve().parents[2]
-INTERNAL_VARIABLES = {"DUETTO_MARKER", "DUETTO_RAY_JOB", "DUETTO_SERVICE_NODE"}
+INTERNAL_PREFIXES = (
+    "DUETTO_LAUNCHER", "DUETTO_MARKER", "DUETTO_RAY_JOB", "DUETTO_RAY_JOIN", "DUETTO_SLURM_", "DUETTO_STAGE_SECRET",
+    "DUETTO_TLS_CERTIFICATES",
+)  # fmt: skip
 
 
 @pytest.mark.parametrize("name", ["commands.md", "settings.md", "python.md"])
@@ -37,6 +40,5 @@ def test_environment_variables():
         path for folder in ("duetto", "platform", "actors", "policies") for path in (ROOT / folder).rglob("*.py")
     )
     real = {name for path in sources for name in names(path.read_text())}
-    listed = names((reference.FOLDER / "index.md").read_text()) - {"DUETTO_SHARED", "DUETTO_SLOW"} | INTERNAL_VARIABLES
-    assert listed <= real
-    assert {name for name in real if not any(each.startswith(name) for each in listed)} == set()  # Some are prefixes.
+    listed = names((reference.FOLDER / "index.md").read_text()) - {"DUETTO_SHARED", "DUETTO_SLOW"}
+    assert listed == {name for name in real if not name.startswith(INTERNAL_PREFIXES)}

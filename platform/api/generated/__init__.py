@@ -1,1 +1,1 @@
-"""Messages generated from the .proto files one folder up. docs/api.md has the command; never edit them."""
+"""Messages generated from the .proto files one folder up. `make stubs` writes them, so never edit them."""
