@@ -19,8 +19,8 @@ _Url = Annotated[str, Meta(pattern=r"^\w+://\S+\Z")]
 
 
 class Destination(Document, frozen=True):
-    url: _Url  # in Apprise's form
-    users: tuple[str, ...] = ()  # who may use it; by default, everybody
+    url: _Url  # Where to send, in Apprise's form.
+    users: tuple[str, ...] = ()  # Who may use it. By default, everybody may.
 
 
 class Recipient(NamedTuple):
@@ -31,9 +31,10 @@ class Recipient(NamedTuple):
 
 
 class NotificationSettings(Document, frozen=True):
+    # The mail server in Apprise's form, such as `mailtos://smtp.example.org?from=duetto@example.org`.
     mail_url: Annotated[str, Meta(pattern=r"^mailtos?://\S+\Z")] | None = None
-    mail_domains: tuple[_Domain, ...] = ()
-    destinations: dict[_Name, Destination] = field(default_factory=dict)
+    mail_domains: tuple[_Domain, ...] = ()  # Users may send mail to these domains.
+    destinations: dict[_Name, Destination] = field(default_factory=dict)  # Other places to send to, by name.
 
     def __post_init__(self) -> None:
         if bool(self.mail_url) != bool(self.mail_domains):

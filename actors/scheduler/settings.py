@@ -46,7 +46,7 @@ class ServiceSettings(Document, frozen=True):
     keep_jobs: Annotated[int, Meta(ge=0)]  # How many ended jobs are kept.
     rules: Rules  # Ageing, fair share, quotas, limits, preemption, stops and prefetching.
     node: NodeSettings  # How every node runs jobs.
-    notifications: NotificationSettings
+    notifications: NotificationSettings  # Where messages about jobs may be sent.
     # Settings that the service only passes on to client programs.
     clients: dict[str, dict[str, bool | int | float | str]]
 

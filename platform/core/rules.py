@@ -20,8 +20,9 @@ class Ageing(Document, frozen=True):
     least: Seconds = Seconds(60)  # no job is overdue sooner; it is also the pause between two reservations
     stretch: NonNegative | None = None  # a job is overdue after this many times its own expected run time
     most: Seconds | None = None  # a job is overdue after this long, and then also goes before higher priorities
-    # A narrow or resumable job is allowed up to five times more than `backlog` gives.
-    backlog: NonNegative | None = 1.0  # the allowed wait, as a multiple of the wait in order of arrival
+    # The allowed wait, as a multiple of the wait in order of arrival. A narrow or resumable job is allowed up to five
+    # times more.
+    backlog: NonNegative | None = 1.0
     ignore_priority_after: Seconds = Seconds(14 * 86400)  # after this wait, an overdue job goes before any priority
 
     def __post_init__(self) -> None:

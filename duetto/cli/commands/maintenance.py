@@ -32,7 +32,7 @@ def add(
 ) -> None:
     """Keep nodes free for a time. No job starts there whose time limit would reach into it.
 
-    Jobs that are running already are left to run, and a job with no limit may start until the window begins.
+    Running jobs are left to run. From now on, a job with no time limit stays off these nodes until the window ends.
     """
     with Client() as client:
         if any(window["name"] == name for window in _windows(client)):
