@@ -26,7 +26,8 @@ def show(as_json: JsonFlag = False) -> None:
 
 @app.command("set")
 def set_rules(
-    words: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", show_default=False)], as_json: JsonFlag = False
+    words: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="The changes.", show_default=False)],
+    as_json: JsonFlag = False,
 ) -> None:
     """Change rules, all or none. The changes outlive a restart, and override the configuration.
 
