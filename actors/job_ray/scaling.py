@@ -40,6 +40,7 @@ class _FurtherJob:
     size: Amounts
     needed_at: float
     joined_at: float | None = None
+    is_leaving: bool = False  # It has been drained, and holds its resources until its job has ended.
     blocking_since: float | None = None  # It is being drained, and work waits for a bundle that it holds.
 
 
@@ -80,7 +81,7 @@ class Autoscaler:
         if not (waiting or asked_for or self._jobs):
             return
         nodes = [node for node in state.node_states if node.status != _ray.DEAD]
-        by_job = {int(node.labels.get(JOB_LABEL, 0)): node for node in nodes}
+        by_job = _by_job(state)
         for job in self._jobs.keys() & {int(node.labels.get(JOB_LABEL, 0)) for node in state.node_states}:
             self._jobs[job].joined_at = self._jobs[job].joined_at or time.monotonic()
             self._failed_joins = 0
@@ -175,16 +176,22 @@ class Autoscaler:
             if node is None:
                 if unneeded and further.joined_at is None:
                     self._client.cancel(job)
-            elif node.status == _ray.DRAINING:
+            elif further.is_leaving:
                 self._end_if_blocking(job, node)
             elif unneeded and node.idle_duration_ms > idle * 1000:
                 self._drain(job, node, _ray.DRAIN_NODE_REASON_IDLE_TERMINATION, "it is idle")
-            elif now - (further.joined_at or now) > idle and _uses_all_it_has_reserved(node):
+            elif now - (further.joined_at or now) > idle:
                 busy.append(job)
-        # Work that follows without a gap would hold a node for ever, and fair share would never get to decide.
         if busy:
-            leaving = sum(node.status == _ray.DRAINING for node in nodes.values())
-            for job in busy[: max(0, self._others_waiting(own.user) - leaving)]:
+            self._give_way(own.user, busy)
+
+    def _give_way(self, user: str, busy: list[int]) -> None:
+        """Work that follows without a gap would hold a node for ever, and fair share would never get to decide."""
+        wanted = self._others_waiting(user) - sum(further.is_leaving for further in self._jobs.values())
+        if wanted > 0:
+            # An actor that is on its way to a drained node is lost with it, so this look must be fresh.
+            nodes = _by_job(get_cluster_resource_state(self._head.gcs))
+            for job in [job for job in busy if job in nodes and _uses_all_it_has_reserved(nodes[job])][:wanted]:
                 self._drain(job, nodes[job], _ray.DRAIN_NODE_REASON_PREEMPTION, "another user is waiting")
 
     def _others_waiting(self, user: str) -> int:
@@ -196,6 +203,7 @@ class Autoscaler:
         """The node takes no new work, and leaves when it has none. Ray refuses the first reason for a busy node."""
         accepted, _ = self._head.gcs.drain_node(node.node_id.hex(), reason, why, 0)
         if accepted:
+            self._jobs[job].is_leaving = True
             self._say(f"job {job} takes no new work and leaves the Ray cluster, because {why}")
 
     def _end_if_blocking(self, job: int, node: Any) -> None:
@@ -220,9 +228,14 @@ class Autoscaler:
             self._say(text)
 
 
+def _by_job(state: Any) -> dict[int, Any]:
+    return {int(node.labels.get(JOB_LABEL, 0)): node for node in state.node_states if node.status != _ray.DEAD}
+
+
 def _waiting(state: Any) -> Iterator[Demand]:
     for counted in state.pending_resource_requests:
-        yield Demand((_bundle(counted.request),), min(counted.count, _MOST_COPIES))
+        if not any(_IN_GROUP in name for name in counted.request.resources_bundle):  # Its group is counted below.
+            yield Demand((_bundle(counted.request),), min(counted.count, _MOST_COPIES))
     for group in state.pending_gang_resource_requests:
         requests = group.bundle_selectors[0].resource_requests if group.bundle_selectors else group.requests
         rules = [rule for request in requests for rule in request.placement_constraints]

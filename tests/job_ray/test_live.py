@@ -108,6 +108,7 @@ def test_a_tune_sweep_grows_gives_way_to_another_user_and_shrinks(site, tmp_path
     assert b"squares [0, 1, 4, 9] 0" in site.ann.logs(sweep)
     while_running(site, sweep, lambda: not further_jobs(site, sweep, "pending", "running"))
     assert not further_jobs(site, sweep, "failed")
+    assert b"no job can give" not in site.ann.logs(sweep)
     (tmp_path / "exit").touch()
     assert site.ann.wait(sweep)[0].state == "succeeded"
 
