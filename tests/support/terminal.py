@@ -15,7 +15,9 @@ class Terminal:
         self.first_modes = self.modes()
         self.text, self._seen = "", 0
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), self.side)
-        self.process = subprocess.Popen(["setsid", "--ctty", *map(str, command)], **streams, **options)
+        # Tests that run in the background inherit an ignored SIGINT, which a person's shell would not pass on.
+        words = ["env", "--default-signal", "setsid", "--ctty", *map(str, command)]
+        self.process = subprocess.Popen(words, **streams, **options)
 
     def __enter__(self):
         return self
