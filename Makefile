@@ -2,7 +2,7 @@
 PYTHON ?= python
 BIN := .venv/bin
 
-.PHONY: install demo test lint docs reference stubs chaos policy figures
+.PHONY: install snakemake demo test lint docs reference stubs chaos policy figures
 
 install: .venv/.installed
 
@@ -12,6 +12,14 @@ install: .venv/.installed
 	@# timm asks for torchvision, which does not import beside every CPU build of torch. Duetto needs none of it.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps timm
 	$(BIN)/python -m compileall -q duetto platform actors policies
+	touch $@
+
+# A slow test runs Snakemake, whose requirements conflict with constraints.txt.
+snakemake: .venv/snakemake/.installed
+
+.venv/snakemake/.installed: tests/slurm/snakemake.txt
+	$(PYTHON) -m venv .venv/snakemake
+	.venv/snakemake/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
 
 demo: install
@@ -55,8 +63,8 @@ $(TRAINING)/polish/last.safetensors: | install
 	$(BIN)/duetto train task=general seed=$(SEED) hydra.run.dir=$(TRAINING)/ppo
 	$(BIN)/duetto train task=polish seed=$(SEED) start_from=$(TRAINING)/ppo/last.safetensors hydra.run.dir=$(TRAINING)/polish
 
-FIGURES := baselines agents decision_time packing simulator_speed backlog queue_speed resuming faults durability chaos reading \
-	report_picture workflow_schedules workflow_belief pipeline_speed pipeline_plans pipeline_cpu colocation_mapping colocation_cpu
+FIGURES := baselines agents decision_time packing simulator_speed backlog queue_speed slurm_commands resuming faults durability chaos reading \
+	report_picture workflow_schedules workflow_belief pipeline_speed pipeline_plans pipeline_cpu colocation_mapping colocation_serving
 
 figures: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"

@@ -2,12 +2,15 @@
 
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from duetto.cli.output import printable
 from duetto.slurm.messages import CommandError
+from duetto.slurm.parsing import Options
 from duetto.slurm.ranges import host_order
+from duetto.slurm.values import number
 
 Row = TypeVar("Row")
 
@@ -65,7 +68,20 @@ class Table(Generic[Row]):
             ordered.sort(key=lambda row: _comparable(key(row)), reverse=sign == "-")
         return ordered
 
-    def print(self, rows: Iterable[Row], *, header: bool) -> None:
+    def show(self, rows: Callable[[], Iterable[Row]], options: Options) -> None:
+        """Print it once, or again and again for --iterate."""
+        pause, header = number(options, "iterate"), "noheader" not in options
+        while True:
+            present = rows()
+            if header and (pause or "long" in options):
+                print(time.ctime())
+            self._print(present, header=header)
+            if not pause:
+                return
+            print(flush=True)
+            time.sleep(pause)
+
+    def _print(self, rows: Iterable[Row], *, header: bool) -> None:
         lines = [[shown(column.field.value(row)) for column in self.columns] for row in rows]
         if header:
             lines.insert(0, [column.field.title for column in self.columns])

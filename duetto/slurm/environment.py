@@ -3,7 +3,9 @@
 import os
 import re
 
+from duetto.slurm import process_limits
 from duetto.slurm.messages import CommandError
+from duetto.slurm.parsing import Options, listed
 
 # These describe one job or task. A job that is submitted from inside another must not take them over.
 _OF_ONE_JOB = re.compile(
@@ -32,6 +34,20 @@ def exported(choice: str) -> dict[str, str]:
         if has_value or (name in os.environ and item.upper() not in words):
             chosen[name] = value if has_value else os.environ[name]
     return chosen
+
+
+def propagated(options: Options) -> dict[str, str]:
+    """The variable that passes on the limits that --propagate names.
+
+    MEMLOCK goes only if it is asked for, since a login node's small one would break InfiniBand.
+    """
+    names = {name.upper() for name in listed(options, "propagate")}
+    if unknown := names - {*process_limits.NAMES, "ALL", "NONE"}:
+        raise CommandError(f"Invalid --propagate specification {min(unknown)!r:.100}: it is not the name of a limit")
+    if "propagate" not in options:
+        names = set(process_limits.NAMES) - {"MEMLOCK"}
+    chosen = [name for name in process_limits.NAMES if not names or names & {name, "ALL"}]
+    return {process_limits.VARIABLE: process_limits.described(chosen)}
 
 
 def prepare_for_new_job(choice: str = "") -> None:

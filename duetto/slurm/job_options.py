@@ -13,7 +13,7 @@ _USED = """
     n:ntasks= ntasks-per-gpu= ntasks-per-node|tasks-per-node= O:overcommit p:partition= priority= q:qos= Q:quiet signal=
     t:time=
 """
-_FILES = "e:error= export= i:input= open-mode= o:output= test-only"
+_OF_PROCESSES = "e:error= export= i:input= open-mode= o:output= propagate=? test-only"
 # These only tune speed, placement or accounting, or allow something that Duetto never does.
 _HARMLESS = """
     acctg-freq= cluster-constraint= contiguous cores-per-socket= cpu-freq= delay-boot= B:extra-node-info= gpu-freq=
@@ -32,7 +32,6 @@ _REFUSED = {
     "gpus-per-socket= tres-bind= tres-per-task=": "use --gpus-per-node, --gpus-per-task or --cpus-per-task",
     "L:licenses=": "Duetto does not count licences",
     "k:no-kill=?": "an attempt ends when one of its nodes is lost",
-    "propagate=?": "set the limits with `ulimit` in the job",
     "reboot": "Duetto does not restart nodes",
     "reservation=": "Duetto has no advance reservations",
     "tmp=": "Duetto does not measure disks; label the nodes that have enough, and use --constraint",
@@ -41,7 +40,7 @@ _REFUSED = {
 
 SBATCH = Parser(
     "[OPTIONS] [SCRIPT [ARGUMENTS...]]",
-    f"{_USED} {_FILES} a:array= ignore-pbs no-requeue parsable requeue W:wait wrap=",
+    f"{_USED} {_OF_PROCESSES} a:array= ignore-pbs no-requeue parsable requeue W:wait wrap=",
     f"{_HARMLESS} get-user-env=? kill-on-invalid-dep= wait-all-nodes=",
     {**_REFUSED, "batch=": "use --constraint", "export-file=": "use --export"},
     status=BAD_OPTION,
@@ -55,8 +54,8 @@ SALLOC = Parser(
 )
 SRUN = Parser(
     "[OPTIONS] COMMAND [ARGUMENTS...]",
-    f"""{_USED} {_FILES} cpu-bind|cpu_bind= exact external-launcher I:immediate=? jobid= K:kill-on-bad-exit=? l:label
-    mpi= overlap E:preserve-env pty=? r:relative= u:unbuffered W:wait=""",
+    f"""{_USED} {_OF_PROCESSES} cpu-bind|cpu_bind= exact external-launcher I:immediate=? jobid=
+    K:kill-on-bad-exit=? l:label mpi= overlap E:preserve-env pty=? r:relative= u:unbuffered W:wait=""",
     f"""{_HARMLESS} accel-bind= bcast-exclude= compress=? X:disable-status msg-timeout= quit-on-interrupt send-libs=?
     slurmd-debug= T:threads= whole""",
     {

@@ -103,6 +103,8 @@ class SlurmJob:
     def exit(self) -> tuple[int, int]:
         """The exit status, and the signal that ended it."""
         code = 0 if self.is_waiting or not (self._attempt or self.job.done) else self.run.exit_code or 0
+        if code in (126, 127) and self.run.reason:  # It could not be started, as when its output's folder is missing.
+            return 1, 0
         is_signalled = self.run.reason.startswith("killed by") or self.state not in ("FAILED", "COMPLETED")
         return (0, code - 128) if is_signalled and 128 < code < 128 + signal.NSIG else (code, 0)
 
@@ -237,7 +239,7 @@ def with_arrays_folded(jobs: Iterable[SlurmJob]) -> Iterator[SlurmJob]:
             else:
                 yield job
         if first:
-            yield SlurmJob(first.job, indices=indices)
+            yield SlurmJob(first.job, indices=indices) if indices[1:] else first
 
 
 def _users(client: Client, options: Options) -> set[str]:

@@ -3,7 +3,7 @@
 python -m duetto.slurm.launch batch|task PROGRAM [ARGUMENT...]
 """
 # Every job and task runs this, and pathlib is slow to import.
-# ruff: noqa: PTH123
+# ruff: noqa: PTH103, PTH123
 
 import errno
 import os
@@ -14,12 +14,14 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
+from duetto.slurm import process_limits
 from duetto.slurm.folder import write_commands
 from duetto.slurm.ranges import hosts_text
 
 TASK_PREFIX = "DUETTO_SLURM_TASK_"
 """srun sends each variable of a task under this prefix, so that it can be told from those of the job on that node."""
 
+SCRIPT = "slurm_script"
 STEPS_FOLDER = "DUETTO_SLURM_STEPS"
 SUPERVISOR = "DUETTO_SLURM_SUPERVISOR"
 
@@ -93,6 +95,15 @@ def _user_name(given: dict[str, str]) -> str:
         return str(os.getuid())
 
 
+def _temporary_folder(wanted: str) -> str:
+    """As in Slurm, TMPDIR is always set, and names a folder that exists on this node."""
+    try:
+        os.makedirs(wanted, 0o700, exist_ok=True)
+    except OSError:
+        return "/tmp"
+    return wanted if os.access(wanted, os.W_OK) else "/tmp"
+
+
 def _fail(what: str, error: OSError, status: int) -> NoReturn:
     os.write(2, os.fsencode(f"slurmstepd: error: {what}: {error.strerror}\n"))
     os._exit(status)
@@ -113,7 +124,12 @@ def main() -> None:
         "SLURM_JOB_UID": str(os.getuid()),
         "SLURM_JOB_GID": str(os.getgid()),
         "SLURM_JOB_USER": _user_name(given),
+        "TMPDIR": _temporary_folder(variables.get("TMPDIR", "")),
     }
+    if role == "batch" or "HOSTNAME" in variables:
+        variables["HOSTNAME"] = os.uname().nodename
+    variables.pop(process_limits.VARIABLE, None)
+    process_limits.adopt(given[process_limits.VARIABLE])
     try:
         if role == "task":
             _redirect(given)

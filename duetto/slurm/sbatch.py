@@ -8,7 +8,7 @@ from duetto.client import Client, JobStatus
 from duetto.client.job_options import job_spec
 from duetto.platform.errors import InputError
 from duetto.slurm import CLUSTER, launch
-from duetto.slurm.environment import prepare_for_new_job
+from duetto.slurm.environment import prepare_for_new_job, propagated
 from duetto.slurm.file_names import with_placeholders
 from duetto.slurm.job_options import SBATCH, merged, refuse_heterogeneous, sbatch_variables
 from duetto.slurm.jobs import SlurmJob
@@ -18,7 +18,6 @@ from duetto.slurm.script import directives, read_script
 from duetto.slurm.submission import KILL_WAIT, Submission
 from duetto.slurm.values import is_appending
 
-_SCRIPT = "slurm_script"
 _MOST_REQUEUES = 5  # This is Slurm's MaxBatchRequeue.
 
 
@@ -38,7 +37,12 @@ def run(words: list[str]) -> int:
     options = SBATCH.checked(merged(in_script, sbatch_variables(), given))
     with Client() as client:
         job = Submission(client, options, name)
-        job.request |= {"files": {_SCRIPT: script}, **_files(options), **_requeueing(client, options, job.request)}
+        job.request |= {
+            "files": {launch.SCRIPT: script},
+            **_files(options),
+            **_requeueing(client, options, job.request),
+        }
+        job.variables |= propagated(options)
         job.metadata["requeue"] = str(int("no-requeue" not in options))
         if arguments:
             job.metadata["command"] = " ".join([str(Path(arguments[0]).absolute()), *arguments[1:]])[:4096]
@@ -50,7 +54,7 @@ def run(words: list[str]) -> int:
             return 0
         prepare_for_new_job(options.get("export", ""))
         try:
-            job_id = job.submit(launch.command("batch", [f"$DUETTO_JOB_DIR/{_SCRIPT}", *arguments[1:]]))
+            job_id = job.submit(launch.command("batch", [f"$DUETTO_JOB_DIR/{launch.SCRIPT}", *arguments[1:]]))
         except CommandError:
             raise
         except (InputError, LookupError) as error:

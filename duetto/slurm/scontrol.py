@@ -1,10 +1,11 @@
 """`scontrol`: shows and changes jobs and nodes. Scripts call `show hostnames` most, so that loads no client."""
 
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from duetto.slurm import VERSION
+from duetto.slurm import VERSION, launch
 from duetto.slurm.messages import CommandError
 from duetto.slurm.parsing import Parser
 from duetto.slurm.ranges import expanded, host_order, hosts_text
@@ -14,12 +15,12 @@ PARSER = Parser(
   show job [ID] | node [NODES] | partition [NAME] | config | hostnames [LIST] | hostlist LIST | hostlistsorted LIST
   hold IDS | release IDS | requeue IDS | requeuehold IDS
   update JobId=ID FIELD=VALUE... | update NodeName=NODES State=DRAIN|RESUME [Reason=TEXT]
-  ping | version""",
+  write batch_script ID [FILE] | ping | version""",
     "M:clusters|cluster= o:oneliner",
     "a:all d:details federation F:future hide local Q:quiet sibling v:verbose",
     {"json=? yaml=?": "use `duetto status --json` or `duetto nodes --json`", "u:uid=": "the token says who you are"},
 )
-_COMMANDS = ("show", "hold", "uhold", "release", "requeue", "requeuehold", "update", "ping", "version")
+_COMMANDS = ("show", "hold", "uhold", "release", "requeue", "requeuehold", "update", "write", "ping", "version")
 _ENTITIES = ("jobs", "jobid", "nodes", "nodename", "partitions", "partitionname", "config", "hostnames", "hostlist")
 
 
@@ -32,6 +33,8 @@ def run(words: list[str]) -> None:
     entity = ""
     if command == "version":
         return print(VERSION)
+    if command == "write":
+        return _write_script(arguments)
     if command == "show":
         first, has_value, value = (arguments or [""])[0].partition("=")
         entity = abbreviated(first, (*_ENTITIES, "hostlistsorted", "reservations"))
@@ -65,6 +68,23 @@ def abbreviated(word: str, choices: Iterable[str]) -> str:
         if len(word) >= 3 and choice.startswith(word.lower()):
             return choice
     raise CommandError(f"{word!r:.100} is not supported; choose from {', '.join(choices)}")
+
+
+def _write_script(arguments: list[str]) -> None:
+    what, job, name = [*arguments, "", "", ""][:3]
+    abbreviated(what, ["batch_script"])
+    script = Path(os.environ.get(launch.STEPS_FOLDER, os.devnull), launch.SCRIPT)
+    if job != os.environ.get("SLURM_JOB_ID") or not script.exists():
+        raise CommandError("write batch_script works only inside that job's own script")
+    if name == "-":
+        sys.stdout.buffer.write(script.read_bytes())
+        return
+    name = name or f"slurm-{job}.sh"
+    try:
+        Path(name).write_bytes(script.read_bytes())
+    except OSError as error:
+        raise CommandError(f"{name}: {error.strerror}") from error
+    print(f"batch script for job {job} written to {name}")
 
 
 def _show_hosts(entity: str, text: str) -> None:

@@ -1,7 +1,6 @@
 """`sinfo`: lists partitions and nodes."""
 
 import os
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from duetto.slurm.columns import Field, Table
 from duetto.slurm.messages import CommandError
 from duetto.slurm.parsing import Options, Parser, listed
 from duetto.slurm.ranges import expanded, host_order, hosts_text
-from duetto.slurm.values import duration_text, number
+from duetto.slurm.values import duration_text
 
 PARSER = Parser(
     "[OPTIONS]",
@@ -106,18 +105,10 @@ def _fields(usual: float | None, longest: float | None) -> list[Field[_Group]]:
 def run(words: list[str]) -> None:
     options = PARSER.parse_only_options(words)
     check_cluster_name(options)
-    pause = number(options, "iterate")
+    order = options.get("sort", "")
     with Client() as client:
         table = Table(_fields(*time_limits(client)), *_formats(options))
-        while True:
-            groups = table.sorted(_groups(cluster_nodes(client), options, table), options.get("sort", ""))
-            if ("long" in options or pause) and "noheader" not in options:
-                print(time.ctime())
-            table.print(groups, header="noheader" not in options)
-            if not pause:
-                return
-            print(flush=True)
-            time.sleep(pause)
+        table.show(lambda: table.sorted(_groups(cluster_nodes(client), options, table), order), options)
 
 
 def _formats(options: Options) -> tuple[str, str | None]:

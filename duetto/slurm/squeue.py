@@ -23,7 +23,7 @@ from duetto.slurm.jobs import (
 from duetto.slurm.messages import CommandError
 from duetto.slurm.parsing import Options, Parser
 from duetto.slurm.ranges import hosts_text
-from duetto.slurm.values import duration_text, moment_text, number, size_text
+from duetto.slurm.values import duration_text, moment_text, size_text
 
 PARSER = Parser(
     "[OPTIONS]",
@@ -140,18 +140,10 @@ def run(words: list[str]) -> None:
     for name in ("account", "partition", "qos", "sort", "states"):
         options.setdefault(name, os.environ.get(f"SQUEUE_{name.upper()}", ""))
     options.setdefault("user", os.environ.get("SQUEUE_USERS", ""))
-    pause = number(options, "iterate")
+    order = options["sort"] or ("S" if "start" in options else "P,t,-p,i")
     with Client() as client:
         table = Table(_fields(client, options), *_formats(options))
-        while True:
-            jobs = table.sorted(_jobs(client, options), options["sort"] or ("S" if "start" in options else "P,t,-p,i"))
-            if ("long" in options or pause) and "noheader" not in options:
-                print(time.ctime())
-            table.print(jobs, header="noheader" not in options)
-            if not pause:
-                return
-            print(flush=True)
-            time.sleep(pause)
+        table.show(lambda: table.sorted(_jobs(client, options), order), options)
 
 
 def _formats(options: Options) -> tuple[str, str | None]:
@@ -166,8 +158,9 @@ def _jobs(client: Client, options: Options) -> list[SlurmJob]:
     states = named_states(options, "states") or {"PENDING", *["RUNNING"] * ("start" not in options)}
     words = job_words([options.get("jobs", "")])
     ids = existing_ids(client, words) if words else None
-    if len(words) == 1 and not any(client.jobs(ids=ids, limit=1)):
+    since = time.time() - RECENT_SECONDS
+    if len(words) == 1 and not any(client.jobs(ids=ids, since=since, limit=1)):  # Tools wait for this to fail.
         raise CommandError("Invalid job id specified", prefix="slurm_load_jobs error: ")
-    query = {"since": time.time() - RECENT_SECONDS} if states - {"PENDING", "RUNNING"} else {"states": ACTIVE}
+    query = {"since": since} if states - {"PENDING", "RUNNING"} else {"states": ACTIVE}
     jobs = (job for job in matching(client, options, ids=ids, reasons=True, **query) if job.state in states)
     return list(jobs if "array" in options else with_arrays_folded(jobs))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from duetto.client import JobStatus
 from duetto.slurm import launch
 from duetto.slurm.allocation import patience
-from duetto.slurm.environment import exported
+from duetto.slurm.environment import exported, propagated
 from duetto.slurm.file_names import NO_INDEX
 from duetto.slurm.layout import JobResources, pins_tasks, step_layout, task_gpus, task_ranks
 from duetto.slurm.messages import CommandError
@@ -50,7 +50,7 @@ def plan_step(job: JobStatus, options: Options) -> Step:
     layout = step_layout(options, resources, os.environ if is_own_job else {})
     total = sum(need.tasks for need in layout.needs)
     check_mpi(options, total)
-    pins, cyclic = pins_tasks(options), is_cyclic(options)
+    pins, cyclic, limits = pins_tasks(options), is_cyclic(options), propagated(options)
     directory = str(Path(options.get("chdir", "")).absolute())
     streams = Streams(options, total, directory)
     # A task that calls srun would otherwise wait for the step that it is a part of.
@@ -77,6 +77,7 @@ def plan_step(job: JobStatus, options: Options) -> Step:
             variables = {
                 **{launch.TASK_PREFIX + name: str(value) for name, value in (shared | own).items()},
                 **streams.task_variables(values),
+                **limits,
                 "DUETTO_SLURM_GPUS": " ".join(map(str, gpus)),
                 "DUETTO_SLURM_PATH": os.environ.get("PATH", ""),
             }

@@ -49,10 +49,11 @@ class Slurm:
 
 
 @pytest.fixture(scope="module")
-def slurm_service(tmp_path_factory, only_if_slow):
+def slurm_service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("service")
-    words = ["--topology", HERE / "cluster.yaml", "--policy", "fifo", "clients.slurm.resumable=true"]
-    with Service(folder, *words) as service:
+    words = ["--topology", HERE / "cluster.yaml", "--policy", "tests.support.moving.Moving"]
+    words += ["clients.slurm.resumable=true", "rules.resume.min_run=0"]
+    with Service(folder, *words, env={"PYTHONPATH": str(HERE.parents[2])}) as service:
         with service.client() as client:
             padding = client.submit(["true"], array=FIRST_ID - 2, held=True)
             client.cancel(padding)

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.service import eventually
 
+pytestmark = pytest.mark.usefixtures("only_if_slow")
+
 PROGRAMS = Path(__file__).with_name("programs")
 SNAKEMAKE = Path(__file__).parents[2] / ".venv/snakemake/bin/snakemake"
 

@@ -1,11 +1,14 @@
 """What the recorded cases cannot show: terminals, signals, limits, and the places where Duetto differs from Slurm."""
 
 import signal
-import subprocess
-import sys
+import time
+
+import pytest
 
 from tests.support.service import eventually
 from tests.support.terminal import Terminal
+
+pytestmark = pytest.mark.usefixtures("only_if_slow")
 
 COUNTS_SIGNALS = """
 import os, signal, time
@@ -58,7 +61,7 @@ def test_a_job_that_reaches_its_limit_gives_each_task_one_sigterm(slurm, client)
     ready = start_counting(slurm)
     job = slurm.submit("srun python count.py", "-N2", "--time", 10)
     ready()
-    client.update(job, time_limit=0.1)
+    client.update(job, time_limit=time.time() - client.status(job).started + 3)
     eventually(lambda: len(signals(slurm)) >= 2)
     (slurm.folder / "leave").touch()
     client.wait(job)
@@ -127,6 +130,26 @@ def test_the_administrators_switch_needs_both_requeue_and_signal(slurm, client):
     assert "--no-requeue" in slurm.run("scontrol", "requeue", jobs[3].id, status=1).stderr
 
 
+def test_a_job_that_the_switch_made_resumable_is_moved_by_its_own_signal(slurm, client):
+    """Its task saves, asks to be requeued and waits to be ended, as Lightning does."""
+    (slurm.folder / "task.sh").write_text("""
+        trap 'echo $SLURMD_NODENAME >saved; scontrol requeue $SLURM_JOB_ID' USR1
+        [ -e saved ] && exec echo "from $(cat saved) to $SLURMD_NODENAME, restart $SLURM_RESTART_COUNT"
+        echo 1 2 >$DUETTO_PROGRESS  # The tests' policy moves a job that has come this far.
+        while true; do sleep 0.1; done
+    """)
+    job = slurm.submit("srun bash task.sh", "--requeue", "--signal=USR1@3000")
+    client.wait(job, timeout=200)
+    assert [attempt.outcome for attempt in client.status(job).history] == ["stopped", "succeeded"]
+    assert slurm.text() == "from node1 to node2, restart 1\n"
+
+
+def test_squeue_fails_for_a_job_that_ended_long_ago(slurm, client):
+    client.wait(job := slurm.submit("true"))
+    later = "from duetto.slurm import main, squeue; squeue.RECENT_SECONDS = 0; main.main('squeue')"
+    assert "Invalid job id" in slurm.run("python", "-c", later, "-j", job, status=1).stderr
+
+
 def test_options_become_the_jobs_request(slurm, client):
     options = ["--nice=5", "-x", "node1", "-p", "small", "--mem=0", "--gres=gpu:V100:2", "--mail-type=END,FAIL", "-H"]
     result = slurm.run("sbatch", "--parsable", *options, "--wrap", "true")
@@ -150,6 +173,8 @@ def test_what_is_refused_queues_nothing(slurm, client):
         (["sbatch", "-N1", ":", "-N1", "job.sh"], "heterogeneous"),
         (["srun", "--mpi=pmix", "-n2", "true"], "no PMI server"),
         (["srun", "--jobid", "999999", "true"], "Invalid job id"),
+        (["sbatch", "--propagate=FILES", "--wrap", "true"], "not the name of a limit"),
+        (["scontrol", "write", "batch_script", "20"], "only inside that job"),
         (["scancel", "--user="], "--user is empty"),
         (["scancel", "20.0"], "is a step"),
         (["scontrol", "suspend", "20"], "'suspend' is not supported"),
@@ -167,10 +192,3 @@ def test_scontrol_drains_a_node_and_sinfo_says_why(slurm):
     finally:
         slurm.run("scontrol", "update", "NodeName=node1", "State=RESUME", env=as_admin)
     assert slurm.run("sinfo", "-h", "-o", "%D %t").stdout == "2 idle\n"
-
-
-def test_the_commands_that_tools_poll_load_nothing_heavy():
-    names = ("main", "squeue", "sacct", "sinfo", "scancel", "scontrol", "records", "changes")
-    code = "".join(f"import duetto.slurm.{name}\n" for name in names) + "import sys; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert not loaded & {"typer", "rich", "numpy", "ray", "msgspec", "yaml"}

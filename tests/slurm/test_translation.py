@@ -3,6 +3,8 @@
 import os
 import random
 import re
+import subprocess
+import sys
 import time
 from datetime import datetime
 from pathlib import Path
@@ -184,3 +186,21 @@ def test_a_list_of_hosts_expands_to_the_same_hosts_in_the_same_order():
         names = [draw.choice(["n", "gpu-", "r1n"]) + draw.choice(["", "{}", "{:02}"]) for _ in range(12)]
         hosts = list(dict.fromkeys(name.format(draw.randrange(7, 12)) for name in sorted(names)))
         assert expanded(hosts_text(hosts)) == hosts
+
+
+def test_the_commands_that_tools_poll_load_nothing_heavy():
+    names = ("squeue", "sacct", "sinfo", "scancel", "scontrol", "records", "changes")
+    code = f"""
+import importlib, sys, duetto.slurm.main
+sys.modules["duetto.slurm.probe"] = sys.modules[__name__]
+def run(_):
+    for name in {names}:
+        importlib.import_module("duetto.slurm." + name)
+    print(*sys.modules)
+    import asyncio
+    asyncio.run(asyncio.sleep(0))  # It still works if something does use it.
+duetto.slurm.main.main("probe")
+"""
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "grpc" in loaded
+    assert not loaded & {"typer", "rich", "numpy", "ray", "msgspec", "yaml", "asyncio.events"}

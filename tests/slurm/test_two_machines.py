@@ -79,3 +79,14 @@ wait
     alice.cluster.start()
     assert alice.outcomes(job) == ["succeeded"], alice.text("restart.out")
     assert sorted(alice.text("restart.out").splitlines()) == ["alice on far", "alice on head", "second step"]
+
+
+@pytest.mark.skipif(not shutil.which("NPopenmpi"), reason="needs Debian's netpipe-openmpi, a small MPI program")
+def test_mpirun_finds_the_jobs_nodes_and_its_ranks_exchange_messages(alice):
+    job = alice.submit("""
+#SBATCH --nodes=2 --ntasks-per-node=1 --output=mpi.out
+mpirun.openmpi NPopenmpi -l 1 -u 1 -p 0 -n 1 -o mpi.times
+""")
+    assert alice.outcomes(job) == ["succeeded"], alice.text("mpi.out")
+    assert {"0: head", "1: far"} <= set(alice.text("mpi.out").splitlines())
+    assert alice.text("mpi.times").split()[0] == "1"  # A message of one byte went there and back.

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-FIRST_ID = 10001  # Both queues count from here, so that ids have one width and look like no other number.
+FIRST_ID = 701  # Both queues count from here, so that ids have one width and look like no other number.
 
 
 def sections(name):
@@ -35,7 +35,7 @@ def run_case(text, folder, environment):
     ).stdout
     names = {}
     return re.sub(
-        r"(?<!\d)10\d{3}(?!\d)", lambda id: names.setdefault(id[0], f"JOB_{chr(ord('A') + len(names))}"), printed
+        r"(?<!\d)[789]\d\d(?!\d)", lambda id: names.setdefault(id[0], f"JOB_{chr(ord('A') + len(names))}"), printed
     ).rstrip("\n")
 
 

@@ -91,7 +91,7 @@ ending $id
 cat below/slurm-$id.out
 
 ### output_files
-sbatch -W -J name -w node1 -o '%x-%j-%u-%%-%n-%t-{id}.out' -e '%7j.err' --wrap 'echo out; echo err >&2'
+sbatch -W -J name -w node1 -o '%x-%j-%u-%%-%n-%t-{id}.out' -e '%5j.err' --wrap 'echo out; echo err >&2'
 sbatch -W -a 3,10 -o '%A_%a_%3a.out' --wrap 'echo task'
 sbatch -W -a 1 --wrap 'echo task'
 echo before | tee kept >replaced
@@ -317,3 +317,98 @@ sinfo -h -p small -o '%P %R %a %D %T %c %m %G %f %C %n'
 sinfo -N -n node1 -O NodeList,Gres:14,StateLong:.8
 scontrol show node node1 | tr -s ' \n' '\n' | grep -E '^(NodeName|CPUAlloc|CPUTot|AvailableFeatures|Gres|RealMemory|State|Partitions)='
 scontrol show partition small | tr -s ' \n' '\n' | grep -E '^(PartitionName|Default|MaxTime|Nodes|State|TotalCPUs|TotalNodes)='
+
+### process_settings
+script <<'END'
+ulimit -Sn 321; ulimit -Ss 4000; umask 027
+srun -n1 -N1 -w node2 bash -c 'echo $(ulimit -Sn) $(ulimit -Ss) $(umask) $TMPDIR'
+srun -n1 -N1 --propagate=NOFILE bash -c 'echo $(ulimit -Sn) $(($(ulimit -Ss) == 4000))'
+srun -n1 -N1 --propagate=NONE bash -c 'echo $(($(ulimit -Sn) == 321))'
+END
+run -N2 job.sh
+(ulimit -Sn 456; umask 077; run --wrap 'echo $(ulimit -Sn) $(umask) $TMPDIR')
+(ulimit -Sn 456; TMPDIR=$PWD run --propagate=STACK --wrap 'echo $(($(ulimit -Sn) == 456)); [ $TMPDIR = $PWD ] && echo kept')
+HOSTNAME=elsewhere run --wrap 'srun printenv HOSTNAME | grep -vc elsewhere; printenv HOSTNAME | grep -vc elsewhere'
+TMPDIR=$PWD/made run --wrap 'ls -d made'
+
+### training_scripts
+script <<'END'
+#SBATCH --job-name trainer
+#SBATCH --nodes 2                       # the nodes
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=8
+#SBATCH --gpus-per-node=4
+#SBATCH --time 11:59:59
+#SBATCH --exclusive
+#SBATCH --mem=0			# all the memory
+#SBATCH --dependency=singleton
+#SBATCH --wait-all-nodes=1
+#SBATCH --exclude=
+#SBATCH --signal=SIGUSR1@90
+#SBATCH --mail-type=NONE
+set -eu -o pipefail
+nodes=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
+echo "$SLURM_CPUS_ON_NODE $SLURM_JOB_CPUS_PER_NODE $SLURM_GPUS_PER_NODE $SLURM_GPUS_ON_NODE $SLURM_TASKS_PER_NODE"
+show() { srun "$@" bash -c 'echo $SLURM_PROCID/$SLURM_NTASKS $SLURM_NODEID/$SLURM_NNODES $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES' | sort; }
+show --nodes=1 --ntasks=1 -w "${nodes[1]}"
+show --wait=60 --kill-on-bad-exit=1 --jobid $SLURM_JOB_ID
+show -ul --cpu_bind=none --accel-bind=gn --comment=lab 2>/dev/null
+show --nodes=$SLURM_NNODES --ntasks=$SLURM_NNODES --export=ALL,A=b --cpus-per-task=$SLURM_CPUS_PER_TASK
+show --ntasks-per-node=2 --ntasks=4 -c2
+CUDA_VISIBLE_DEVICES=3 show --mpi=none
+scontrol show job $SLURM_JOB_ID | awk -F= '/Command=/ {print $2}' | sed "s|$PWD|.|"
+scontrol write batch_script $SLURM_JOB_ID - | cmp - "$0"
+scontrol write batch_script $SLURM_JOB_ID && cmp slurm-$SLURM_JOB_ID.sh "$0"
+squeue -h -j $SLURM_JOB_ID -o '%l %D %T %B'
+END
+run job.sh
+script <<'END'
+#SBATCH -t 0:30:00 --exclusive --overcommit --ntasks-per-node=4 -N2
+echo $SLURM_NTASKS $SLURM_CPUS_ON_NODE
+srun -l --output=%x_%j.log sh -c 'echo $SLURM_LOCALID'
+sort *.log
+END
+run job.sh
+script <<'END'
+#SBATCH --nodes=2 --ntasks=2 --gpus-per-task=2 --cpus-per-task=4
+echo $SLURM_GPUS_ON_NODE
+srun --nodes=1 --ntasks=1 -w node2 printenv CUDA_VISIBLE_DEVICES
+srun --ntasks-per-node=1 -l printenv SLURM_GPUS_PER_TASK | sort
+END
+run job.sh
+script <<'END'
+#SBATCH --nodes=2 --ntasks-per-node=4 --gres=gpu:4 --cpus-per-task=2
+srun --ntasks=$SLURM_NNODES --ntasks-per-node=1 -l printenv SLURM_NTASKS | sort
+END
+run job.sh
+
+### what_tools_ask
+id=$(sbatch -J 'nf-step_(1)' -D . -o log -e errors -t 00:10:00 -p small -n 1 -c 2 --mem-per-cpu=100M --no-requeue \
+  --signal B:USR2@30 --wrap 'touch started; sleep 600' | grep -oE '[0-9]+')
+array=$(sbatch --parsable --hold --array=0-8:4 -J tool --wrap true)
+until_true test -e started
+until_true is_in $id RUNNING
+until_true is_in $array PENDING
+squeue --noheader -o '%i %t' -t all -p small -u root -j $id
+squeue --noheader --format='%i %t' --job $id,$array -S i
+squeue -h -j ${array}_4 -o '%i %T'
+squeue --user root --name tool --states=PENDING,RUNNING --array --noheader --Format=JobArrayID,State
+squeue -h -j $id -o '"%i","%j","%.5P"'
+sacct -X --noheader --format=jobid,state%20 --job $id,$array
+sacct --parsable2 -j $id -o JobID,State,NodeList
+sacct -X --parsable2 --clusters all --noheader --format=JobIdRaw,State --starttime "$(date +%FT00:00)" --endtime now -j $id
+sinfo --format %P,%m --noconvert
+sinfo -h -o '%n %G' -p small
+scontrol -o show job $id | grep -oE 'JobState=\w+'
+scancel --quiet $id $array
+ending $id State
+scancel $id; echo "again: $?"
+scancel 99999; echo "unknown: $?"
+scontrol requeue 99999; echo "unknown: $?"
+squeue -h -j $id; echo "just ended: $?"
+
+### a_missing_folder
+sbatch -QW -J missing -o no/such/file --wrap 'touch ran' 2>/dev/null; echo "exited with $?"
+id=$(squeue -h -t all -n missing -o %i)
+ending $id State
+ls

@@ -53,7 +53,7 @@ AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageTRES=gres/gpu
 AccountingStoreFlags=job_comment
 EnforcePartLimits=ALL
-FirstJobId=10001
+FirstJobId=701
 GresTypes=gpu
 NodeName=DEFAULT CPUs=16 RealMemory=16384 Gres=gpu:v100:4
 NodeName=node1 Port=7001 Features=fast,ib
