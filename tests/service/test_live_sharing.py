@@ -2,6 +2,7 @@
 
 import csv
 import json
+import subprocess
 
 import pytest
 
@@ -11,11 +12,42 @@ from tests.support.shared_cluster import SharedCluster
 pytestmark = pytest.mark.timeout(900)
 
 UNTIL = "until [ -e {} ]; do sleep 0.1; done"
+WEBHOOK = "json://127.0.0.1:8080/team"
+KEEP_MESSAGES = """
+import http.server, json
+class Keep(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        title = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["title"]
+        print(title, file=open("messages", "a"), flush=True)
+        self.send_response(200)
+        self.end_headers()
+with http.server.HTTPServer(("127.0.0.1", 8080), Keep) as server:
+    open("messages", "a").close()
+    server.serve_forever()
+"""
+GROWING = """
+import os, pathlib, ray, time
+ray.init()
+pathlib.Path("ray-began").write_text(f"{len(ray.nodes())} nodes")
+while not os.path.exists("restarted"):
+    time.sleep(0.1)
+print("the task ran in job", ray.get(ray.remote(num_gpus=1)(lambda: os.environ["DUETTO_JOB_ID"]).remote()))
+"""
+SWEEP = """
+import hydra, os, pathlib, time
+@hydra.main(version_base=None)
+def train(config):
+    pathlib.Path(f"lr-{config.lr}").write_text(os.environ["DUETTO_NODE"])
+    while not os.path.exists("restarted"):
+        time.sleep(0.1)
+train()
+"""
+FETCH = "import urllib.request; print(urllib.request.urlopen('http://127.0.0.1:9001/ray-began').read().decode())"
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, only_if_slow):
-    with SharedCluster(tmp_path_factory.mktemp("sharing")) as cluster:
+    with SharedCluster(tmp_path_factory.mktemp("sharing"), f"notifications.destinations.team.url={WEBHOOK}") as cluster:
         yield cluster
 
 
@@ -79,3 +111,43 @@ def test_an_arrays_failed_tasks_run_again_and_are_charged(cluster):
     rows = csv.DictReader(cluster.admin("usage", "--by-month", "--csv").stdout.splitlines())
     assert sum(int(row["attempts"]) for row in rows if (row["user"], row["model"]) == ("bob", "v100")) == 5
     assert json.loads(cluster.admin("idle", "--json").stdout) == []
+
+
+def test_ray_a_sweep_a_forwarded_port_and_notifications_go_on_through_a_restart(cluster):
+    home, piped = cluster.home("bob"), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    webhook = cluster.popen("bob", ["python", "-c", KEEP_MESSAGES])
+    eventually((home / "messages").exists)
+    (home / "train.py").write_text(SWEEP)
+    words = ["-m", "hydra/launcher=duetto", "+lr=1,2", "+hydra.launcher.hosts=far"]
+    sweep = cluster.popen("bob", ["python", "train.py", *words], **piped)
+    notify = ["--notify", "team", "--notify-on", "start", "--notify-on", "end"]
+    growing = cluster.submit("bob", "--ray", "--nodes", 2, *notify, "--", "python", "-c", GROWING)
+    server = cluster.submit("bob", "--host", "far", "--", "python", "-um", "http.server", 8001, "-b", "127.0.0.1")
+    forward = cluster.popen("bob", ["duetto", "forward", server, "9001:8001"], **piped)
+    assert any("Forwarding" in line for line in forward.stdout)
+    for name, text in {"lr-1": "far", "lr-2": "far", "ray-began": "2 nodes", "messages": "started"}.items():
+        wait_for_text(home / name, text)
+    eventually(lambda: "Serving" in cluster.run("bob", "logs", server).stdout)
+
+    cluster.restart()
+    (home / "restarted").touch()
+    assert cluster.head.run("bob", ["python", "-c", FETCH]).stdout == "2 nodes\n"
+    cluster.run("bob", "cancel", server)
+    for process in (sweep, forward):
+        output, _ = process.communicate(timeout=240)
+        assert process.returncode == 0, output
+    ended, output = cluster.wait("bob", growing), cluster.run("bob", "logs", growing).stdout
+    assert (ended["state"], ended["attempts"]) == ("succeeded", 1), output
+    further = cluster.status("bob", output.partition("the task ran in job ")[2].split()[0])
+    assert (further["user"], further["submitted_by"]) == ("bob", growing)
+    wait_for_text(home / "messages", "succeeded")
+    assert [line.split()[-1] for line in (home / "messages").read_text().splitlines()] == ["started", "succeeded"]
+    webhook.kill()
+    webhook.wait()
+
+
+def test_a_resumable_job_goes_back_in_the_queue_at_its_limit(cluster):
+    script = "[ $DUETTO_ATTEMPT != 1 ] || sleep 600"
+    options = ["--host", "far", "--resumable", "--requeue-at-limit", "--time", "3s"]
+    ended = cluster.wait("alice", cluster.submit("alice", *options, "--", "sh", "-c", script))
+    assert (ended["state"], ended["attempts"]) == ("succeeded", 2)
