@@ -617,7 +617,7 @@ class JobSpec(google.protobuf.message.Message):
 
     @property
     def uploads(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """further uploads, which the job finds in $DUETTO_UPLOADS"""
+        """further uploads, which the job finds in $DUETTO_JOB_DIR"""
 
     @property
     def ray(self) -> global___RayCluster: ...
