@@ -30,9 +30,12 @@ def change_state(client: Client, command: str, words: list[str]) -> None:
     else:
         if refusing := [job for job in jobs if SlurmJob(job).recorded("requeue") == "0"]:
             raise CommandError(f"job {refusing[0].id} cannot be requeued, since it has --no-requeue")
-        client.requeue(ids, hold=command == "requeuehold")
         # A job that has had its stop signal asks for this once it has saved its work, and then expects SIGTERM.
-        if saved := [job.id for job in jobs if job.resumable and job.state == "running" and job.history[-1].reason]:
+        # It will run again anyway, and requeueing it would give up the room that it is being moved to.
+        saved = [job.id for job in jobs if job.resumable and job.state == "running" and job.history[-1].reason]
+        if len(saved) < len(jobs) or command == "requeuehold":
+            client.requeue(ids, hold=command == "requeuehold")
+        if saved:
             client.signal(saved, "TERM", to="all")
 
 
