@@ -175,7 +175,10 @@ class Dispatcher:
                 except DuettoError as error:
                     self._end(queue, request, error)
                     return True
-                tasks.append(_Task(queue, request, hop, queue.account(hop.unit).urgency(hop.fraction)))
+                account = queue.account(hop.unit)
+                if account.behind:  # Nothing interrupts such a task, so it does only enough to catch up.
+                    hop = hop.first_part(account.behind)
+                tasks.append(_Task(queue, request, hop, account.urgency(hop.fraction)))
         for task in sorted(tasks, key=lambda each: each.urgency):
             if stage := self._stage_for(task):
                 self._send(task, stage, now)

@@ -27,6 +27,13 @@ class Hop(NamedTuple):
     unit: str
     fraction: float
 
+    def first_part(self, fraction: float) -> "Hop":
+        """Return the fewest leading segments that do this much of a request."""
+        for count, total in enumerate(itertools.accumulate(segment.fraction for segment in self.segments), 1):
+            if total >= fraction:
+                return Hop(self.segments[:count], self.unit, total)
+        return self
+
 
 @dataclass(eq=False)
 class QueuedRequest:

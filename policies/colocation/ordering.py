@@ -14,7 +14,7 @@ Urgency = tuple[int, float]
 _LEAD_SECONDS = 0.25  # A network may get this far ahead of its guarantee, and so may wait this long without harm.
 _DEBT_SECONDS = 1.0  # It catches up on at most this much.
 _BURST_SECONDS = 0.5  # A burst of this much of its planned rate still counts as within the plan.
-_MIN_LEAD, _MIN_BURST = 2.0, 4.0  # These are requests, for networks whose rates are low.
+_MIN_LEAD, _MIN_BURST = 1.0, 4.0  # These are requests, for networks whose rates are low.
 
 
 class Allowance(NamedTuple):
@@ -42,10 +42,15 @@ class RateAccount:
         self._owed = min(self._owed + guaranteed * busy_seconds, max(guaranteed * _DEBT_SECONDS, _MIN_BURST))
         self._credit = min(self._credit + planned * seconds, self._burst)
 
+    @property
+    def behind(self) -> float:
+        """The network needs this much more work, beyond what is running, to have had its guaranteed rate."""
+        return max(self._owed - self._running, 0.0) if self.allowance.guaranteed else 0.0
+
     def urgency(self, amount: float) -> Urgency:
         """Return the urgency of a task that would do this much of a request."""
-        if (behind := self._owed - self._running) > 0 and self.allowance.guaranteed:
-            return BEHIND, -behind / self.allowance.guaranteed
+        if self.behind:
+            return BEHIND, -self.behind / self.allowance.guaranteed
         if self._credit - self._running >= amount:
             return WITHIN_PLAN, self.allowance.rank
         return SPARE, -self.allowance.value

@@ -105,7 +105,8 @@ def test_a_network_that_cannot_be_loaded_leaves_the_others_able_to_restart(clien
         assert running.submit("b", -2).result() == 2
 
 
-def test_an_urgent_request_interrupts_another_between_its_blocks(client, tmp_path):
+@pytest.mark.parametrize("owed", [-1, 0.2], ids=["ahead of its floor", "behind by less than a block"])
+def test_an_urgent_request_interrupts_another_between_its_blocks(client, tmp_path, owed):
     def note(name):
         with (tmp_path / "order").open("a") as file:
             file.write(f"{name} ")
@@ -120,6 +121,7 @@ def test_an_urgent_request_interrupts_another_between_its_blocks(client, tmp_pat
     networks = [declared("slow", "first", "first", seconds=100), declared("urgent", "first", priority=9)]
     models = {"slow": [slow_head, lambda number: note("tail") or number * 2], "urgent": [lambda _: note("urgent")]}
     with colocate.Colocation(networks, models, keep_in=tmp_path / "kept", client=client) as running:
+        running._runner._dispatcher._queues["slow"].account("first")._owed = owed
         slow, cancelled = running.submit("slow", 1), running.submit("slow", 5)
         eventually((tmp_path / "order").exists)
         running.submit("urgent", None)
