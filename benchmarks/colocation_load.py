@@ -1,7 +1,6 @@
 """HTTP load for the serving benchmark. Each request is built once, so that the client takes little of the cores."""
 
 import asyncio
-import itertools
 import random
 import time
 from collections.abc import Callable, Mapping
@@ -73,9 +72,10 @@ def measure(
             await ask(name, now)
 
     async def ask_at_random(name: str, tasks: asyncio.TaskGroup) -> None:
-        gaps = random.Random(seed)
-        arrivals = itertools.accumulate((gaps.expovariate(loads[name].rate) for _ in itertools.count()), initial=begin)
-        for due in itertools.takewhile(lambda due: due < end, arrivals):
+        # Equal seeds give equal arrivals in the measured time, however long the warm-up is.
+        chance, rate = random.Random(seed), loads[name].rate
+        measured = [chance.uniform(start, end) for _ in range(round(rate * seconds))]
+        for due in sorted(measured + [chance.uniform(begin, start) for _ in range(round(rate * warm_up))]):
             await asyncio.sleep(due - time.monotonic())
             tasks.create_task(ask(name, due))
 

@@ -1,8 +1,9 @@
 """The peer of the serving benchmark: one ONNX Runtime process for one model, scheduled by the operating system.
 
 It reads and writes the protocol with Duetto's own code, and checks no token. It prints its port when it is ready.
+The name in a request's path chooses one of `SETTINGS`, so that they can take turns without loading the model again.
 
-    python -m benchmarks.colocation_peer FILE.onnx THREADS WORKERS
+    python -m benchmarks.colocation_peer FILE.onnx
 """
 
 import asyncio
@@ -19,21 +20,23 @@ from duetto.actors.stages.stage import keep_freed_memory
 from duetto.policies.inference.backends import onnx_runtime
 from duetto.policies.inference.onnx_graphs import OnnxGraph
 
+# Each has the threads of one request, and the requests that run at once. On two cores, ONNX Runtime's default is two.
+SETTINGS = {"defaults": (2, 1), "1-thread": (1, 1), "2-workers": (1, 2)}
+
 
 def plain_session(path: Path, threads: int) -> Any:
-    """Idle threads do not spin, which would take the cores from the other models."""
     options = onnx_runtime().SessionOptions()
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnx_runtime().InferenceSession(str(path), options, ["CPUExecutionProvider"])
 
 
-def main(path: Path, threads: int, workers: int) -> None:
+def main(path: Path) -> None:
     keep_freed_memory()
-    signature, session, pool = OnnxGraph(path).signature(), plain_session(path, threads), ThreadPoolExecutor(workers)
+    signature, sessions = OnnxGraph(path).signature(), {threads: plain_session(path, threads) for threads in (1, 2)}
+    servers = {name: (sessions[threads], ThreadPoolExecutor(workers)) for name, (threads, workers) in SETTINGS.items()}
 
     async def infer(request: web.Request) -> web.Response:
-        body = bytearray()
+        body, (session, pool) = bytearray(), servers[request.match_info["setting"]]
         while chunk := await request.content.readany():
             body += chunk
         asked = protocol.read_request(body, int(request.headers[protocol.HEADER_LENGTH]), signature)
@@ -42,11 +45,11 @@ def main(path: Path, threads: int, workers: int) -> None:
         return web.Response(body=message.joined(), headers={protocol.HEADER_LENGTH: str(len(message.header))})
 
     app = web.Application()
-    app.router.add_post("/v2/models/{model}/infer", infer)
+    app.router.add_post("/v2/models/{setting}/infer", infer)
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
     web.run_app(app, sock=listener, print=None, access_log=None, read_bufsize=2**20)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    main(Path(sys.argv[1]))

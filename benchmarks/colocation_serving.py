@@ -5,6 +5,7 @@ same load. `idle` compares a busy model beside idle ones with that model alone, 
 Clients, servers and the queue's service all share the two cores.
 """
 
+import asyncio
 import json
 import os
 import statistics
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -21,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.colocation_load import Load, LoadTarget, measure
-from benchmarks.colocation_peer import plain_session
+from benchmarks.colocation_peer import SETTINGS, plain_session
 from duetto import colocate
 from duetto.cli.output import print_table
 from duetto.models import open_model
@@ -38,8 +40,10 @@ TOP = "resnet"
 FLOOR_SHARE = 0.15  # Each floor is this part of what the model's profile gives it on both cores.
 STEADY_SHARE = 0.25  # In the second load, the top model's requests arrive at this part of that rate.
 CLIENTS = 4
-PEERS = {"1 thread": (1, 1), "2 threads": (2, 1), "2 workers": (1, 2)}  # Threads of a request, and requests at once.
-WARM_UP, PEER_WARM_UP, SECONDS = 5.0, 1.0, float(os.environ.get("SECONDS_MEASURED", 12))
+ROUNDS, SECONDS = 3, 5.0  # The sides take turns, because a virtual machine's speed drifts.
+WARM_UP, PEER_WARM_UP = 5.0, 0.7  # The endpoint predicts from the demand of its last four whole seconds.
+
+Latencies = Mapping[str, list[float]]
 
 
 class ServedMix:
@@ -48,10 +52,11 @@ class ServedMix:
         models = {name: open_model(source, name=name) for name, source in SOURCES.items()}
         self.examples = {name: model.example for name, model in models.items()}
         profiles = [colocate.profile(name, model, priority=PRIORITIES[name]) for name, model in models.items()]
-        self.profiled = {each.name: 2 / sum(block.seconds["cpu-core"] for block in each.kernels) for each in profiles}
+        self.alone = {each.name: 2 / sum(block.seconds["cpu-core"] for block in each.kernels) for each in profiles}
         self.networks = [
-            each.changed(min_throughput=round(FLOOR_SHARE * self.profiled[each.name], 1)) for each in profiles
+            each.changed(min_throughput=round(FLOOR_SHARE * self.alone[each.name], 1)) for each in profiles
         ]
+        self.planned = {each.name: each.throughput for each in colocate.plan(self.networks).networks}
         colocate.write_mix(self.networks, path)
         self._url = json.loads(service.run("colocate", "serve", path, "--json").stdout)["url"]
         port = int(self._url.rpartition(":")[2])
@@ -63,65 +68,69 @@ class ServedMix:
             return {network["name"]: network for network in json.load(response)["networks"]}
 
     def keep_only(self, names: Sequence[str]) -> None:
-        colocate.write_mix([network for network in self.networks if network.name in names], self._path)
-        eventually(lambda: list(self.plan()) == list(names))
+        if list(self.plan()) != list(names):
+            colocate.write_mix([network for network in self.networks if network.name in names], self._path)
+            eventually(lambda: list(self.plan()) == list(names))
 
 
 @contextmanager
-def peers(examples: Mapping[str, Any], threads: int, workers: int) -> Iterator[dict[str, LoadTarget]]:
+def peers(examples: Mapping[str, Any]) -> Iterator[dict[str, dict[str, LoadTarget]]]:
     """Each process has its own session, as a job does, so that the kernel groups both sides' processes alike."""
     with ExitStack() as stack:
         processes = {}
         for name, source in SOURCES.items():
-            command = [
-                sys.executable,
-                "-m",
-                "benchmarks.colocation_peer",
-                str(onnx_file(source)),
-                str(threads),
-                str(workers),
-            ]
+            command = [sys.executable, "-m", "benchmarks.colocation_peer", str(onnx_file(source))]
             processes[name] = stack.enter_context(
                 subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
             )
             stack.callback(processes[name].kill)
-        yield {name: LoadTarget(int(each.stdout.readline()), name, examples[name]) for name, each in processes.items()}
+        ports = {name: int(each.stdout.readline()) for name, each in processes.items()}
+        yield {
+            setting: {name: LoadTarget(port, setting, examples[name]) for name, port in ports.items()}
+            for setting in SETTINGS
+        }
 
 
 def contention(mix: ServedMix) -> None:
     busy = dict.fromkeys(SOURCES, Load(CLIENTS))
-    steady = busy | {TOP: Load(rate=round(STEADY_SHARE * mix.profiled[TOP]))}
-    loads = {f"{CLIENTS} clients each": busy, f"{TOP} at {steady[TOP].rate:g}/s, at random": steady}
-    results: dict[str, dict[str, dict[str, list[float]]]] = {title: {} for title in loads}
+    steady = busy | {TOP: Load(rate=round(STEADY_SHARE * mix.alone[TOP]))}
+    with peers(mix.examples) as others:
+        print(f"Each model has {CLIENTS} clients. From the profile alone, the plan predicts:", _rates(mix.planned))
+        _compare(mix, others, busy)
+        print(f"\nRequests to {TOP} arrive at random instead, at {steady[TOP].rate:g} a second.")
+        _compare(mix, others, steady)
+
+
+def _compare(mix: ServedMix, others: Mapping[str, Mapping[str, LoadTarget]], load: Mapping[str, Load]) -> None:
+    """Each round's prediction is read before the time that is measured."""
+    rounds: dict[str, list[Latencies]] = defaultdict(list)
     plans: list[dict[str, Any]] = []
-    for title, load in loads.items():
-        results[title]["Duetto"] = measure(mix.targets, load, WARM_UP, SECONDS, lambda: plans.append(mix.plan()))
-    for peer, settings in PEERS.items():
-        with peers(mix.examples, *settings) as targets:
-            for title, load in loads.items():
-                results[title][f"peer, {peer}"] = measure(targets, load, PEER_WARM_UP, SECONDS)
-    for (title, sides), plan in zip(results.items(), plans, strict=True):
-        print(f"\n{title}. The prediction was read before the {SECONDS:g} s that were measured.")
-        rows = []
-        for name, latencies in sides["Duetto"].items():
-            rate, predicted, floor = len(latencies) / SECONDS, plan[name]["predicted"], plan[name]["min_throughput"]
-            rows.append(
-                [name, PRIORITIES[name], floor, f"{predicted:.1f}", f"{rate:.1f}", f"{rate / predicted - 1:+.1%}"]
-            )
-            rows[-1].append(f"{rate / floor:.2f}")
-        print_table(["model", "priority", "floor", "predicted", "measured", "error", "over floor"], rows)
-        _print_comparison(sides)
+    for seed in range(ROUNDS):
+        rounds["Duetto"].append(measure(mix.targets, load, WARM_UP, SECONDS, lambda: plans.append(mix.plan()), seed))
+        for setting, targets in others.items():
+            rounds[f"peer, {setting}"].append(measure(targets, load, PEER_WARM_UP, SECONDS, seed=seed))
+    rows = []
+    for name in SOURCES:
+        rates, floor = [len(each[name]) / SECONDS for each in rounds["Duetto"]], plans[0][name]["min_throughput"]
+        predictions = [plan[name]["predicted"] for plan in plans]
+        rate, predicted = statistics.fmean(rates), statistics.fmean(predictions)
+        errors = " ".join(f"{found / wanted - 1:+.0%}" for found, wanted in zip(rates, predictions, strict=True))
+        cells = (f"{predicted:.1f}", f"{rate:.1f}", f"{rate / predicted - 1:+.1%}", errors, f"{rate / floor:.2f}")
+        rows.append([name, PRIORITIES[name], floor, *cells])
+    print_table(["model", "priority", "floor", "predicted", "measured", "error", "by round", "over floor"], rows)
+    _print_comparison(
+        {side: {name: [t for each in own for t in each[name]] for name in SOURCES} for side, own in rounds.items()}
+    )
 
 
-def _print_comparison(sides: Mapping[str, Mapping[str, list[float]]]) -> None:
-    weighted = {
-        side: sum(PRIORITIES[name] * len(each[name]) for name in each) / SECONDS for side, each in sides.items()
-    }
+def _print_comparison(sides: Mapping[str, Latencies]) -> None:
+    rates = {side: {name: len(each[name]) / (ROUNDS * SECONDS) for name in each} for side, each in sides.items()}
+    weighted = {side: sum(PRIORITIES[name] * rate for name, rate in each.items()) for side, each in rates.items()}
     p99 = {side: np.percentile(each[TOP], 99) for side, each in sides.items()}
     rows = [
         [
             side,
-            *(f"{len(latencies) / SECONDS:.1f}" for latencies in each.values()),
+            *(f"{rate:.1f}" for rate in rates[side].values()),
             *(f"{weighted[side]:.1f}", f"{weighted['Duetto'] / weighted[side]:.2f}"),
             *(f"{1e3 * np.median(each[TOP]):.1f}", f"{1e3 * p99[side]:.1f}", f"{p99['Duetto'] / p99[side]:.2f}"),
         ]
@@ -130,18 +139,24 @@ def _print_comparison(sides: Mapping[str, Mapping[str, list[float]]]) -> None:
     print_table(["per second", *SOURCES, "weighted", "ours/its", "top p50, ms", "top p99, ms", "ours/its"], rows)
 
 
+def _rates(rates: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items())
+
+
 def idle(mix: ServedMix) -> None:
-    """The machine's speed drifts, so each model runs beside the others both before and after it runs alone."""
+    """The machine's speed drifts, so each model takes turns to run beside the others and alone."""
+
+    def rate(name: str, present: Sequence[str]) -> float:
+        mix.keep_only(present)
+        return len(measure(mix.targets, {name: Load(CLIENTS)}, 0.4, SECONDS / 2)[name]) / (SECONDS / 2)
+
     rows = []
     for name in SOURCES:
-        rates = []
-        for names in (list(SOURCES), [name], list(SOURCES)):
-            mix.keep_only(names)
-            rates.append(len(measure(mix.targets, {name: Load(CLIENTS)}, 1.0, SECONDS / 3)[name]) / (SECONDS / 3))
-        beside, alone = (rates[0] + rates[2]) / 2, rates[1]
+        rates = [rate(name, [name] if turn % 2 else list(SOURCES)) for turn in range(5)]
+        beside, alone = statistics.fmean(rates[::2]), statistics.fmean(rates[1::2])
         direct, served = _latencies(mix, name)
-        times = (f"{1e3 * seconds:.2f}" for seconds in (direct, served, served - direct))
-        rows.append([name, f"{alone:.1f}", f"{beside:.1f}", f"{beside / alone:.1%}", *times])
+        times = (f"{1e3 * seconds:.1f}" for seconds in (direct, served, served - direct))
+        rows.append([name, f"{alone:.1f}", f"{beside:.1f}", f"{beside / alone:.0%}", *times])
     print("\nRequests a second, and the median milliseconds of one request at a time")
     print_table(["model", "alone", "beside idle", "share", "in process", "by the endpoint", "overhead"], rows)
 
@@ -149,12 +164,17 @@ def idle(mix: ServedMix) -> None:
 def _latencies(mix: ServedMix, name: str) -> tuple[float, float]:
     """Time the uncut model in this process, and the same request through the endpoint of the whole mix, in turns."""
     session, direct, served = plain_session(onnx_file(SOURCES[name]), 1), [], []
-    for _ in range(4):
-        deadline = time.perf_counter() + SECONDS / 24
+
+    async def take_turns() -> None:
+        deadline = time.perf_counter() + SECONDS
         while (start := time.perf_counter()) < deadline:
             session.run(None, mix.examples[name])
-            direct.append(time.perf_counter() - start)
-        served += measure(mix.targets, {name: Load(1)}, 0.05, SECONDS / 24)[name]
+            direct.append((middle := time.perf_counter()) - start)
+            await mix.targets[name].ask()
+            served.append(time.perf_counter() - middle)
+        mix.targets[name].close()
+
+    asyncio.run(take_turns())
     return statistics.median(direct), statistics.median(served)
 
 

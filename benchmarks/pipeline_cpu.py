@@ -35,7 +35,7 @@ from tests.support.onnx_models import uncut
 from tests.support.service import Service
 
 MATRICES = DATA / "matrices"
-ITEMS, WARM_UP, ROUNDS, CORA_WIDTHS = 80, 10, 5, (320, 512, 1024)
+ITEMS, WARM_UP, ROUNDS, CORA_WIDTHS = 60, 10, 3, (320, 512, 1024)
 MODELS = ("timm:resnet18.a1_in1k", "hf:distilbert/distilbert-base-uncased", "hf:Xenova/all-MiniLM-L6-v2")
 
 
@@ -121,7 +121,7 @@ def cuts() -> None:
         wholes = [uncut(onnx_file(source)), device.prepare(*model.steps)]
         blocks = [device.prepare(step) for step in model.steps]
         rounds = []
-        for _ in range(ROUNDS * 3):
+        for _ in range(ROUNDS * 5):
             value, times = model.example, []
             for function in (*wholes, *blocks):
                 start = time.process_time()
