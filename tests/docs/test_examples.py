@@ -6,6 +6,7 @@
     make         Its lines are targets of the Makefile.
 
 A page's blocks run in order, in a folder of their own that has a copy of `examples/`.
+Those of docs/serving/ run from tests/serving/test_manual.py, so that another process can take them.
 """
 
 import os
@@ -61,7 +62,7 @@ def queue(tmp_path_factory):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("page", pages_with("test"), ids=name_of)
+@pytest.mark.parametrize("page", [page for page in pages_with("test") if page.parent.name != "serving"], ids=name_of)
 def test_the_examples_run(page, tmp_path, slow, request):
     chosen = [(info, line) for info, _, line in fences(page) if "test" in info and (slow or "slow" not in info)]
     if not chosen:
