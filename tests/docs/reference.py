@@ -56,7 +56,7 @@ def commands():
         if not words or command.hidden:
             continue
         yield f"{'#' * (len(words) + 1)} duetto {' '.join(words)}"
-        yield inspect.cleandoc(command.help or "").replace("\b\n", "")
+        yield inspect.cleandoc(command.help or "").replace("\b\n", "").replace("\\[", "[")
         shown = [each for each in command.params if not getattr(each, "hidden", False)]
         yield table(("Argument or option", "Meaning"), [(f"`{spelling(each)}`", meaning(each)) for each in shown])
 
@@ -79,9 +79,10 @@ def settings():
     yield "A size is bytes, or text such as `16GiB`. A duration is seconds, or text such as `2h`."
     unset = dict.fromkeys(("topology", "policy", "config", "config_dir"))
     service = load_config(Home("/nonexistent"), {}, (), **unset).settings
+    seen = set()
     for title, schema, prefix, introduction in SCHEMAS:
         yield from (f"## {title}", introduction)
-        yield from schema_tables(schema, prefix, set(), service if schema is ServiceSettings else None)
+        yield from schema_tables(schema, prefix, seen, service if schema is ServiceSettings else None)
     yield "## Packaged choices"
     groups = sorted({path.parent for path in CONF.glob("*/*.yaml")})
     rows = [(each.name, ", ".join(f"`{path.stem}`" for path in sorted(each.glob("*.yaml")))) for each in groups]
@@ -120,7 +121,9 @@ def nested_schemas(kind, step=""):
 
 def default_of(field, defaults):
     value = getattr(defaults, field.name, field.default)
-    if value is msgspec.NODEFAULT or isinstance(value, msgspec.Struct) or value in (None, (), {}, ""):
+    if isinstance(value, msgspec.Struct):
+        return "on" if field.default is None else ""
+    if value is msgspec.NODEFAULT or value in (None, (), {}, ""):
         return ""
     if isinstance(value, Seconds):
         return format_duration(value)
@@ -138,8 +141,12 @@ def field_comments(cls):
             while lines[first - 1].lstrip().startswith("#"):
                 first -= 1
             texts = re.findall(r"(?:^\s*|  )# (?!noqa|type:)(.*)", "\n".join(lines[first : node.end_lineno]), re.M)
-            comments[node.target.id] = " ".join(texts)
+            comments[node.target.id] = as_sentence(" ".join(texts))
     return comments
+
+
+def as_sentence(text):
+    return text and text[0].upper() + text[1:] + "." * (not text.endswith("."))
 
 
 def own_docstring(value):
