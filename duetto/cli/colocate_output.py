@@ -83,11 +83,14 @@ def print_plan(report: Mapping[str, Any]) -> None:
         ]
         for network in report["networks"]
     ]
-    print_table(header, rows, right=header[1:-1])
     on_gpu = report["on_gpu"]
     broken = "" if on_gpu["meets_floors"] else ", which misses a floor"
-    gain = format_gain(on_gpu["gain"])
-    print(f"\nWeighted throughput {report['weighted_throughput']:.4g}: {gain} all on the GPU{broken}.")
+    comparison = f": {format_gain(on_gpu['gain'])} all on the GPU{broken}"
+    if len(report["utilization"]) == 1:  # A board of one unit has no other mapping to compare with.
+        header, *rows = ([*row[:5], row[-1]] for row in (header, *rows))
+        comparison = ""
+    print_table(header, rows, right=header[1:-1])
+    print(f"\nWeighted throughput {report['weighted_throughput']:.4g}{comparison}.")
     usage = ", ".join(f"{unit} {share:.0%}" for unit, share in report["utilization"].items())
     print(printable(f"Predicted by the {report['model']} model. Units in use: {usage}."))
 
