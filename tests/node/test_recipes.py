@@ -82,7 +82,7 @@ def test_the_guide_leads_from_bare_machines_to_a_shared_cluster(only_if_slow, tm
 
         eventually(lambda: re.search(r"far +up", head.shell("ann", "duetto nodes").stdout), 240)
         assert far.shell("ann", "duetto submit --host far --wait -- sh -c 'whoami; hostname'").stdout == "ann\nfar\n"
-        assert "2d" in far.shell("ann", "duetto submit --time 3d -- true", status=2).stderr
+        assert "max_time" in far.shell("ann", "duetto submit --time 3d -- true", status=2).stderr
         if shutil.which("systemd-analyze"):
             checked = head.shell("root", "systemd-analyze verify /etc/systemd/system/duetto.service", status=None)
             assert "duetto" not in checked.stderr

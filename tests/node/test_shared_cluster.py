@@ -37,6 +37,7 @@ def bobs_job(cluster):
     """It runs on both nodes, and notes its process id and private folder on each."""
     script = 'echo secret; echo 1 2 >"$DUETTO_PROGRESS"; echo $$ $PPID "$DUETTO_JOB_DIR" >$DUETTO_NODE; exec sleep 1d'
     job = cluster.submit("bob", "--nodes", 2, "--", "sh", "-c", script, env={"API_KEY": "secret"})
+    cluster.shell("bob", "mkdir code; cd code; echo secret >file; duetto submit --snapshot --host far --wait -- true")
     yield job, {node: noted(cluster.home("bob") / node).split() for node in NODES}
     cluster.run("bob", "cancel", job)
 
@@ -67,6 +68,7 @@ def test_a_job_can_do_nothing_that_belongs_to_the_service_or_another_user(cluste
     pid, supervisor, folder = int(noted_by_bob[node][0]), int(noted_by_bob[node][1]), noted_by_bob[node][2]
     service = (cluster.service if node == "head" else cluster.joined).pid
     (log,) = eventually(lambda: list(state.glob(f"nodes/*/logs/0/{job}.1.*")))
+    upload = next(state.glob("uploads/*/*.zip" if node == "head" else "nodes/*/uploads/*.zip"))
     (worker,) = (process.pid for process in host.processes() if "ray::Worker" in " ".join(process.cmdline()))
     (launcher,) = (process.pid for process in host.processes() if 0 in process.uids())
     ports, sockets = listeners(host)
@@ -84,6 +86,8 @@ def test_a_job_can_do_nothing_that_belongs_to_the_service_or_another_user(cluste
             "Ray's token": ["read", str(head_state / "ray-token")],
             "the TLS key": ["read", str(cluster.folder / "key.pem")],
             "another's log": ["read", str(log)],
+            "the copies of logs": ["read", str(head_state / "output-copies.db")],
+            "another's upload": ["read", str(upload)],
             "the worker's environment": ["read", f"/proc/{worker}/environ"],
             "the service": ["send_signal", service],
             "the worker": ["send_signal", worker],
@@ -245,7 +249,7 @@ def test_the_daily_commands_work_across_both_nodes_and_a_restart(cluster):
 
     where = ["sh", "-c", "whoami; hostname; echo $DUETTO_JOB_ID"]
     assert alice("exec", gang, "--node", "far", "--", *where).split() == ["alice", "far", str(gang)]
-    assert "1d" in cluster.run("alice", "update", gang, "--time", "2d", status=2).stderr
+    assert "max_time" in cluster.run("alice", "update", gang, "--time", "2d", status=2).stderr
     assert "firmware" in alice("why", overlapping)
     cluster.run("bob", "cancel", "--user", "alice", status=2)
     alice("cancel", "--name", "long", "--state", "pending")
