@@ -23,7 +23,7 @@ SAVES_WHEN_TOLD = """
 trap 'echo warned' USR1
 trap 'echo told; stop=1' TERM
 echo "$FROM_IMAGE $OVERRIDDEN gpu=$CUDA_VISIBLE_DEVICES $(cat /etc/image) $(cat input)"
-echo 0.5 >"$DUETTO_PROGRESS"
+echo 1 2 >"$DUETTO_PROGRESS"
 until [ $stop ]; do sleep 0.05 & wait; done
 sleep 1
 cat /etc/image input >saved
@@ -90,6 +90,10 @@ def image(request, cluster, image_files):
         variables = "-c 'ENV FROM_IMAGE=image' -c 'ENV OVERRIDDEN=image' -c 'ENV PYTHONPATH=/image'"
         cluster.shell("alice", f"podman import {variables} {image_files} localhost/tiny", on="far")
         return "localhost/tiny", path
+    if not Path("/dev/fuse").exists():
+        pytest.skip("needs FUSE")
+    # udev opens this device to all users, but a machine for tests may have no udev. Only `far` sees the change.
+    cluster.shell("root", "cp -a /dev/fuse /tmp; chmod 666 /tmp/fuse; mount --bind /tmp/fuse /dev/fuse", on="far")
     build = f"mkdir /tmp/files; tar -xf {image_files} -C /tmp/files; apptainer build /tmp/tiny.sif /tmp/files"
     cluster.shell("alice", build, on="far", env=path)
     return "/tmp/tiny.sif", path
@@ -167,6 +171,8 @@ def test_a_job_in_an_image_has_its_files_devices_progress_terminal_and_each_sign
     job = cluster.submit("alice", *options, "--", "sh", "-c", SAVES_WHEN_TOLD, cwd=folder, env=path)
     eventually(lambda: (status := cluster.status("alice", job))["progress"] or status["exit_code"] is not None)
     assert cluster.run("alice", "logs", job).stdout == "image $a gpu=0 inside given\n"
+    if name.startswith("localhost"):  # Only podman keeps a record of the container, which must still be removed.
+        cluster.restart()
     with terminal_of(cluster, "alice", "exec", job) as terminal:
         terminal.type("echo $(cat /etc/image input) $(stty size) $PYTHONPATH; sh -c 'echo sleep$((2)); sleep 600'\r")
         terminal.expect(r"insidegiven 24 80 /\S+/job_site:/image\r\nsleep2")
