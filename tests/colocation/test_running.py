@@ -37,7 +37,7 @@ def declared(name, *models, seconds=0.005, **settings):
     return Network(name, tuple(Kernel(f"k{place}", {model: seconds}) for place, model in enumerate(models)), **settings)
 
 
-def test_three_torch_networks_run_together_on_real_cores_and_equal_the_unsplit_models(live, client, tmp_path):
+def test_three_torch_networks_run_on_real_cores_and_equal_the_unsplit_models(only_if_slow, live, client, tmp_path):
     models = {
         "squeezenet": builtin_networks.build("squeezenet"),
         "mobilenet": builtin_networks.build("mobilenet")[:5],
@@ -150,7 +150,7 @@ def test_a_limit_holds_and_a_network_moves_off_a_unit_that_is_slower_than_its_pr
         eventually(has_moved)
 
 
-def test_the_command_follows_edits_to_the_mix(live, client, tmp_path):
+def test_the_command_follows_edits_to_the_mix(only_if_slow, live, client, tmp_path):
     mix, log = tmp_path / "mix.yaml", tmp_path / "log"
     colocate.write_mix([declared("a", "v100"), declared("b", "v100")], mix)
     command = [sys.executable, "-m", "duetto", "colocate", "run", mix, "--watch", "--duration", "1h", "--trial", "0s"]

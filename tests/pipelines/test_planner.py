@@ -79,7 +79,7 @@ def exhaustive(kernels, groups, links):
         yield period, energy, sum(k for _, k, _ in stages)
 
 
-def test_plans_equal_exhaustive_search_on_a_thousand_instances():
+def test_plans_equal_exhaustive_search_on_a_thousand_instances(slow):
     solved = 0
     for seed in itertools.count():
         kernels, groups, links = instance(seed)
@@ -98,7 +98,7 @@ def test_plans_equal_exhaustive_search_on_a_thousand_instances():
             assert plan.stages[-1].stop == len(kernels)
             for group in groups:
                 assert sum(stage.devices for stage in plan.stages if stage.model == group.model) <= group.count
-        if (solved := solved + 1) == 1000:
+        if (solved := solved + 1) == (1000 if slow else 200):
             break
 
 

@@ -172,7 +172,7 @@ def test_a_replacement_stage_that_cannot_load_its_code_gives_its_device_back(cli
         eventually(lambda: not leases(client))
 
 
-def test_the_command_marks_emulation_and_its_leases_die_with_it(live, client, tmp_path):
+def test_the_command_marks_emulation_and_its_leases_die_with_it(only_if_slow, live, client, tmp_path):
     service, _ = live
     chain = tmp_path / "chain.yaml"
     chain.write_text("kernels: [{name: a, seconds: {u280: 20ms}}, {name: b, seconds: {v100: 10ms}}]")
