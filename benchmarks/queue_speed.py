@@ -1,6 +1,6 @@
 """Duetto, durable and with `dual` deciding, beside bare spawning, HyperQueue and Ray Jobs, in one run.
 
-    python -m benchmarks.queue_speed [--only speed|shared|backlog|packing] [--waiting 1000000]
+    python -m benchmarks.queue_speed [--only speed|shared|backlog|packing] [--burst 3000] [--waiting 1000000]
 
 Needs the `bench` extra, and `unshare` and `ip`: it makes its own loopback-only network namespace. The part
 `shared` needs root, and runs only when it is named.
@@ -44,8 +44,9 @@ def seconds(action: Callable[[], object], times: int, pause: float = 0.0) -> flo
     return median(taken)
 
 
-def measure(name: str, policy: str) -> dict[str, float]:
+def measure(name: str, policy: str, most: int) -> dict[str, float]:
     start, burst, bursts, singles = PEERS[name]
+    burst = min(burst, most)
     with tempfile.TemporaryDirectory() as folder:
         probe = queue_peers.StartProbe(Path(folder))
         with start(Path(folder), probe, *(["--policy", policy] if name == "duetto" else [])) as peer:
@@ -62,8 +63,8 @@ def measure(name: str, policy: str) -> dict[str, float]:
     return figures
 
 
-def speed(policy: str, peers: list[str]) -> list[Row]:
-    got = {name: measure(name, policy) for name in PEERS if name in peers}
+def speed(policy: str, peers: list[str], burst: int) -> list[Row]:
+    got = {name: measure(name, policy, burst) for name in PEERS if name in peers}
     bars = [
         ("Short jobs per second", "rate", "hyperqueue", "at least", 1),
         ("Short jobs per second", "rate", "spawn", "at least", 1 / 8),
@@ -79,7 +80,7 @@ def speed(policy: str, peers: list[str]) -> list[Row]:
     ]
 
 
-def shared(policy: str, burst: int = 2000, bursts: int = 3) -> list[Row]:
+def shared(policy: str, burst: int, bursts: int = 3) -> list[Row]:
     """Under `run_as=submitter`. HyperQueue comes first, because it forks this process, which gRPC would disturb."""
     rates = {}
     for name, words in (("hyperqueue", []), ("duetto", ["--policy", policy, "run_as=submitter"])):
@@ -155,13 +156,15 @@ def main() -> None:
     parser.add_argument("--only", choices=["speed", "shared", "backlog", "packing"])
     parser.add_argument("--peers", default="spawn,hyperqueue,ray")
     parser.add_argument("--policy", default="dual")
+    parser.add_argument("--burst", type=int, default=3000, help="the most jobs that are submitted at once")
     parser.add_argument("--waiting", type=int, default=1_000_000)
     options = parser.parse_args()
     if options.only == "shared" and os.geteuid():
         sys.exit("--only shared needs root")
     isolate("benchmarks.queue_speed")
-    rows = speed(options.policy, ["duetto", *options.peers.split(",")]) if options.only in (None, "speed") else []
-    rows += shared(options.policy) if options.only == "shared" else []
+    peers = ["duetto", *options.peers.split(",")]
+    rows = speed(options.policy, peers, options.burst) if options.only in (None, "speed") else []
+    rows += shared(options.policy, options.burst) if options.only == "shared" else []
     rows += backlog(options.policy, options.waiting) if options.only in (None, "backlog") else []
     if rows:
         print_table(["WHAT", "DUETTO", "RATIO", "BAR"], rows, right=["DUETTO"])

@@ -48,6 +48,7 @@ from duetto.platform.topology import Node
 _SUPERVISOR_TRIES = 20
 _STALE_GRACE = 1.0  # for an attempt that the scheduler no longer expects
 _SAMPLE_SECONDS = 2.0
+_GATHER_SECONDS, _ENOUGH_WAITING = 0.025, 10
 
 Preparation = Callable[[Member], Awaitable[Member]]
 
@@ -56,6 +57,7 @@ Preparation = Callable[[Member], Awaitable[Member]]
 class _Entry:
     """One member, from its launch until its result is acknowledged."""
 
+    queue: MemberKey | None = None  # the name of its prefetch queue
     task: asyncio.Task[None] | None = None
     supervisor: SupervisorConnection | None = None  # It is set while the command may be running.
     start: StartRecord | None = None  # It is set once the command may have started.
@@ -124,6 +126,7 @@ class Executor:
         """
         if member.key not in self._entries:
             entry = self._add(member.key)
+            entry.queue = (*member.prefetch_queue, member.rank)
             turn = self._in_turn(member.prefetch_queue, member.rank, lambda: self._run(member, entry, prepare))
             entry.task = asyncio.create_task(turn)
 
@@ -177,12 +180,18 @@ class Executor:
             self._spool.forget(key)
 
     async def wait_for_change(self, seconds: float) -> None:
-        """Return as soon as there is a result or a progress report to take."""
+        """Return when there is a result or a progress report to take.
+
+        A report costs the service more than a short job does, so results gather while many jobs wait behind them.
+        """
         if not self._unreported and not self._progressed:
             self._changed.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self._changed.wait()
+        queues = (self._entries[key].queue for key in self._unreported)
+        if self._unreported and all(queue and self._queue_lengths[queue] >= _ENOUGH_WAITING for queue in queues):
+            await asyncio.sleep(_GATHER_SECONDS)
 
     def take_results(self) -> dict[MemberKey, AttemptResult]:
         """Each result is given once, and again after each adoption until it is acknowledged."""
