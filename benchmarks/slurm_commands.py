@@ -9,6 +9,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -63,6 +64,8 @@ def main():
             for _ in range(WAITING):
                 timed(SUBMIT, os.environ)
         measure(environments)
+    empty = statistics.median(timed(f"{sys.executable} -E -c pass", {})[0] for _ in range(ROUNDS))
+    print(f"Python takes {1000 * empty:.0f} ms to start and do nothing.")
 
 
 if __name__ == "__main__":

@@ -215,8 +215,8 @@ def matching(client: Client, options: Options, **query: Any) -> Iterator[SlurmJo
     hosts = set(expanded(options["nodelist"])) if options.get("nodelist") else set()
     wanted = {name: set(listed(options, name)) for name in ("account", "qos", "wckey") if options.get(name)}
     partitions = set(listed(options, "partition"))
-    narrowed = {key: next(iter(values)) for key, values in (("user", users), ("name", names)) if len(values) == 1}
-    for status in client.jobs(**narrowed, **query, history=True):
+    query |= {key: next(iter(values)) for key, values in (("user", users), ("name", names)) if len(values) == 1}
+    for status in client.jobs(**query, history=True):
         job = SlurmJob(status)
         if (
             (not users or status.user in users)

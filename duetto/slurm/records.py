@@ -1,7 +1,7 @@
 """What `scontrol show` prints for jobs, nodes, partitions and the configuration."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from duetto.client import Client
 from duetto.platform.api.limits import ARRAY_TASKS
@@ -14,7 +14,7 @@ from duetto.slurm.ranges import expanded, hosts_text
 from duetto.slurm.submission import KILL_WAIT
 from duetto.slurm.values import MEGABYTE, duration_text, moment_text, size_text
 
-Record = list[dict[str, object]]
+Record = list[Mapping[str, object]]
 """The fields of each line."""
 
 _NODE_STATES = {"drained": "IDLE+DRAIN", "draining": "MIXED+DRAIN", "maint": "IDLE+MAINTENANCE"}

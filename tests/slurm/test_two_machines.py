@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -49,7 +51,10 @@ srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "$SLURM_GPUS_ON_NODE" --
     assert sums == ["far has 10 from 4"] * 2 + ["head has 10 from 4"] * 2
 
 
+@pytest.mark.timeout(900)
 def test_lightning_finds_its_ranks_and_requeues_itself(alice):
+    # Alice cannot store compiled modules, so each of her four processes would compile them all again.
+    subprocess.run([sys.executable, "-E", "-c", "import lightning"], check=True)
     job = alice.submit("""
 #SBATCH --nodes=2 --ntasks-per-node=1 --time=60 --signal=SIGUSR1@600 --open-mode=append --output=lightning.out
 srun python with_lightning.py
