@@ -63,9 +63,16 @@ $(TRAINING)/polish/last.safetensors: | install
 	$(BIN)/duetto train task=general seed=$(SEED) hydra.run.dir=$(TRAINING)/ppo
 	$(BIN)/duetto train task=polish seed=$(SEED) start_from=$(TRAINING)/ppo/last.safetensors hydra.run.dir=$(TRAINING)/polish
 
-FIGURES := baselines agents decision_time packing simulator_speed backlog queue_speed slurm_commands resuming faults durability chaos reading \
+FIGURES := baselines decision_time packing simulator_speed backlog queue_speed slurm_commands resuming faults durability chaos reading \
 	report_picture workflow_schedules workflow_belief pipeline_speed pipeline_plans pipeline_cpu colocation_mapping colocation_serving
+RESULTS := $(TRAINING)/results.json
+AGENTS := $(BIN)/python -m benchmarks.agents --results $(RESULTS)
 
-figures: install
+figures: install policy
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	for name in $(FIGURES); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || exit; done
+	rm -f $(RESULTS)
+	$(AGENTS) dual market priced
+	$(AGENTS) dual market srpt las planner --families 'resume*' --every 4
+	$(AGENTS) dual priced planner sjf fifo --families 'known*' --every 4
+	$(BIN)/python -m benchmarks.plots $(TRAINING) $(RESULTS)
