@@ -15,7 +15,10 @@ PICTURE = Path(__file__).resolve().parents[1] / "docs/images/report.png"
 
 def main() -> None:
     comparison = compare(
-        Inputs(workload="mixed", overrides=["workload.jobs=500"]), ["cloud"], ["easy", "planner", "dual"], replays=5
+        Inputs(workload="mixed", overrides=["workload.jobs=500", "rules=live"]),
+        ["cloud"],
+        ["easy", "planner", "dual"],
+        replays=5,
     )
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
