@@ -40,7 +40,7 @@ TOP = "resnet"
 FLOOR_SHARE = 0.15  # Each floor is this part of what the model's profile gives it on both cores.
 STEADY_SHARE = 0.25  # In the second load, the top model's requests arrive at this part of that rate.
 CLIENTS = 4
-ROUNDS, SECONDS = 3, 5.0  # The sides take turns, because a virtual machine's speed drifts.
+ROUNDS, SECONDS = 3, 4.5  # The sides take turns, because a virtual machine's speed drifts.
 WARM_UP, PEER_WARM_UP = 5.0, 0.7  # The endpoint predicts from the demand of its last four whole seconds.
 
 Latencies = Mapping[str, list[float]]
