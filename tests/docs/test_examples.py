@@ -135,7 +135,7 @@ def command_lines(page):
     """The words after each `duetto` in the page's shell blocks and inline code."""
     code = [content.replace("\\\n", " ") for info, content, _ in fences(page) if info[0] == "sh"]
     code += [child.content for token in tokens(page) for child in token.children or () if child.type == "code_inline"]
-    for line in re.findall(r"(?:^|\$\(|[;|&] )duetto ([^\n|;&)]*)", "\n".join(code), re.MULTILINE):
+    for line in re.findall(r"(?:^|\$\(|[;|&] )duetto ((?:(?!\$\()[^\n|;&)])*)", "\n".join(code), re.MULTILINE):
         try:
             yield shlex.split(line.partition(" -- ")[0], comments=True)
         except ValueError:  # a quotation that goes on past where the line was cut
