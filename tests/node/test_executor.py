@@ -214,7 +214,8 @@ def test_a_full_disk_delays_new_jobs_and_harms_no_running_one(tmp_path):
         machine.launch(2, "test ! -e state/filler")
         (tmp_path / "go").touch()
         assert machine.result(1).exit_code == 7
-        machine.start(expected=[1, 2])
+        if machine.start(expected=[1, 2]):  # Job 2 had not yet reached a supervisor, so a scheduler sends it again.
+            machine.launch(2, "test ! -e state/filler")
         assert machine.result(1).exit_code == 7
         (tmp_path / "state/filler").unlink()
         assert machine.result(2).outcome is Outcome.SUCCEEDED
