@@ -6,6 +6,9 @@
 Needs an x86-64 Debian with qemu-system-x86, busybox-static, cpio and systemd. The guest has no network device. It sees
 this machine's /usr, Python and the project, read-only, and keeps all else in its memory. It exits with 1 if a limit
 did not hold.
+
+Without KVM the whole service needs a core to itself for ten minutes, or Ray times out. `--without-ray` tries the same
+limits on only the part of a node that enforces them, under the same unit.
 """
 
 import argparse
@@ -74,26 +77,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kernel", type=Path, help="a folder into which a Debian kernel package was unpacked")
     parser.add_argument("--accel", default="tcg,thread=single", help="kvm is far quicker, where it works")
+    parser.add_argument("--without-ray", action="store_true")
     options = parser.parse_args()
     (image,) = options.kernel.glob("boot/vmlinuz-*")
     # Debian's clean-up at boot would empty /tmp, where the project may be.
     masked = ("systemd-tmpfiles-setup", "systemd-udevd", "systemd-udev-trigger")
     boot = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check nosoftlockup systemd.show_status=0"
     boot += " systemd.unit=trial.service" + "".join(f" systemd.mask={unit}.service" for unit in masked)
+    boot += " without_ray=1" * options.without_ray
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            "qemu-system-x86_64",
-            "-accel",
-            options.accel,
-            "-cpu",
-            "Nehalem",
-            "-smp",
-            "2",
-            "-m",
-            "3G",
-            "-no-reboot",
-        ]
-        command += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-append", boot]
+        command = ["qemu-system-x86_64", "-accel", options.accel, "-cpu", "Nehalem", "-smp", "2", "-m", "3G"]
+        command += ["-no-reboot", "-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio"]
+        command += ["-append", boot]
         command += ["-kernel", str(image), "-initrd", str(build_initramfs(options.kernel, Path(folder)))]
         for number, path in enumerate(shared_folders()):
             command += ["-virtfs", f"local,path={path},mount_tag=s{number},security_model=none,readonly=on"]

@@ -8,11 +8,20 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.cgroups import PASSED
+from benchmarks.cgroups import PASSED, PROJECT
 from tests.support.setup_steps import setup_steps
 
 UNIT = Path("/sys/fs/cgroup/system.slice/duetto.service")
 HOME = Path("/home/ann")
+QUEUE = Path("/var/lib/duetto")
+WITHOUT_RAY = "without_ray" in Path("/proc/cmdline").read_text()
+NODE_ALONE = f"""ExecStart=
+ExecStart={sys.executable} -m benchmarks.cgroups_node
+WorkingDirectory={PROJECT}
+RuntimeDirectory=duetto
+RuntimeDirectoryMode=777
+"""
+WAIT_UNTIL_READY = f"until {'[ -e /run/duetto/ready ]' if WITHOUT_RAY else 'duetto info'}; do sleep 2; done"
 OUT_OF_MEMORY = "used more than its 100 MiB of memory"
 # The guest has no GPU. NVML is stood in for, and no driver is behind the device files: opening one that is allowed
 # fails with ENXIO, and opening one that is denied with EPERM.
@@ -101,13 +110,21 @@ def probe() -> dict[str, object]:
     return answer
 
 
-def start_probe(options: str) -> str:
+def start_probe(gpus: int) -> str:
+    if WITHOUT_RAY:
+        job = len(list(QUEUE.glob("job-*"))) + 1
+        return shell(f"cd {QUEUE}; echo {gpus} >new; mv new job-{job}; echo {job}")
+    options = "--cpus 1 --mem 100MiB" + f" --gpus {gpus}" * bool(gpus)
     return shell(f"duetto submit {options} -- {sys.executable} -S -c {shlex.quote(PROBE)}", "ann")
 
 
 def allocate_too_much(job: str) -> dict[str, object]:
     tell("allocate")
-    status: dict[str, object] = json.loads(shell(f"duetto wait {job} >&2; duetto status {job} --json", "ann"))
+    if WITHOUT_RAY:
+        text = shell(f"until cat {QUEUE}/result-{job}; do sleep 2; done")
+    else:
+        text = shell(f"duetto wait {job} >&2; duetto status {job} --json", "ann")
+    status: dict[str, object] = json.loads(text)
     return status
 
 
@@ -120,11 +137,14 @@ def set_up() -> None:
     shell("mknod -m 666 /dev/nvidia0 c 195 0; mknod -m 666 /dev/nvidia1 c 195 1")
     shell("mkdir -p /opt/nvml /etc/systemd/system/duetto.service.d")
     Path("/opt/nvml/pynvml.py").write_text(NVML)
-    Path("/etc/systemd/system/duetto.service.d/nvml.conf").write_text(f"[Service]\nEnvironment={ENVIRONMENT}\n")
+    changes = f"[Service]\nEnvironment={ENVIRONMENT}\n" + NODE_ALONE * WITHOUT_RAY
+    Path("/etc/systemd/system/duetto.service.d/trial.conf").write_text(changes)
     for step in setup_steps():
-        if step.machines != "node":
+        if step.machines == "all" or (step.machines == "head" and not WITHOUT_RAY):
             print("$", step.script.splitlines()[-1])
             print(shell(step.script, step.user))
+    if WITHOUT_RAY:
+        shell(f"touch /etc/duetto/role; systemctl daemon-reload; systemctl start duetto; {WAIT_UNTIL_READY}")
 
 
 def main() -> None:
@@ -137,7 +157,7 @@ def main() -> None:
     see("processes of the service that are root", roots, 1)
     see("outside a job, the user opens a GPU", "No such device" in shell("cat /dev/nvidia1 2>&1 || :", "ann"), True)
 
-    job = start_probe("--gpus 1 --cpus 1 --mem 100MiB")
+    job = start_probe(gpus=1)
     first = probe()
     gpus = ["ENXIO" if str(number) == first["own gpu"] else "EPERM" for number in (0, 1)]
     see("the job has a cgroup in the unit's", Path(str(first["cgroup"])).parent, UNIT)
@@ -147,7 +167,7 @@ def main() -> None:
     see("it raises its memory limit", first["raise"], "EACCES")
     see("it leaves its cgroup", first["leave"], "EACCES")
 
-    shell("systemctl restart duetto; until duetto info; do sleep 2; done")
+    shell(f"systemctl restart duetto; {WAIT_UNTIL_READY}")
     after = probe()
     see("after a restart of the unit, its CPUs", after["cpus"], 1)
     see("after a restart of the unit, its GPUs", after["gpus"], gpus)
@@ -156,7 +176,7 @@ def main() -> None:
     see("the kernel did that, not the supervisor", kernel_kills() > kills, False)
     see("its GPU's utilisation, as the stand-in gives it", round(float(str(status["gpu_utilization"])), 2), 0.4)
 
-    job = start_probe("--mem 100MiB")
+    job = start_probe(gpus=0)
     see("a job without GPUs opens them", probe()["gpus"], ["EPERM", "EPERM"])
     kills, status = kernel_kills(), allocate_too_much(job)
     see("300 MiB end a new job", status["reason"], OUT_OF_MEMORY)
