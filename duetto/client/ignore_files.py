@@ -14,7 +14,7 @@ _TRAILING_SPACES = re.compile(r"((?:\\.|[^\\])*?) *", re.DOTALL)
 _END = "\x01"
 
 
-class Rule(NamedTuple):
+class IgnoreRule(NamedTuple):
     folder: str  # that its file is in, with a slash at the end
     pattern: PathSpec
     ignores: bool  # It is false for a negation.
@@ -37,7 +37,7 @@ def entries_to_keep(directory: Path) -> Iterator[os.DirEntry[str]]:
                     stack.append((entry.path, rules))
 
 
-def _rules_from_above(directory: Path) -> list[Rule]:
+def _rules_from_above(directory: Path) -> list[IgnoreRule]:
     """The rules of the repository that holds the directory, unless that repository ignores the directory itself."""
     folders = [directory, *directory.parents]
     top = next((folder for folder in folders if os.access(folder / ".git", os.F_OK)), directory)
@@ -49,7 +49,7 @@ def _rules_from_above(directory: Path) -> list[Rule]:
     return rules
 
 
-def _is_ignored(path: str, is_folder: bool, rules: Sequence[Rule]) -> bool:
+def _is_ignored(path: str, is_folder: bool, rules: Sequence[IgnoreRule]) -> bool:
     """The last rule that matches decides, and a deeper file's rules come later."""
     for rule in reversed(rules):
         if (is_folder or not rule.folders_only) and rule.pattern.match_file(path.removeprefix(rule.folder) + _END):
@@ -57,7 +57,7 @@ def _is_ignored(path: str, is_folder: bool, rules: Sequence[Rule]) -> bool:
     return False
 
 
-def _read_rules(file: Path, folder: Path) -> list[Rule]:
+def _read_rules(file: Path, folder: Path) -> list[IgnoreRule]:
     if not file.is_file():
         return []
     rules = []
@@ -69,5 +69,7 @@ def _read_rules(file: Path, folder: Path) -> list[Rule]:
             pattern = "\\" * pattern.startswith(("!", "#", " ")) + pattern
             with suppress(ValueError, re.error):  # git too passes over a pattern that is not valid.
                 spec = PathSpec.from_lines("gitignore", [pattern + _END])
-                rules.append(Rule(str(folder).rstrip("/") + "/", spec, not line.startswith("!"), text.endswith("/")))
+                rules.append(
+                    IgnoreRule(str(folder).rstrip("/") + "/", spec, not line.startswith("!"), text.endswith("/"))
+                )
     return rules

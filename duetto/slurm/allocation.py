@@ -13,7 +13,7 @@ from duetto.platform.errors import DuettoError
 from duetto.slurm import launch
 from duetto.slurm.messages import CommandError, tell
 from duetto.slurm.parsing import Options
-from duetto.slurm.submission import Submission
+from duetto.slurm.submission import SlurmSubmission
 from duetto.slurm.values import whole_number
 
 # The job ends when this does: with the status that it is sent, or at once if its caller dies.
@@ -32,7 +32,9 @@ class Allocation:
 
 
 @contextmanager
-def allocated(client: Client, submission: Submission, options: Options, command: list[str]) -> Iterator[Allocation]:
+def allocated(
+    client: Client, submission: SlurmSubmission, options: Options, command: list[str]
+) -> Iterator[Allocation]:
     """Inside, this process has the job's variables, so that `srun` starts steps in it."""
     submission.request["interactive"] = True
     job_id = submission.submit(command)

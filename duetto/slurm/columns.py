@@ -29,7 +29,7 @@ class Field(NamedTuple, Generic[Row]):
     order: Callable[[Row], object] | None = None  # By default, rows are sorted by the value.
 
 
-class Column(NamedTuple, Generic[Row]):
+class OutputColumn(NamedTuple, Generic[Row]):
     field: Field[Row]
     width: int | None  # None is as wide as its widest cell, and 0 is no padding.
     is_right: bool
@@ -50,11 +50,11 @@ class Table(Generic[Row]):
             by_name = {name.lower(): field for field in fields for name in field.names.split()}
             self.columns = [_long_column(item, by_name) for item in long.split(",") if item]
         elif short == "%all":
-            self.columns = [Column(field, 0, False, "|" * (field is not fields[-1])) for field in fields]
+            self.columns = [OutputColumn(field, 0, False, "|" * (field is not fields[-1])) for field in fields]
         else:
             self._prefix = short.partition("%")[0]
             self.columns = [
-                Column(self._field(letter), None if width == "#" else int(width or 0), bool(dot), suffix)
+                OutputColumn(self._field(letter), None if width == "#" else int(width or 0), bool(dot), suffix)
                 for dot, width, letter, suffix in _SHORT.findall(short)
                 if letter
             ]
@@ -99,18 +99,18 @@ class Table(Generic[Row]):
         return self._by_letter[letter]
 
 
-def _long_column(item: str, fields: dict[str, Field[Row]]) -> Column[Row]:
+def _long_column(item: str, fields: dict[str, Field[Row]]) -> OutputColumn[Row]:
     match = _LONG.fullmatch(item)
     assert match
     name, dot, width, suffix = match.groups()
     if name.strip().lower() not in fields:
         raise CommandError(f"Invalid format specification: {name:.100}; choose from {', '.join(fields)}")
-    return Column(
+    return OutputColumn(
         fields[name.strip().lower()], _USUAL_WIDTH if width is None else int(width or 0), bool(dot), suffix or ""
     )
 
 
-def _cell(text: str, column: Column[Row], width: int) -> str:
+def _cell(text: str, column: OutputColumn[Row], width: int) -> str:
     if width:
         text = text[:width].rjust(width) if column.is_right else text[:width].ljust(width)
     return text + column.suffix

@@ -33,7 +33,7 @@ class Need(NamedTuple):
     gpus: int | None
 
 
-class Layout(NamedTuple):
+class StepLayout(NamedTuple):
     """The step takes one node for each of its `needs`: those that are `required`, and then any of the `others`."""
 
     needs: list[Need]
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
     tasks_per_gpu: int | None
 
 
-def step_layout(options: Options, job: JobResources, variables: Mapping[str, str]) -> Layout:
+def step_layout(options: Options, job: JobResources, variables: Mapping[str, str]) -> StepLayout:
     """What the options leave open is taken from the job's `variables`."""
     inherited = {name: text for name in _INHERITED if (text := variables.get(f"SLURM_{_variable(name)}"))}
     required, others = _usable_nodes(options, job)
@@ -67,7 +67,7 @@ def step_layout(options: Options, job: JobResources, variables: Mapping[str, str
         raise _impossible(f"More processors requested than permitted ({needs[0].cpus} on a node with {job.cpus})")
     if (needs[0].gpus or 0) > job.gpus:
         raise _impossible(f"Invalid generic resource (gres) specification ({needs[0].gpus} GPUs of {job.gpus})")
-    return Layout(needs, required, others, per_task, number(inherited | options, "ntasks-per-gpu"))
+    return StepLayout(needs, required, others, per_task, number(inherited | options, "ntasks-per-gpu"))
 
 
 def task_ranks(counts: Sequence[int], *, cyclic: bool) -> list[list[int]]:
@@ -81,7 +81,7 @@ def task_ranks(counts: Sequence[int], *, cyclic: bool) -> list[list[int]]:
     return ranks
 
 
-def task_gpus(binding: str, layout: Layout, gpus: Sequence[int], local_rank: int) -> Sequence[int]:
+def task_gpus(binding: str, layout: StepLayout, gpus: Sequence[int], local_rank: int) -> Sequence[int]:
     """Those of the step's `gpus` on a node that one task there sees, by the value of --gpu-bind."""
     kind, _, value = re.sub("^verbose,?", "", binding.lower()).partition(":")
     if not kind and (layout.gpus_per_task or layout.tasks_per_gpu):

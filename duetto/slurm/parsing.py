@@ -19,7 +19,7 @@ Options = dict[str, str]
 _DECLARATION = re.compile(r"(?:(\w):)?([\w|-]+)(=\??)?")
 
 
-class _Option(NamedTuple):
+class _DeclaredOption(NamedTuple):
     name: str
     letter: str | None
     value: str | None  # "=" if it needs a value, and "=?" if it may have one
@@ -43,7 +43,7 @@ class Parser:
         status: int = 1,
     ) -> None:
         self._usage, self._lists, self._status = usage, lists, status
-        self._by_name: dict[str, _Option] = {}
+        self._by_name: dict[str, _DeclaredOption] = {}
         self._declare("help usage V:version")
         self.used = self._declare(used)
         self.harmless = self._declare(harmless)
@@ -87,14 +87,14 @@ class Parser:
     def knows(self, name: str) -> bool:
         return name in self._by_name
 
-    def _declare(self, declarations: str) -> list[_Option]:
+    def _declare(self, declarations: str) -> list[_DeclaredOption]:
         options = []
         for letter, names, value in (match.groups() for match in _DECLARATION.finditer(declarations)):
-            options.append(_Option(names.split("|")[0], letter, value))
+            options.append(_DeclaredOption(names.split("|")[0], letter, value))
             self._by_name.update(dict.fromkeys(names.split("|"), options[-1]))
         return options
 
-    def _find(self, given: str) -> _Option:
+    def _find(self, given: str) -> _DeclaredOption:
         if given in self._by_name:
             return self._by_name[given]
         matches = {option for name, option in self._by_name.items() if name.startswith(given)}
@@ -114,7 +114,7 @@ class Parser:
             self._store(options, option, None, rest)
         return None
 
-    def _store(self, options: Options, option: _Option, value: str | None, rest: deque[str]) -> None:
+    def _store(self, options: Options, option: _DeclaredOption, value: str | None, rest: deque[str]) -> None:
         if value is not None and not option.value:
             raise CommandError(f"option '--{option.name}' doesn't allow an argument", self._status)
         if value is None and option.value == "=":

@@ -49,7 +49,7 @@ class Signals:
                 self.receiver(received.si_signo)
 
 
-class Limits:
+class StepLimits:
     """The options that end a step early."""
 
     def __init__(self, options: Options, *, in_job: bool) -> None:
@@ -59,7 +59,7 @@ class Limits:
 
 
 class RunningStep:
-    def __init__(self, processes: Sequence[JobProcess], nodes: Sequence[str], limits: Limits) -> None:
+    def __init__(self, processes: Sequence[JobProcess], nodes: Sequence[str], limits: StepLimits) -> None:
         self._processes, self._nodes, self._limits = processes, nodes, limits
         self._events: queue.SimpleQueue[tuple[str, int]] = queue.SimpleQueue()
         self._statuses: dict[int, int] = {}

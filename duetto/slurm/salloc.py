@@ -15,7 +15,7 @@ from duetto.slurm.environment import prepare_for_new_job
 from duetto.slurm.job_options import SALLOC, merged, refuse_heterogeneous, salloc_variables
 from duetto.slurm.messages import CommandError, tell
 from duetto.slurm.parsing import Options
-from duetto.slurm.submission import Submission
+from duetto.slurm.submission import SlurmSubmission
 
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
 
@@ -28,7 +28,7 @@ def run(words: list[str]) -> int:
     for number in _ENDING:
         signal.signal(number, signal.default_int_handler)
     with Client() as client:
-        submission = Submission(client, options, Path(command[0]).name if command else "interactive")
+        submission = SlurmSubmission(client, options, Path(command[0]).name if command else "interactive")
         prepare_for_new_job()
         if "no-shell" in options:
             with cancelled_on_failure(job_id := submission.submit(["sleep", "infinity"])):

@@ -15,7 +15,7 @@ from duetto.slurm.jobs import SlurmJob
 from duetto.slurm.messages import CommandError, warn
 from duetto.slurm.parsing import Options
 from duetto.slurm.script import directives, read_script
-from duetto.slurm.submission import KILL_WAIT, Submission
+from duetto.slurm.submission import KILL_WAIT, SlurmSubmission
 from duetto.slurm.values import is_appending
 
 _MOST_REQUEUES = 5  # This is Slurm's MaxBatchRequeue.
@@ -36,7 +36,7 @@ def run(words: list[str]) -> int:
             raise CommandError("--wrap cannot be given inside a script")
     options = SBATCH.checked(merged(in_script, sbatch_variables(), given))
     with Client() as client:
-        job = Submission(client, options, name)
+        job = SlurmSubmission(client, options, name)
         job.request |= {
             "files": {launch.SCRIPT: script},
             **_files(options),

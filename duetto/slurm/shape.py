@@ -12,7 +12,7 @@ from duetto.slurm.values import number, parse_megabytes, whole_number
 _DEVICES = re.compile(r"(?:([^:]+?):)?(\d{1,6})|([^:]+)", re.ASCII)
 
 
-class Shape(NamedTuple):
+class JobShape(NamedTuple):
     """`tasks` is the whole job's, or None if no option says how many. The other amounts are for each node."""
 
     nodes: int
@@ -76,7 +76,7 @@ def node_range(options: Options) -> range | None:
     return counts
 
 
-def job_shape(options: Options, nodes: list[SlurmNode], named: int) -> Shape:
+def job_shape(options: Options, nodes: list[SlurmNode], named: int) -> JobShape:
     """The shape with the fewest nodes that fits `nodes`. `named` is the number of them in --nodelist.
 
     If none fits, it is the first that was tried, so that the service can say what is lacking.
@@ -111,7 +111,7 @@ def _node_counts(options: Options, wanted: Devices, available: int, named: int) 
     return range(least, max(least, min(counts[-1], available)) + 1)
 
 
-def _on_nodes(options: Options, wanted: Devices, nodes: int) -> Shape:
+def _on_nodes(options: Options, wanted: Devices, nodes: int) -> JobShape:
     per_node, per_gpu = number(options, "ntasks-per-node"), number(options, "ntasks-per-gpu")
     gpus = max(wanted.per_node or 0, math.ceil((wanted.total or 0) / nodes))
     tasks = number(options, "ntasks") or (per_node and per_node * nodes) or (per_gpu and per_gpu * gpus * nodes)
@@ -124,7 +124,7 @@ def _on_nodes(options: Options, wanted: Devices, nodes: int) -> Shape:
         (number(options, "cpus-per-gpu") or 0) * gpus,
         number(options, "mincpus") or 0,
     )
-    return Shape(nodes, tasks or None, cpus, _megabytes(options, cpus, gpus), gpus, wanted.fpgas, wanted.model)
+    return JobShape(nodes, tasks or None, cpus, _megabytes(options, cpus, gpus), gpus, wanted.fpgas, wanted.model)
 
 
 def _megabytes(options: Options, cpus: int, gpus: int) -> int:
@@ -132,7 +132,7 @@ def _megabytes(options: Options, cpus: int, gpus: int) -> int:
     return sum(parse_megabytes(options[name], name) * times[name] for name in times if name in options)
 
 
-def _with_whole_nodes(shape: Shape, options: Options, wanted: Devices, fitting: list[SlurmNode]) -> Shape:
+def _with_whole_nodes(shape: JobShape, options: Options, wanted: Devices, fitting: list[SlurmNode]) -> JobShape:
     """--exclusive and --mem=0 ask for all that a node has. Where nodes differ, that is what the smallest has."""
     if "exclusive" in options:
         gpus = shape.gpus

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from duetto.slurm.layout import JobResources, Layout, Need
+from duetto.slurm.layout import JobResources, Need, StepLayout
 from duetto.slurm.messages import CommandError, tell
 
 _COUNTER_BYTES = 8  # The file begins with the next step's number, and whoever locks that may choose slots.
@@ -35,7 +35,7 @@ class Slots:
         is_shared = folder and os.access(folder, os.W_OK)
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600) if is_shared else os.memfd_create("steps")
 
-    def take(self, layout: Layout, *, overlap: bool, patience: float, quiet: bool) -> tuple[int, list[Part]]:
+    def take(self, layout: StepLayout, *, overlap: bool, patience: float, quiet: bool) -> tuple[int, list[Part]]:
         """Wait for room. Returns the step's number and its parts, in the order of the job's nodes."""
         began = time.monotonic()
         while True:
@@ -49,7 +49,7 @@ class Slots:
                 tell("step creation temporarily disabled, retrying (other steps hold its CPUs or GPUs; see --overlap)")
             time.sleep(_PAUSE)
 
-    def _choose(self, layout: Layout, overlap: bool) -> list[Part] | None:
+    def _choose(self, layout: StepLayout, overlap: bool) -> list[Part] | None:
         parts: list[Part] = []
         for node in [*layout.required, *layout.others]:
             if len(parts) == len(layout.needs):

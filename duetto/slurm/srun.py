@@ -12,9 +12,9 @@ from duetto.slurm.environment import prepare_for_new_job
 from duetto.slurm.job_options import SRUN, merged, refuse_heterogeneous, srun_variables
 from duetto.slurm.messages import CommandError, error, warn
 from duetto.slurm.parsing import Options
-from duetto.slurm.running import Limits, RunningStep, Signals
-from duetto.slurm.step import Step, check_mpi, plan_step
-from duetto.slurm.submission import Submission
+from duetto.slurm.running import RunningStep, Signals, StepLimits
+from duetto.slurm.step import StepPlan, check_mpi, plan_step
+from duetto.slurm.submission import SlurmSubmission
 
 # The new job has exactly what these ask for, so its step takes them from the job.
 _SPENT_ON_THE_JOB = (
@@ -34,7 +34,7 @@ def run(words: list[str]) -> int:
         raise CommandError("No command given to execute.")
     job_id = given.get("jobid") or os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")
     options = SRUN.checked(merged(srun_variables(in_job=bool(job_id)), given))
-    limits = Limits(options, in_job=bool(job_id))
+    limits = StepLimits(options, in_job=bool(job_id))
     if "pty" in options and not all(map(os.isatty, (0, 1, 2))):
         warn("--pty is ignored, since srun's own input and output are not a terminal")
         del options["pty"]
@@ -49,7 +49,7 @@ def run(words: list[str]) -> int:
             if unusable := options.keys() & _NOT_FOR_A_STEP:
                 raise CommandError(f"--{min(unusable)} is not supported for a step; give it when the job is submitted")
             return _run_step(client, _running_job(client, job_id), options, command, limits, signals)
-        submission = Submission(client, options, Path(command[0]).name)
+        submission = SlurmSubmission(client, options, Path(command[0]).name)
         check_mpi(options, submission.shape.tasks or submission.shape.nodes)
         if "test-only" in options:
             submission.report_test()
@@ -77,7 +77,7 @@ def _running_job(client: Client, job_id: str) -> JobStatus:
 
 
 def _run_step(
-    client: Client, job: JobStatus, options: Options, command: list[str], limits: Limits, signals: Signals | None
+    client: Client, job: JobStatus, options: Options, command: list[str], limits: StepLimits, signals: Signals | None
 ) -> int:
     step = plan_step(job, options)
     words = launch.command("task", command)
@@ -93,7 +93,7 @@ def _run_step(
     return RunningStep(processes, [task.node for task in step.tasks], limits).wait(outputs, signals)
 
 
-def _run_on_terminal(client: Client, job: int, step: Step, words: list[str]) -> int:
+def _run_on_terminal(client: Client, job: int, step: StepPlan, words: list[str]) -> int:
     """As in Slurm, the first task gets the terminal. The others have no input, and their output is thrown away."""
     from duetto.cli import terminal
 

@@ -21,15 +21,15 @@ from duetto.slurm.submission import is_cyclic
 _COPIED_TO_VARIABLES = ("cpus-per-task", "ntasks-per-node", "gpus-per-task")
 
 
-class Task(NamedTuple):
+class StepTask(NamedTuple):
     node: str
     variables: dict[str, str]  # for `launch`
     cpus: list[int] | None  # to pin it to
     file_values: dict[str, str | int]  # by the letters of a file name's pattern
 
 
-class Step(NamedTuple):
-    tasks: list[Task]  # by rank
+class StepPlan(NamedTuple):
+    tasks: list[StepTask]  # by rank
     streams: Streams
     directory: str
 
@@ -42,7 +42,7 @@ def check_mpi(options: Options, tasks: int) -> None:
         )
 
 
-def plan_step(job: JobStatus, options: Options) -> Step:
+def plan_step(job: JobStatus, options: Options) -> StepPlan:
     """It waits until other steps of the job leave room for it."""
     nodes = [share.node for share in job.allocation]
     resources = JobResources(nodes, max(1, int(job.resources["cpus"])), len(job.allocation[0].gpus))
@@ -82,8 +82,8 @@ def plan_step(job: JobStatus, options: Options) -> Step:
                 "DUETTO_SLURM_PATH": os.environ.get("PATH", ""),
             }
             cpus = [part.cpus[(local * each + offset) % len(part.cpus)] for offset in range(each)]
-            tasks[rank] = Task(part.node, variables, cpus if pins else None, values)
-    return Step([tasks[rank] for rank in range(total)], streams, directory)
+            tasks[rank] = StepTask(part.node, variables, cpus if pins else None, values)
+    return StepPlan([tasks[rank] for rank in range(total)], streams, directory)
 
 
 def _inherited(options: Options) -> dict[str, str]:

@@ -15,7 +15,7 @@ from duetto.slurm.cluster import WHOLE_CLUSTER, SlurmNode, check_cluster_name, c
 from duetto.slurm.messages import CommandError, tell, warn
 from duetto.slurm.parsing import Options, listed
 from duetto.slurm.ranges import counts_text, expanded, spread
-from duetto.slurm.shape import Shape, job_shape
+from duetto.slurm.shape import JobShape, job_shape
 from duetto.slurm.values import (
     MEGABYTE,
     invalid,
@@ -70,7 +70,7 @@ _MEMORY_VARIABLES = {
 }
 
 
-class Submission:
+class SlurmSubmission:
     """A job as the options describe it. `request` holds the options for `Client.submit`, and `variables` its `env`."""
 
     def __init__(self, client: Client, options: Options, name: str) -> None:
@@ -234,7 +234,7 @@ def _mail(options: Options) -> dict[str, Any]:
     return {"notify": users or ["mail"], "notify_on": sorted(set(events))}
 
 
-def _variables(options: Options, shape: Shape, name: str, partition: str, limit: int | None) -> dict[str, str]:
+def _variables(options: Options, shape: JobShape, name: str, partition: str, limit: int | None) -> dict[str, str]:
     """Those that are known at submission. The rest are set by `launch` when the job starts."""
     slots = max(1, shape.cpus // (number(options, "cpus-per-task") or 1))
     variables = {

@@ -17,10 +17,10 @@ from duetto.slurm import sacct, scancel, scontrol, sinfo, squeue
 from duetto.slurm.cluster import SlurmNode, satisfying
 from duetto.slurm.file_names import filled, with_placeholders
 from duetto.slurm.job_options import SALLOC, SBATCH, SRUN, merged
-from duetto.slurm.layout import JobResources, Layout, Need, step_layout, task_gpus
+from duetto.slurm.layout import JobResources, Need, StepLayout, step_layout, task_gpus
 from duetto.slurm.ranges import expanded, hosts_text
 from duetto.slurm.script import directives, read_script
-from duetto.slurm.shape import Shape, job_shape
+from duetto.slurm.shape import JobShape, job_shape
 from duetto.slurm.submission import placement
 from duetto.slurm.values import parse_moment, parse_time_limit
 from tests.slurm.reference.cases import HERE
@@ -115,14 +115,14 @@ def test_lines_that_are_not_read_get_a_warning(capsys):
 @pytest.mark.parametrize(
     ("text", "shape"),
     [
-        ("-n 64", Shape(1, 64, 64, 0, 0, 0, None)),
-        ("-n 6 --gpus-per-task v100:1", Shape(2, 6, 3, 0, 3, 0, "v100")),
-        ("-G 12 --cpus-per-gpu 2 --mem-per-gpu 1G", Shape(3, None, 8, 4096, 4, 0, None)),
-        ("-N 2 --gres gpu:2 --ntasks-per-gpu 2 --mem-per-cpu 10", Shape(2, 8, 4, 40, 2, 0, None)),
-        ("-N 2 -n 2 --tasks-per-node 4 -c 3", Shape(2, 2, 3, 0, 0, 0, None)),
-        ("--gres gpu:a100 --exclusive --mem 0", Shape(1, None, 64, 0, 1, 0, "a100")),
-        ("-c 12 --exclusive", Shape(1, None, 16, 0, 4, 0, None)),
-        ("-n 100 -O", Shape(1, 100, 1, 0, 0, 0, None)),
+        ("-n 64", JobShape(1, 64, 64, 0, 0, 0, None)),
+        ("-n 6 --gpus-per-task v100:1", JobShape(2, 6, 3, 0, 3, 0, "v100")),
+        ("-G 12 --cpus-per-gpu 2 --mem-per-gpu 1G", JobShape(3, None, 8, 4096, 4, 0, None)),
+        ("-N 2 --gres gpu:2 --ntasks-per-gpu 2 --mem-per-cpu 10", JobShape(2, 8, 4, 40, 2, 0, None)),
+        ("-N 2 -n 2 --tasks-per-node 4 -c 3", JobShape(2, 2, 3, 0, 0, 0, None)),
+        ("--gres gpu:a100 --exclusive --mem 0", JobShape(1, None, 64, 0, 1, 0, "a100")),
+        ("-c 12 --exclusive", JobShape(1, None, 16, 0, 4, 0, None)),
+        ("-n 100 -O", JobShape(1, 100, 1, 0, 0, 0, None)),
     ],
 )
 def test_a_job_takes_the_fewest_nodes_that_hold_it(text, shape):
@@ -171,7 +171,7 @@ def test_gpu_binding():
         "mask_gpu:0x3,c": [[4, 5], [6, 7], [4, 5]],
     }
     for binding, gpus in expected.items():
-        assert [task_gpus(binding, Layout([], [], [], None, None), [4, 5, 6, 7], rank) for rank in range(3)] == gpus
+        assert [task_gpus(binding, StepLayout([], [], [], None, None), [4, 5, 6, 7], rank) for rank in range(3)] == gpus
 
 
 def test_file_names():
