@@ -83,16 +83,12 @@ def delegated_cgroup(root: Path = ROOT) -> Path | None:
     return folder if "memory" in _read(folder / "cgroup.subtree_control").split() else None
 
 
-def make_room_for_job_cgroups() -> Path | None:
-    """A cgroup that limits those below it may hold no process, so the service moves down into one of its own.
-
-    Returns the cgroup that systemd has delegated, if there is one.
-    """
+def make_room_for_job_cgroups() -> None:
+    """A cgroup that limits those below it may hold no process, so the service moves down into one of its own."""
     if folder := _own_delegated_cgroup(ROOT):
         with suppress(OSError):
             (folder / _SERVICE_CGROUP).mkdir(exist_ok=True)
             (folder / _SERVICE_CGROUP / "cgroup.procs").write_text("0")
-    return folder
 
 
 def _own_delegated_cgroup(root: Path) -> Path | None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from duetto.platform.devices.sysfs import make_room_for_job_cgroups
+from duetto.platform.devices.sysfs import delegated_cgroup, make_room_for_job_cgroups
 from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.launch.launcher import MESSAGE_BYTES, become
 
@@ -91,14 +91,14 @@ def has_privileged_launcher() -> bool:
 @contextmanager
 def as_service_account(user: str | None, home: Path) -> Iterator[None]:
     """Prepare to run a node. With a `user`, become that account for good, and leave a launcher that keeps root."""
-    cgroup = make_room_for_job_cgroups()
+    make_room_for_job_cgroups()
     if user is None:
         yield
         return
     account = service_account(user, home)
-    # Root must not turn the controllers on. Their files in the cgroups of running jobs would then belong to root.
-    if cgroup:
-        for entry in (".", "cgroup.procs", "cgroup.subtree_control"):
+    if cgroup := delegated_cgroup():
+        # Root has just turned the controllers on, so their files in the cgroups of running jobs belong to root.
+        for entry in (".", "cgroup.procs", "cgroup.subtree_control", *cgroup.glob("job-*/cpu*")):
             os.chown(cgroup / entry, account.pw_uid, account.pw_gid)
     path = home / f"launcher-{os.getpid()}"
     with acting_as(account, home):
