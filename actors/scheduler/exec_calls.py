@@ -5,7 +5,6 @@ Nothing is queued here. The next frames are fetched only when the caller has tak
 
 import asyncio
 import logging
-import marshal
 import re
 import signal
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -26,6 +25,7 @@ from duetto.platform.api.generated import processes_pb2 as ppb
 from duetto.platform.errors import DuettoError, InputError
 from duetto.platform.launch import relay_frames as frames
 from duetto.platform.launch.messages import Launch
+from duetto.platform.launch.protocol import encode
 from duetto.platform.launch.relay_frames import RelayStart, frame, numbers_frame, numbers_in
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class ExecCalls:
         may_come_back = False
         try:
             await relay.connect(request)
-            await relay.write(frame(frames.START, marshal.dumps(_relay_start(start, startup))))
+            await relay.write(frame(frames.START, encode(_relay_start(start, startup))))
             async with aclosing(self._exchange(caller.user, requests, relay, started)) as replies:
                 async for reply in replies:
                     yield reply

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pathspec import PathSpec
+from pathspec import PathSpec, Pattern
 
 _TRAILING_SPACES = re.compile(r"((?:\\.|[^\\])*?) *", re.DOTALL)
 # pathspec's patterns also match whatever lies below a match. This ends both pattern and path, so that they do not.
@@ -16,7 +16,7 @@ _END = "\x01"
 
 class IgnoreRule(NamedTuple):
     folder: str  # that its file is in, with a slash at the end
-    pattern: PathSpec
+    pattern: "PathSpec[Pattern]"
     ignores: bool  # It is false for a negation.
     folders_only: bool
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 from ray.job_submission import JobStatus, JobSubmissionClient
 
-from duetto.actors.http.entrypoint import ENDED_FOLDERS_KEPT
 from tests.http.front import archive
 from tests.support.service import eventually
 
@@ -203,17 +202,15 @@ def test_long_output_arrives_whole_with_its_characters_unsplit(front, sdk):
     assert sdk.get_job_logs(name) == "€" * 10**6 + "\n"
 
 
-def test_each_job_gets_a_fresh_copy_and_old_copies_go_unless_in_use(front, tmp_path):
+def test_each_job_gets_a_fresh_copy_which_goes_when_it_ends(front, tmp_path):
     front.request("PUT", "/api/packages/gcs/copy.zip", data=archive({"data": "clean"})).raise_for_status()
     in_copy = {"runtime_env": {"working_dir": "gcs://copy.zip"}}
     _, lasting = front.submit(f"pwd; while [ ! -e {tmp_path}/go ]; do sleep 0.1; done; cat data", **in_copy)
-    folder = Path(eventually(lambda: front.client.logs(lasting)).decode().strip()).parent
-    for number in range(ENDED_FOLDERS_KEPT + 3):
-        (folder.parent / f"old-{number}").mkdir()
+    folder = Path(eventually(lambda: front.client.logs(lasting)).decode().strip())
     assert front.output(front.submit("cat data; echo dirty > data", **in_copy)[1]) == b"clean"
-    assert len(list(folder.parent.iterdir())) == ENDED_FOLDERS_KEPT + 2
     (tmp_path / "go").touch()
     assert front.output(lasting).endswith(b"clean")
+    assert not folder.exists()
 
 
 def test_a_restart_fails_the_follower_keeps_the_jobs_and_prunes_unneeded_uploads(front, ray_job, tmp_path):
