@@ -98,8 +98,8 @@ def as_service_account(user: str | None, home: Path) -> Iterator[None]:
     account = service_account(user, home)
     if cgroup := delegated_cgroup():
         # Root has just turned the controllers on, so their files in the cgroups of running jobs belong to root.
-        for entry in (".", "cgroup.procs", "cgroup.subtree_control", *cgroup.glob("job-*/cpu*")):
-            os.chown(cgroup / entry, account.pw_uid, account.pw_gid)
+        for entry in (cgroup, cgroup / "cgroup.procs", cgroup / "cgroup.subtree_control", *cgroup.glob("job-*/cpu*")):
+            os.chown(entry, account.pw_uid, account.pw_gid)
     path = home / f"launcher-{os.getpid()}"
     with acting_as(account, home):
         listener = _listen(path)
