@@ -32,9 +32,8 @@ def median_milliseconds(action, times):
 def measure_commands(service, client):
     job = client.submit(["sleep", "600"])
     eventually(lambda: client.status(job).state == "running")
-    print(
-        f"`true`, from the call to its status: {median_milliseconds(lambda: client.exec(job, ['true']).wait(), 20):.0f} ms"
-    )
+    milliseconds = median_milliseconds(lambda: client.exec(job, ["true"]).wait(), 20)
+    print(f"`true`, from the call to its status: {milliseconds:.0f} ms")
 
     with client.exec(job, ["cat"], terminal=(24, 80)) as process:
         echoes = iter(process)
@@ -50,9 +49,8 @@ def measure_commands(service, client):
     for process in unread:
         process.wait_started()
     time.sleep(5)
-    print(
-        f"20 endless outputs that nobody reads: the scheduler grows {(scheduler.memory_info().rss - before) / MIB:.0f} MiB"
-    )
+    growth = (scheduler.memory_info().rss - before) / MIB
+    print(f"20 endless outputs that nobody reads: the scheduler grows {growth:.0f} MiB")
     print(f"and answers `status` in {median_milliseconds(lambda: client.status(job), 50):.1f} ms")
 
 

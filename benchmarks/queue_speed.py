@@ -65,7 +65,7 @@ def measure(name: str, policy: str, most: int) -> dict[str, float]:
 
 def speed(policy: str, peers: list[str], burst: int) -> list[Row]:
     got = {name: measure(name, policy, burst) for name in PEERS if name in peers}
-    bars = [
+    targets = [
         ("Short jobs per second", "rate", "hyperqueue", "at least", 1),
         ("Short jobs per second", "rate", "spawn", "at least", 1 / 8),
         ("Submit to process start, ms", "start", "hyperqueue", "at most", 3),
@@ -74,8 +74,8 @@ def speed(policy: str, peers: list[str], burst: int) -> list[Row]:
         ("Idle memory (PSS), MB", "memory", "ray", "at most", 1 / 2),
     ]
     return [
-        compared(what, got["duetto"][key], f"{peer}'s", got[peer][key], side, bar)
-        for what, key, peer, side, bar in bars
+        compared(what, got["duetto"][key], f"{peer}'s", got[peer][key], side, target)
+        for what, key, peer, side, target in targets
         if peer in got
     ]
 
@@ -100,14 +100,14 @@ def shared(policy: str, burst: int, bursts: int = 3) -> list[Row]:
     ]
 
 
-def compared(what: str, ours: float, whose: str, theirs: float, side: str, bar: float) -> Row:
+def compared(what: str, ours: float, whose: str, theirs: float, side: str, target: float) -> Row:
     ratio = ours / theirs
-    met = ratio >= bar if side == "at least" else ratio <= bar
+    met = ratio >= target if side == "at least" else ratio <= target
     return (
         what,
         f"{ours:,.4g}",
         f"{ratio:.3g} × {whose} {theirs:,.4g}",
-        f"{side} {bar:.3g}: {'met' if met else 'MISSED'}",
+        f"{side} {target:.3g}: {'met' if met else 'MISSED'}",
     )
 
 
@@ -122,7 +122,7 @@ def backlog(policy: str, waiting: int) -> list[Row]:
         compared(f"{what} with {waiting:,} waiting, ms", 1e3 * many[what], "with 1,000,", 1e3 * few[what], "at most", 2)
         for what in few
     ]
-    return [*rows, compared(f"Memory with {waiting:,} waiting, MB", memory, "the bar,", 2000, "at most", 1)]
+    return [*rows, compared(f"Memory with {waiting:,} waiting, MB", memory, "the target,", 2000, "at most", 1)]
 
 
 def _with_backlog(client: Client, waiting: int) -> dict[str, float]:
@@ -167,7 +167,7 @@ def main() -> None:
     rows += shared(options.policy, options.burst) if options.only == "shared" else []
     rows += backlog(options.policy, options.waiting) if options.only in (None, "backlog") else []
     if rows:
-        print_table(["WHAT", "DUETTO", "RATIO", "BAR"], rows, right=["DUETTO"])
+        print_table(["WHAT", "DUETTO", "RATIO", "TARGET"], rows, right=["DUETTO"])
     if options.only in (None, "packing"):
         print(flush=True)
         subprocess.run([sys.executable, "-m", "benchmarks.packing"], check=True)

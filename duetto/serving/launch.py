@@ -33,7 +33,7 @@ class EndpointSettings(Struct, frozen=True):
 
 
 class EndpointJob(Struct, frozen=True):
-    """`factory` is `module:name` of a context manager, which takes a client and `arguments` and gives a `EndpointBackend`."""
+    """`factory` is `module:name` of a context manager. From a client and `arguments`, it gives the back end."""
 
     factory: str
     arguments: dict[str, Any]
