@@ -109,7 +109,7 @@ class Dispatcher:
             queue = self._queue(name)
             queue.waiting.append(request)
             queue.activity.arrived += 1
-        request.future.add_done_callback(lambda future: future.cancelled() and self._withdraw(queue, request))
+        request.future.add_done_callback(lambda future: self._withdraw(queue, request) if future.cancelled() else None)
         return request.future
 
     def reroute(self) -> None:

@@ -81,7 +81,7 @@ class StageServer:
                 if self._tasks.has_message():
                     break
             output = self._device.serialise(value)
-            return done, buffer.write(output) if buffer else output  # type: ignore[func-returns-value]
+            return done, buffer.write(output) if buffer else output
         except Exception as error:
             name, cause = (error.step, error.__cause__) if isinstance(error, StepError) else (name, error)
             return done, ItemError(f"{name} raised {error_summary(cause or error)}", name, traceback.format_exc())

@@ -56,10 +56,11 @@ def _download(library: str, name: str) -> Path:
             repository = _run_exporter(["default-weights", repository], f"timm:{name}")
         else:
             repository = f"timm/{repository}"
-    from huggingface_hub import snapshot_download, utils
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not sys.stderr.isatty():
-        utils.disable_progress_bars()
+        disable_progress_bars()
     try:
         folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=list(_WEIGHTS)))
         if _has_weights(folder):

@@ -204,8 +204,8 @@ def _block(module: Any, nodes: Sequence[fx.Node], entering: list[fx.Node], leavi
         if node not in copies:
             arguments = fx.node.map_arg((node.args, node.kwargs), copied)
             positional, named = fx.node.map_aggregate(arguments, own_device)
-            if isinstance(named.get("device"), str):
-                named = {**named, "device": own_device(torch.device(named["device"]))}
+            if isinstance(device := named.get("device"), str):
+                named = {**named, "device": own_device(torch.device(device))}
             copies[node] = graph.create_node(node.op, node.target, positional, named, node.name)
         return copies[node]
 

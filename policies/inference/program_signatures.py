@@ -23,7 +23,8 @@ class ProgramSignature:
     def __init__(self, program: Program) -> None:
         samples = program.samples() if program.samples else ()
         run = LocalDevice(CPU_CORE, "cpu", ()).prepare(*program.steps)
-        inputs, outputs = [], []
+        inputs: list[list[TensorSpec]] = []
+        outputs = []
         for item in itertools.islice(samples, _MOST_SAMPLES):
             arrays = named_arrays(item, "input")
             if len(arrays) != len(tree.flatten(item)):

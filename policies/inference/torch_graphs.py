@@ -100,7 +100,8 @@ def exported_signature(program: ExportedProgram, known: Signature | None = None)
     tensors = [value for value in values if isinstance(value, Tensor)]
     if not tensors or len(tensors) != len(program.graph_signature.user_inputs):
         raise InputError("an exported program must take only tensors")
-    symbolic = [size.node.expr for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)]
+    sizes: list[object] = [size for tensor in tensors for size in tensor.shape]
+    symbolic = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
     tied = {symbol for formula in symbolic if not formula.is_Symbol for symbol in formula.free_symbols}
     labels: dict[Any, str] = {}
     specs = []
@@ -147,7 +148,11 @@ def _export(module: nn.Module, inputs: ModuleInputs, varying: Signature | None) 
                 shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
             # With this option, what the graph assumes about sizes is checked by operations of the graph itself.
             program = torch.export.export(
-                module, positional, named, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
+                module,
+                positional,
+                named,
+                dynamic_shapes=shapes,  # type: ignore[arg-type]
+                prefer_deferred_runtime_asserts_over_guards=True,
             )
             inputs.sizes(exported_signature(program, varying))
             torch.testing.assert_close(
