@@ -67,7 +67,7 @@ def test_up_warns_of_a_home_on_nfs(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("DUETTO_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(sys, "argv", ["duetto", "up", "--no-such-option"])  # so that no service starts
     with pytest.raises(DuettoError):
-        up.command()
+        up.command(user=None)
     assert "is on nfs4" in capsys.readouterr().err
 
 
