@@ -28,6 +28,7 @@ from ray._raylet import (  # type: ignore[attr-defined]
     get_port_filename,
     persist_port,
 )
+from ray.core.generated import common_pb2
 from ray.exceptions import RayError
 
 from duetto.actors.ray_folder import RayFolder
@@ -52,6 +53,8 @@ _SYSTEM_CONFIG: dict[str, Any] = {
 }
 _NO_TASK_EVENTS: dict[str, Any] = {"task_events_report_interval_ms": 0}
 _OUTPUT_POLL_SECONDS = 0.1  # a driver waits 0.5 s at its exit for the last output
+_DEATH: Any = common_pb2.NodeDeathInfo  # type: ignore[attr-defined]
+_ORDERLY_ENDS = (_DEATH.EXPECTED_TERMINATION, _DEATH.AUTOSCALER_DRAIN_PREEMPTED, _DEATH.AUTOSCALER_DRAIN_IDLE)
 _stock_start_process = services.start_ray_process
 _stock_find_accelerator = ResourceAndLabelSpec._get_current_node_accelerator
 
@@ -87,7 +90,17 @@ class RayNode:
 
     def has_left(self) -> bool:
         """Whether it has ended in good order, as it does after being drained."""
-        return not any(process.returncode for _, process in self._node.dead_processes())
+        if not any(process.returncode for _, process in self._node.dead_processes()):
+            return True
+        # A drained raylet can fail on its way out, before or after it has told the head that it is leaving.
+        try:
+            if self.node_id in self.gcs.get_draining_nodes(timeout=5):
+                return True
+            nodes = self.gcs.get_all_node_info(timeout=5)
+        except RayError:
+            return False
+        own = nodes.get(ray.NodeID.from_hex(self.node_id))
+        return own is not None and own.death_info.reason in _ORDERLY_ENDS
 
     @property
     def gcs(self) -> Any:

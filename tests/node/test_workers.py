@@ -215,7 +215,7 @@ def test_on_a_shared_cluster_only_the_gpus_reserved_from_ray_are_offered(tmp_pat
     """Half of one GPU rounds down to none, and Ray hides no GPU from an actor that has none."""
     monkeypatch.setattr(worker, "take_inventory", lambda: Inventory(find_processors(), (GPU,), gpus_installed=1))
     monkeypatch.setattr(worker.ray, "get_gpu_ids", lambda: reserved)
-    monkeypatch.setattr(worker.ray_start, "job_environment", dict)
+    monkeypatch.setattr(worker.ray_start, "job_environment", lambda run_as: {})
     actor = worker.Worker(tmp_path, "spool")
     _, (node,) = asyncio.run(actor.open(worker.Role("a", discover=True), NodeSettings(ray_share=0.5), {}))
     actor._spool.close()

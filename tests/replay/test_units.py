@@ -14,10 +14,15 @@ def test_durations(text):
     assert parse_duration(text) == DURATIONS[text]
 
 
-@pytest.mark.parametrize("text", ["", "90", "-5s", "1:30", "1:60:00", "2 fortnights", "1e999s", "nan", "h"])
+@pytest.mark.parametrize("text", ["", "90", "-5s", "1:60:00", "2 fortnights", "1e999s", "nan", "h"])
 def test_what_is_not_plainly_a_duration_is_refused(text):
     with pytest.raises(InputError, match="is not a duration"):
         parse_duration(text)
+
+
+def test_a_duration_with_one_colon_is_refused_with_both_readings():
+    with pytest.raises(InputError, match="write 1m30s or 1h30m"):
+        parse_duration("1:30")
 
 
 def test_only_in_a_file_is_a_bare_number_seconds():
