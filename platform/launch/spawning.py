@@ -1,11 +1,12 @@
 """How a supervisor starts a command."""
 # Importing pathlib would make every supervisor larger, and so slower to fork.
-# ruff: noqa: PTH112, PTH113
+# ruff: noqa: PTH112, PTH113, PTH116, PTH120
 
 import errno
 import marshal
 import os
 import signal
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
@@ -16,6 +17,7 @@ from duetto.platform.launch.protocol import ProcessSpec, Redirection
 _SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM)
 _MACHINE_ERRORS = (errno.ENOMEM, errno.EAGAIN, errno.EIO, errno.EMFILE, errno.ENFILE)
 _MOST_BYTES = 2048  # of a reason, so that one write to a pipe carries it
+_FOLDER_SECONDS = 5.0  # for which a job waits for the folder of its output
 
 
 class StartFailure(NamedTuple):
@@ -135,12 +137,24 @@ def _enter(spec: ProcessSpec) -> None:
 
 
 def _redirect(redirection: Redirection) -> None:
+    # A tool such as submitit names the folder after the job, so it can make it only once the job has been submitted.
+    folder, deadline = os.path.dirname(redirection["path"]) or b".", time.monotonic() + _FOLDER_SECONDS
+    while redirection["flags"] & os.O_CREAT and _is_missing(folder) and time.monotonic() < deadline:
+        time.sleep(0.05)
     try:
         file = os.open(redirection["path"], redirection["flags"] | os.O_NOCTTY, 0o666)
     except OSError as error:
         raise OSError(errno.EACCES, error.strerror, f"cannot open {os.fsdecode(redirection['path'])}") from error
     for target in redirection["descriptors"]:
         os.dup2(file, target)
+
+
+def _is_missing(path: bytes) -> bool:
+    try:
+        os.stat(path)
+    except OSError as error:
+        return error.errno == errno.ENOENT
+    return False
 
 
 def _explained(error: OSError, name: bytes) -> OSError:

@@ -96,6 +96,13 @@ def test_a_limit_can_change_and_the_warning_comes_before_it(machine):
     assert machine.result(2).outcome is Outcome.SUCCEEDED
 
 
+def test_the_folder_for_the_output_may_be_made_just_after_the_job_starts(machine):
+    machine.launch(1, "echo late", outputs=(b"made-later/out",))
+    machine.loop.call_later(0.5, (machine.folder / "made-later").mkdir)
+    assert machine.result(1).outcome is Outcome.SUCCEEDED
+    assert machine.text("made-later/out") == "late"
+
+
 @pytest.mark.parametrize(
     ("target", "reached"), [("main", {"main"}), ("commands", {"step"}), ("all", {"main", "child", "step"})]
 )

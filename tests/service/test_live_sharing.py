@@ -87,6 +87,7 @@ def test_changes_hold_through_a_restart(cluster):
     assert "warned" not in output.read_text()
     cluster.run("alice", "update", job, "--time", "30m")  # The warning is now due, which shows that the node knows.
     wait_for_text(output, "warned")
+    cluster.run("alice", "update", job, "--time", "1h")  # Otherwise the next run is warned before it can listen.
     cluster.run("alice", "requeue", job)
     wait_for_text(output, "began 2")
     (home / "stop").touch()
