@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+import uuid
 
 from msgspec import structs
 
@@ -17,7 +18,8 @@ from duetto.platform.topology import Node
 
 class Machine:
     def __init__(self, folder):
-        self.folder, self.state = folder, folder / "state" / ("deep" * 30)
+        # A spool's name marks its jobs' processes, so it must differ from those of tests that run at the same time.
+        self.folder, self.state = folder, folder / "state" / f"{'deep' * 30}-{uuid.uuid4().hex}"
         self.loop = asyncio.new_event_loop()
         self.executor, self.results = None, {}
 
