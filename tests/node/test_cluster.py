@@ -66,7 +66,7 @@ class NodeElsewhere(JoinedNode):
         return any((node["name"], node["state"]) == (self.name, "up") for node in self.service.info()["nodes"])
 
 
-def test_a_machine_joins_over_a_network_and_finds_its_way_back(two_machines, tmp_path):
+def test_a_machine_joins_over_a_network_and_finds_its_way_back(only_if_slow, two_machines, tmp_path):
     first, second = two_machines
     with ServiceElsewhere(tmp_path, "--listen", HEAD, "--insecure", "--policy", "fifo", prefix=first) as service:
         (tmp_path / "wrong").write_text("not-the-token")

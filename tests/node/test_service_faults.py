@@ -55,6 +55,7 @@ def switch(service, client, method, fault):
         ("rank", "crashes", "died in rank()"),
     ],
 )
+@pytest.mark.usefixtures("only_if_slow")
 def test_a_policy_that_hangs_or_crashes_is_disabled_and_can_be_rolled_back(service, method, fault, cause, request):
     if fault != "sleeps":
         request.getfixturevalue("only_if_slow")

@@ -58,6 +58,7 @@ def test_a_second_service_and_a_restore_are_refused_but_a_backup_is_not(service,
         assert "already running" in service.run(*words, status=2).stderr
 
 
+@pytest.mark.usefixtures("only_if_slow")
 def test_up_and_down_leave_drain_or_cancel_and_a_switched_policy_stays(tmp_path):
     service = Service(tmp_path)
     folders = [tmp_path / name for name in ("left", "cancelled")]

@@ -38,7 +38,7 @@ def test_a_sweep_of_both_trainers_is_ranked_and_outlives_a_failed_run(only_if_sl
         assert curve(policy.parent, "reinforcement/gradient_norm")[-1][0] == 200
 
 
-def test_a_service_learns_from_its_own_history_and_switches_to_the_result(tmp_path):
+def test_a_service_learns_from_its_own_history_and_switches_to_the_result(only_if_slow, tmp_path):
     with Service(tmp_path, "--topology", "embedded") as service, service.client() as client:
         client.wait(client.submit_many([{"command": ["sleep", f"0.0{number % 7}"]} for number in range(40)]))
         words = [*BRIEF, "trainer.actors=0", "--replays", "2", "--json"]

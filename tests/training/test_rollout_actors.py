@@ -16,6 +16,7 @@ def head():
         yield node
 
 
+@pytest.mark.usefixtures("only_if_slow")
 def test_ppo_uses_every_node_and_losing_one_changes_nothing(plan, train, curve, head, tmp_path):
     alone, spread = plan("trainer.actors=0"), plan(f"+task.diary={tmp_path}/diary")
     train(alone)
@@ -27,6 +28,7 @@ def test_ppo_uses_every_node_and_losing_one_changes_nothing(plan, train, curve, 
     assert used == {head.node_id, doomed.node_id}
 
 
+@pytest.mark.usefixtures("only_if_slow")
 def test_a3c_on_a_given_cluster_applies_gradients_from_older_weights_and_learns(duetto, curve, head, tmp_path):
     words = [*TOY, "trainer=a3c", "trainer.actors=2", "--config-dir", CONFIGS, "--ray-address", head.address, "--json"]
     run = json.loads(duetto("train", *words, cwd=tmp_path).stdout)

@@ -33,6 +33,7 @@ def test_examples_for_imitation_follow_the_hand_written_rule():
     assert followed == rule
 
 
+@pytest.mark.usefixtures("only_if_slow")
 def test_a3c_trains_a_policy_file_that_schedules(duetto, tmp_path):
     settings = "trainer.steps=300", "trainer.rollouts=1", "trainer.validate_first=false", "task.cases=1", "task.plays=2"
     duetto("train", "task=symphony", "trainer.actors=0", *settings, f"hydra.run.dir={tmp_path}")
