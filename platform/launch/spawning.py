@@ -1,6 +1,6 @@
 """How a supervisor starts a command."""
 # Importing pathlib would make every supervisor larger, and so slower to fork.
-# ruff: noqa: PTH112, PTH113, PTH116, PTH120
+# ruff: noqa: PTH112, PTH113
 
 import errno
 import marshal
@@ -137,24 +137,24 @@ def _enter(spec: ProcessSpec) -> None:
 
 
 def _redirect(redirection: Redirection) -> None:
-    # A tool such as submitit names the folder after the job, so it can make it only once the job has been submitted.
-    folder, deadline = os.path.dirname(redirection["path"]) or b".", time.monotonic() + _FOLDER_SECONDS
-    while redirection["flags"] & os.O_CREAT and _is_missing(folder) and time.monotonic() < deadline:
-        time.sleep(0.05)
     try:
-        file = os.open(redirection["path"], redirection["flags"] | os.O_NOCTTY, 0o666)
+        file = _open(redirection["path"], redirection["flags"])
     except OSError as error:
         raise OSError(errno.EACCES, error.strerror, f"cannot open {os.fsdecode(redirection['path'])}") from error
     for target in redirection["descriptors"]:
         os.dup2(file, target)
 
 
-def _is_missing(path: bytes) -> bool:
-    try:
-        os.stat(path)
-    except OSError as error:
-        return error.errno == errno.ENOENT
-    return False
+def _open(path: bytes, flags: int) -> int:
+    """A tool such as submitit names the output's folder after the job, so it makes it only after submitting."""
+    deadline = time.monotonic() + _FOLDER_SECONDS
+    while True:
+        try:
+            return os.open(path, flags | os.O_NOCTTY, 0o666)
+        except FileNotFoundError:
+            if not flags & os.O_CREAT or time.monotonic() >= deadline:
+                raise
+        time.sleep(0.05)
 
 
 def _explained(error: OSError, name: bytes) -> OSError:
