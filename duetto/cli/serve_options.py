@@ -16,6 +16,10 @@ from duetto.platform.units import format_duration, parse_size
 if TYPE_CHECKING:
     from duetto.serving.launch import EndpointSettings
 
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_MAX_REQUEST = "16MiB"
+DEFAULT_MAX_WAITING = 64
+
 HostOption = Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs TLS or --insecure.")]
 PortOption = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 picks a free one.")]
 TlsCertOption = Annotated[Path | None, typer.Option(help="A certificate chain in PEM, to serve HTTPS.")]
