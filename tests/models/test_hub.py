@@ -18,12 +18,6 @@ from tests.support.onnx_models import assert_same, tokens, uncut, write_encoder
 SIZES = ((1, 1), (3, 17), (2, 70))
 
 
-@pytest.fixture
-def real(slow):
-    if not slow:
-        pytest.skip("it downloads or exports a model; set DUETTO_SLOW=1")
-
-
 def test_a_folder_with_an_onnx_file_needs_no_export(tmp_path):
     (tmp_path / "onnx").mkdir()
     path = write_encoder(tmp_path / "onnx/model.onnx")
@@ -47,7 +41,7 @@ def test_a_model_is_named_for_its_repository():
     assert named_source("image=timm:resnet18.a1_in1k") == ("image", "timm:resnet18.a1_in1k")
 
 
-def test_code_in_a_models_folder_is_never_run(real, tmp_path, monkeypatch):
+def test_code_in_a_models_folder_is_never_run(only_if_slow, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     config = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"}}
@@ -59,7 +53,7 @@ def test_code_in_a_models_folder_is_never_run(real, tmp_path, monkeypatch):
     assert not list((tmp_path / "cache/duetto/models").iterdir())
 
 
-def test_minilm_is_cut_from_its_published_onnx_file(real):
+def test_minilm_is_cut_from_its_published_onnx_file(only_if_slow):
     source = "hf:Xenova/all-MiniLM-L6-v2"
     run, whole = block_by_block(open_model(source)), uncut(onnx_file(source))
     for size in SIZES:
@@ -68,7 +62,7 @@ def test_minilm_is_cut_from_its_published_onnx_file(real):
 
 
 @pytest.mark.timeout(900)
-def test_distilbert_has_no_large_block_and_gives_the_outputs_of_transformers(real):
+def test_distilbert_has_no_large_block_and_gives_the_outputs_of_transformers(only_if_slow):
     import torch
     from transformers import AutoModel
 
@@ -87,7 +81,7 @@ def test_distilbert_has_no_large_block_and_gives_the_outputs_of_transformers(rea
 
 
 @pytest.mark.timeout(900)
-def test_resnet18_gives_the_outputs_of_timm(real, tmp_path):
+def test_resnet18_gives_the_outputs_of_timm(only_if_slow, tmp_path):
     model = open_model("timm:resnet18.a1_in1k")
     images = model.signature.example({"batch": 3})["pixel_values"]
     np.save(tmp_path / "images.npy", images)

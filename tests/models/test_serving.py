@@ -30,9 +30,7 @@ links: [{{between: [card, cpu-core], bandwidth: 1e12}}]
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory, slow):
-    if not slow:
-        pytest.skip("it starts a service; set DUETTO_SLOW=1")
+def service(tmp_path_factory, only_if_slow):
     folder = tmp_path_factory.mktemp("serving")
     (folder / "board.yaml").write_text(TOPOLOGY)
     with Service(folder, "--topology", folder / "board.yaml") as started:
