@@ -3,6 +3,7 @@
 from typing import Any
 
 from duetto.client import Client, JobStatus
+from duetto.client.own_signals import ignore_inside_job
 from duetto.slurm.cluster import cluster_nodes
 from duetto.slurm.jobs import ACTIVE, SlurmJob, existing_ids, job_words, matching
 from duetto.slurm.messages import CommandError
@@ -30,6 +31,7 @@ def change_state(client: Client, command: str, words: list[str]) -> None:
     else:
         if refusing := [job for job in jobs if SlurmJob(job).recorded("requeue") == "0"]:
             raise CommandError(f"job {refusing[0].id} cannot be requeued, since it has --no-requeue")
+        ignore_inside_job()
         # A job that has had its stop signal asks for this once it has saved its work, and then expects SIGTERM.
         # It will run again anyway, and requeueing it would give up the room that it is being moved to.
         saved = [job.id for job in jobs if job.resumable and job.state == "running" and job.history[-1].reason]

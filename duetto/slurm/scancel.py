@@ -5,6 +5,7 @@ import sys
 
 from duetto.client import Client
 from duetto.client.job_options import SignalTarget, signal_number
+from duetto.client.own_signals import ignore_inside_job
 from duetto.slurm.jobs import ACTIVE, SlurmJob, existing_ids, job_words, matching, named_states
 from duetto.slurm.messages import CommandError, tell
 from duetto.slurm.parsing import Options, Parser
@@ -38,12 +39,14 @@ def run(words: list[str]) -> None:
         found = matching(client, options, ids=ids, states=ACTIVE)
         jobs = [job for job in found if (not states or job.state in states) and _confirmed(job, options)]
         if number is None or (number == signal.SIGKILL and "batch" not in options):
+            ignore_inside_job()
             client.cancel([job.job.id for job in jobs])
         else:
             running = [job.job.id for job in jobs if not job.is_waiting]
             if asked and not running:
                 raise CommandError(f"Kill job error on job id {asked[0]}: it is not running")
             target: SignalTarget = "all" if "full" in options else "main" if "batch" in options else "commands"
+            ignore_inside_job(number)
             client.signal(running, number, to=target)
 
 

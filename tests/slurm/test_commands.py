@@ -10,6 +10,15 @@ from tests.support.terminal import Terminal
 
 pytestmark = pytest.mark.usefixtures("only_if_slow")
 
+ENDS_AFTER_THE_SIGNAL = """
+import subprocess, sys
+from duetto import Client, cli, slurm
+import duetto.cli.main, duetto.slurm.main
+child = subprocess.Popen(["sleep", "600"])
+Client.close = lambda self: child.wait()
+sys.argv.pop(0)
+cli.main.main() if sys.argv[0] == "duetto" else slurm.main.main(sys.argv[0])
+"""
 COUNTS_SIGNALS = """
 import os, signal, time
 from pathlib import Path
@@ -142,6 +151,23 @@ def test_a_job_that_the_switch_made_resumable_is_moved_by_its_own_signal(slurm, 
     client.wait(job, timeout=200)
     assert [attempt.outcome for attempt in client.status(job).history] == ["stopped", "succeeded"]
     assert slurm.text() == "from node1 to node2, restart 1\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "scontrol requeuehold",
+        "scancel",
+        "scancel --full --signal=USR1",
+        "duetto requeue --hold",
+        "duetto cancel",
+        "duetto signal --to all USR1",
+    ],
+)
+def test_a_command_that_signals_its_own_job_succeeds(slurm, command):
+    (slurm.folder / "slow.py").write_text(ENDS_AFTER_THE_SIGNAL)
+    slurm.submit(f"trap : TERM USR1; python slow.py {command} $SLURM_JOB_ID; echo $? >status")
+    assert eventually(lambda: slurm.text("status")) == "0\n", slurm.text()
 
 
 def test_squeue_fails_for_a_job_that_ended_long_ago(slurm, client):

@@ -8,6 +8,7 @@ import typer
 from duetto.cli.job_options import split_items
 from duetto.cli.output import JsonFlag, print_json
 from duetto.client import Client
+from duetto.client.own_signals import ignore_inside_job
 from duetto.platform.errors import InputError
 
 PANEL = "Queue"
@@ -31,6 +32,7 @@ def command(
         raise InputError("give either the ids of jobs, or filters such as --name, --state or --user")
     for option in (option for option, value in given.items() if not value):
         raise InputError(f"--{option} is empty")  # An unset shell variable must not cancel everything.
+    ignore_inside_job()
     with Client() as client:
         if ids:
             cancelled = client.resolve(ids)

@@ -6,6 +6,7 @@ import typer
 
 from duetto.cli.job_arguments import JobsArgument
 from duetto.client import Client
+from duetto.client.own_signals import ignore_inside_job
 
 PANEL = "Queue"
 
@@ -18,5 +19,6 @@ def command(
 
     A running one gets SIGTERM and, after its grace period, SIGKILL. No retry is used.
     """
+    ignore_inside_job()
     with Client() as client:
         client.requeue(ids, hold=hold)

@@ -6,6 +6,8 @@ import typer
 
 from duetto.cli.job_arguments import JobsArgument
 from duetto.client import Client
+from duetto.client.job_options import signal_number
+from duetto.client.own_signals import ignore_inside_job
 
 PANEL = "Queue"
 
@@ -19,5 +21,6 @@ def command(
     ] = "main",
 ) -> None:
     """Send a signal to running jobs."""
+    ignore_inside_job(signal_number(name))
     with Client() as client:
         client.signal(ids, name, to=to)
