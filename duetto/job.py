@@ -3,6 +3,7 @@
 Outside Duetto, `progress` does nothing and `should_stop` is always false. Only the standard library is imported.
 """
 
+import atexit
 import os
 import signal
 from contextlib import suppress
@@ -39,6 +40,7 @@ def should_stop() -> bool:
     if number and _earlier_handler is None:
         with suppress(ValueError):  # Only the main thread can install a handler.
             _earlier_handler = signal.signal(number, _note_signal) or signal.SIG_DFL
+            atexit.register(_ignore_at_exit, number)
     return _signalled
 
 
@@ -47,6 +49,12 @@ def _note_signal(number: int, frame: FrameType | None) -> None:
     _signalled = True
     if callable(_earlier_handler) and _earlier_handler is not signal.default_int_handler:
         _earlier_handler(number, frame)
+
+
+def _ignore_at_exit(number: int) -> None:
+    """Python removes its handlers well before it has shut down, so a late signal would still end the process."""
+    if signal.getsignal(number) is _note_signal:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _restore_sigterm() -> None:

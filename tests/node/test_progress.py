@@ -70,6 +70,23 @@ def test_python_reports_reach_the_reader_and_do_no_harm_elsewhere(tmp_path, monk
     assert (tmp_path / "p").read_text() == "1.0 4.0\n"
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_the_stop_signal_does_not_end_a_job_while_python_shuts_down(number):
+    code = """
+import os
+from duetto.job import should_stop
+class Late:
+    def __del__(self, kill=os.kill, write=os.write, pid=os.getpid(), number=int(os.environ["DUETTO_STOP_SIGNAL"])):
+        kill(pid, number)
+        write(1, b"alive")
+late = Late()
+should_stop()
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env={"DUETTO_STOP_SIGNAL": str(number.value)}) == b"alive"
+    )
+
+
 def test_should_stop_sees_the_signal_keeps_other_handlers_and_lets_a_pool_end():
     code = """
 import os, signal, sys
