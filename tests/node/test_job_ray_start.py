@@ -1,14 +1,13 @@
 """A job's Ray cluster, traced in a network namespace that has only loopback."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.tracing import assert_only_loopback, run_traced
 
 ROOT = Path(__file__).parents[2]
 TOPOLOGY = "nodes: [{name: n, count: 3, cpus: 2, devices: [{kind: gpu, model: v100, count: 2}]}]"
@@ -28,7 +27,8 @@ import json, sys
 from pathlib import Path
 from tests.support.service import Service
 
-folder, gang, on_demand = Path(sys.argv[1]), *sys.argv[2:]
+folder, topology, gang, on_demand = Path.home(), *sys.argv[1:]
+(folder / "topology.yaml").write_text(topology)
 with Service(folder, "--topology", folder / "topology.yaml", "--policy", "fifo") as service, service.client() as client:
     jobs = [
         client.submit([sys.executable, "-c", gang], ray=True, nodes=2, gpus=1),
@@ -41,27 +41,13 @@ with Service(folder, "--topology", folder / "topology.yaml", "--policy", "fifo")
 
 
 @pytest.mark.timeout(900)
-def test_no_job_that_uses_ray_contacts_anything_but_loopback(only_if_slow, namespaces, tmp_path):
-    if not shutil.which("strace"):
-        pytest.skip("needs strace")
-    (tmp_path / "topology.yaml").write_text(TOPOLOGY)
-    trace = tmp_path / "trace"
-    # The stock start would leave a folder in /tmp, and needs a shorter path than `tmp_path`.
-    setup = 'ip link set lo up && export RAY_TMPDIR=$(mktemp -d) && "$@"; status=$?; rm -r "$RAY_TMPDIR"; exit $status'
-    isolated = ["unshare", "--net", "sh", "-c", setup, "sh"]
-    traced = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,execve", "-s", "200", "-o", trace]
-    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
-    session = [sys.executable, "-c", SESSION, tmp_path, GANG, ON_DEMAND]
-    output = subprocess.check_output([*isolated, *traced, *session], env=environment, cwd=ROOT)
+def test_no_job_that_uses_ray_contacts_anything_but_loopback(only_if_slow, tmp_path):
+    output, calls = run_traced([sys.executable, "-c", SESSION, TOPOLOGY, GANG, ON_DEMAND], tmp_path, ROOT)
     gang, on_demand, stock = json.loads(output.splitlines()[-1])
-    calls = trace.read_text(errors="replace")
 
     assert (gang[0], "seen 2.0 2.0 3" in gang[1]) == ("succeeded", True), gang
     assert (on_demand[0], "seen 1.0" in on_demand[1]) == ("succeeded", True), on_demand
     assert (stock[0], "gcs_server" in stock[1]) == ("failed", True), stock
     assert len(re.findall(r'execve\("[^"]*/raylet"', calls)) == 5  # the service's, the gang's two, and two more
-    contacted = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', calls))
-    assert contacted
-    assert contacted <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert "htons(53)" not in calls
+    assert_only_loopback(calls)
     assert not re.search(r'execve\(.*"[^" ]*(dashboard/(dashboard|agent)|monitor)\.py"', calls)

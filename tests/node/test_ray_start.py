@@ -1,9 +1,6 @@
 import json
-import os
 import re
-import shutil
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +9,7 @@ import pytest
 
 from duetto.actors import ray_start
 from duetto.platform.errors import DuettoError
+from tests.support.tracing import assert_only_loopback, run_traced
 
 TWO_NODES = """
 import json, os, subprocess, sys, psutil, ray
@@ -39,21 +37,11 @@ print(json.dumps(report))
 """
 
 
-def test_ray_and_a_job_that_uses_it_contact_only_loopback(namespaces, tmp_path):
-    if not shutil.which("strace"):
-        pytest.skip("needs strace")
-    trace = tmp_path / "trace"
-    isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    traced = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,execve", "-s", "200", "-o", trace]
-    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
-    output = subprocess.check_output([*isolated, *traced, sys.executable, "-c", TWO_NODES], env=environment)
+def test_ray_and_a_job_that_uses_it_contact_only_loopback(tmp_path):
+    output, calls = run_traced([sys.executable, "-c", TWO_NODES], tmp_path)
     report = json.loads(output.splitlines()[-1])
-    calls = trace.read_text(errors="replace")
 
-    contacted = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', calls))
-    assert contacted
-    assert contacted <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert "htons(53)" not in calls
+    assert_only_loopback(calls)
     assert set(report["listening"]) <= {"127.0.0.1", "::ffff:127.0.0.1"}
     assert any("raylet" in program for program in report["programs"])
     assert not [program for program in report["programs"] if re.search("dashboard|monitor", program, re.IGNORECASE)]
