@@ -17,6 +17,8 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import pytest
+
 from duetto.platform.home import Home
 from tests.support.namespaces import Hosts
 from tests.support.service import eventually
@@ -102,7 +104,13 @@ class SharedCluster:
 
     def wait(self, user, job):
         """Its status, however it ends."""
-        self.run(user, "wait", job, status=None)
+        try:
+            self.run(user, "wait", job, status=None)
+        except subprocess.TimeoutExpired:
+            status = self.status(user, job)
+            outputs = {path.name: path.read_text(errors="replace") for path in self.home(user).glob("*.out")}
+            log = self.run(user, "logs", job, status=None).stdout
+            pytest.fail("\n".join([f"job {job} did not end: {status}", log, *map(":\n".join, outputs.items())]))
         return self.status(user, job)
 
     def add_token(self, user):

@@ -22,7 +22,10 @@ class Model(lightning.LightningModule):
             self.trainer.should_stop = True
         elif self.global_step > 1:
             Path(f"training-{self.global_rank}").write_text("yes")
-        time.sleep(0.1)
+            # Lightning's signal handlers wait for all ranks. They deadlock if one rank has gone on to exchange its
+            # gradients (Lightning's issue 21406), so both ranks stay in this step until they are told to end.
+            while not self.trainer.received_sigterm:
+                time.sleep(0.1)
         return self.layer(batch).square().mean()
 
     def configure_optimizers(self):
@@ -32,4 +35,4 @@ class Model(lightning.LightningModule):
 if __name__ == "__main__":
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
     trainer = lightning.Trainer(accelerator="cpu", devices=1, num_nodes=2, strategy="ddp", max_epochs=1, **quiet)
-    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(20_000, 2)))
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(100, 2)))
