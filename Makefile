@@ -6,7 +6,7 @@ BIN := .venv/bin
 
 install: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt setup.py $(wildcard policies/*/*.pyx policies/*/*.pxd)
+.venv/.installed: pyproject.toml constraints.txt setup.py $(wildcard platform/*/*.pyx policies/*/*.pyx policies/*/*.pxd)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	@# timm asks for torchvision, which does not import beside every CPU build of torch. Duetto needs none of it.

@@ -1,4 +1,4 @@
-"""Compiles the inner loop of the policies that decide in rounds. All other settings are in pyproject.toml."""
+"""Compiles the inner loops of the core and the policies. All other settings are in pyproject.toml."""
 
 from pathlib import Path
 
@@ -6,9 +6,11 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 # The paths go through the links in duetto/, so that Cython finds each module's declarations under its full name.
-SOURCES = sorted(Path("duetto/policies").glob("*/*.pyx"))
-if not SOURCES:
-    raise SystemExit("duetto/policies is missing or is not a link; build Duetto from a checkout")
+FOLDERS = [Path("duetto/platform"), Path("duetto/policies")]
+for folder in FOLDERS:
+    if not folder.is_dir():
+        raise SystemExit(f"{folder} is missing or is not a link; build Duetto from a checkout")
+SOURCES = sorted(path for folder in FOLDERS for path in folder.glob("*/*.pyx"))
 DIRECTIVES = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}
 
 extensions = [

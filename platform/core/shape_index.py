@@ -17,6 +17,7 @@ from duetto.platform.core.cluster import Cluster
 from duetto.platform.core.jobs import Request
 from duetto.platform.core.layout import Mask
 from duetto.platform.core.machines import UNLIMITED, Machine
+from duetto.platform.core.shape_rows import flag_rows_with_room
 from duetto.platform.units import MILLI
 
 Rows = NDArray[np.intp]
@@ -108,25 +109,9 @@ class _ShapeTable:
             self._suits[: len(bits), number] = bits
         return number
 
-    def _marked_with_room(self, machine: Machine) -> Mask | None:
-        """None stands for no row."""
-        numbers, room = self._numbers[:, : len(self.shapes)], machine.free
-        if not machine.open:
-            return None
-        found = None
-        for pool in machine.pools:
-            if largest := room.largest[pool.position]:
-                fits = (self._suits[pool.index >> 3] & (1 << (pool.index & 7)) > 0)[numbers[_FAMILY]]
-                fits &= numbers[_AMOUNT] <= largest
-                if pool.kind == "gpu":
-                    fits &= numbers[_GPU_MEMORY] <= pool.memory * min(largest, MILLI) // MILLI
-                found = fits if found is None else found | fits
-        if found is None:
-            return None
-        found &= self._marked[: len(self.shapes)]
-        found &= numbers[_CPUS] <= room.cpus
-        found &= numbers[_MEMORY] <= room.memory
-        return found if np.count_nonzero(found) else None
+    def _flag_marked_with_room(self, flags: Mask, machine: Machine) -> bool:
+        numbers = self._numbers
+        return flag_rows_with_room(flags, self._marked, numbers[:_NODES], numbers[_FAMILY], self._suits, machine)
 
     def candidates(self) -> Rows:
         """All rows that have room, and some that have not been tried."""
@@ -142,13 +127,13 @@ class _ShapeTable:
         cluster.freed.clear()
         candidates = self._untried[:count].copy()
         for machine in freed:
-            if (found := self._marked_with_room(machine)) is not None:
-                candidates |= found
-                if len(self._freed) < _MOST_FREED:
-                    self._freed.append(machine)
-                else:
-                    self._untried[:count] |= found
-                    self._marked[:count] &= ~found
+            if not self._flag_marked_with_room(candidates, machine):
+                continue
+            if len(self._freed) < _MOST_FREED:
+                self._freed.append(machine)
+            else:
+                self._flag_marked_with_room(self._untried[:count], machine)
+                self._marked &= ~self._untried
         self._candidates = candidates.nonzero()[0]
         return self._candidates
 
@@ -269,7 +254,8 @@ class ShapeIndex:
         return self._cluster.layout.count_machines(self._cluster.has_room(request)) >= request.nodes
 
     def _from_table(self, parts: Sequence[JobQueue]) -> Iterator[WaitingShape]:
-        table, tried = self._current_table(), set[int]()
+        table = self._current_table()
+        tried: set[int] = set()
         while len(candidates := table.candidates()):
             rows = table.first(table.among(candidates, parts), 2 * len(tried) + _SORTED_AT_ONCE).tolist()
             if tried.issuperset(rows):

@@ -173,7 +173,8 @@ class Tiers:
             yield list(level.values())
             return
         usages = self._usages(users)
-        served = self._view.served_users = set[str]()
+        served: set[str] = set()
+        self._view.served_users = served
         for group in self._groups(usages):
             users = [user for _, user in group]
             self._view.users, self._rivals = set(users), usages[len(served) : len(served) + 2]
