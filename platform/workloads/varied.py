@@ -13,7 +13,7 @@ from duetto.platform.workloads.sessions import Sessions
 Scenario = tuple[Topology, list[TraceJob]]
 Rng = np.random.Generator
 
-_GPUS_PER_WINDOW, _GPUS_IF_OVERLOADED = 96, 32  # a larger cluster gets more jobs, or it would never fill
+_GPUS_PER_WINDOW, _GPUS_IF_NEARLY_FULL, _GPUS_IF_OVERLOADED = 96, 64, 32
 
 
 def gpu_cluster(seed: int, jobs: int) -> Scenario:
@@ -21,11 +21,7 @@ def gpu_cluster(seed: int, jobs: int) -> Scenario:
     rng = np.random.default_rng(seed)
     uncertain = rng.random() < 0.5
     topology = Topology(_gpu_nodes(rng, slow_racks=uncertain))
-    gpus = sum(node.devices[0].count for node in topology.nodes)
-    habits = _habits(rng, max(jobs, jobs * gpus // _GPUS_PER_WINDOW))
-    habits.update(kinds={"gpu": 1}, told="noisy" if uncertain else "exact")
-    habits["load"] *= 0.75 if uncertain else 1  # the racks' mean speed
-    return topology, Sessions(**habits).generate(topology, seed)
+    return _with_estimates(topology, _gpu_habits(rng, topology, jobs, _GPUS_PER_WINDOW), uncertain, seed)
 
 
 def team_cluster(seed: int, jobs: int) -> Scenario:
@@ -77,22 +73,31 @@ def overloaded(seed: int, jobs: int) -> Scenario:
     rng = np.random.default_rng(seed)
     uncertain = rng.random() < 0.5
     topology = Topology(_gpu_nodes(rng, slow_racks=uncertain, sizes=((1, 1), (1, 2), (2, 3))))
-    gpus = sum(node.devices[0].count for node in topology.nodes)
-    habits = _habits(rng, max(jobs, jobs * gpus // _GPUS_IF_OVERLOADED))
-    habits.update(kinds={"gpu": 1}, told="noisy" if uncertain else "exact", load=_log_uniform(rng, 0.9, 3.5))
+    habits = _gpu_habits(rng, topology, jobs, _GPUS_IF_OVERLOADED)
+    habits["load"] = _log_uniform(rng, 0.9, 3.5)
     habits.update(speed_spread=rng.uniform(0.3, 0.7), own_programs=0.0, users=int(rng.choice([1, 1, 20])))
-    habits["load"] *= 0.75 if uncertain else 1  # the racks' mean speed
     habits["narrowness"] = rng.uniform(0.3, 2)
-    return topology, Sessions(**habits).generate(topology, seed)
+    return _with_estimates(topology, habits, uncertain, seed)
+
+
+def research_cluster(seed: int, jobs: int) -> Scenario:
+    """A GPU cluster near its capacity, where most jobs are small and short, and a few run for weeks."""
+    rng = np.random.default_rng(seed)
+    uncertain = rng.random() < 0.5
+    topology = Topology(_gpu_nodes(rng, slow_racks=uncertain))
+    habits = _gpu_habits(rng, topology, jobs, _GPUS_IF_NEARLY_FULL)
+    habits["load"] = _log_uniform(rng, 0.7, 1.4)
+    habits.update(speed_spread=rng.uniform(0.3, 0.7), own_programs=0.0, users=int(rng.choice([1, 1, 1, 20])))
+    habits.update(narrowness=rng.uniform(1, 3), spread_between=rng.uniform(1, 2.2), spread_within=rng.uniform(1.2, 2.2))
+    return _with_estimates(topology, habits, uncertain, seed)
 
 
 def resumable_jobs(seed: int, jobs: int) -> Scenario:
-    """The same with jobs that can be stopped. They tell their length, report, or do neither."""
+    """A few overloaded GPU nodes, with jobs that can be stopped. They tell their length, report, or do neither."""
     rng = np.random.default_rng(seed)
     topology = Topology(_gpu_nodes(rng, slow_racks=False, sizes=((1, 1), (1, 1), (1, 2))))
-    gpus = sum(node.devices[0].count for node in topology.nodes)
-    habits = _habits(rng, max(jobs, jobs * gpus // _GPUS_IF_OVERLOADED))
-    habits.update(kinds={"gpu": 1}, load=_log_uniform(rng, 1, 6), runtime=_log_uniform(rng, 1e4, 6e4))
+    habits = _gpu_habits(rng, topology, jobs, _GPUS_IF_OVERLOADED)
+    habits.update(load=_log_uniform(rng, 1, 6), runtime=_log_uniform(rng, 1e4, 6e4))
     habits.update(speed_spread=rng.uniform(0.3, 0.7), users=int(rng.choice([1, 1, 20])))
     habits.update(resumable=1 if rng.random() < 0.85 else 0.6, restart=_log_uniform(rng, 20, 300))
     if rng.random() < 0.6:  # a job's name then says next to nothing of its length
@@ -136,6 +141,7 @@ FAMILIES = {
     "team": team_cluster,
     "batch": batch_pool,
     "overloaded": overloaded,
+    "research": research_cluster,
     "resumable": resumable_jobs,
     "gangs": gang_cluster,
     "light": light_load,
@@ -179,6 +185,19 @@ def _habits(rng: Rng, jobs: int) -> dict[str, Any]:
         "speed_spread": rng.uniform(0.2, 0.6),
         "own_programs": float(rng.random() < 0.3),
     }
+
+
+def _gpu_habits(rng: Rng, topology: Topology, jobs: int, usual_gpus: int) -> dict[str, Any]:
+    """A cluster with more than `usual_gpus` gets more jobs, or it would never fill."""
+    gpus = sum(node.devices[0].count for node in topology.nodes)
+    return _habits(rng, max(jobs, jobs * gpus // usual_gpus)) | {"kinds": {"gpu": 1}}
+
+
+def _with_estimates(topology: Topology, habits: dict[str, Any], uncertain: bool, seed: int) -> Scenario:
+    """Estimates are exact, unless the cluster is `uncertain` and so has secretly slow racks."""
+    load = habits["load"] * (0.75 if uncertain else 1)  # the racks' mean speed
+    sessions = Sessions(**habits | {"told": "noisy" if uncertain else "exact", "load": load})
+    return topology, sessions.generate(topology, seed)
 
 
 def _log_uniform(rng: Rng, low: float, high: float) -> float:
