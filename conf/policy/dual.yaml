@@ -9,4 +9,5 @@ objective: # null keeps the weight that the agents were trained for
   patience: null
 ordering_agent: true # false gives the agent random weights, as it had before training
 placement_agent: true
+untrained_seed: 0 # draws those weights; some draws are far better than others, so compare several
 gaussian_process: true

@@ -17,7 +17,7 @@ task:
   decay: {resumable: 0.6, other: 0.8} # of later rounds in a decision's advantage, by whether all jobs can be stopped
   jointly: true # false trains each agent beside a simple rule, in place of the other agent
   validation_cases: 8
-  families: {gpu: 0, team: 0, batch: 0, overloaded: 0, resumable: 0, gangs: 0, light: 0} # shares of random clusters, which replace the topology and workload
+  families: {gpu: 0, team: 0, batch: 0, overloaded: 0, research: 0, resumable: 0, gangs: 0, light: 0} # shares of random clusters, which replace the topology and workload
   family_jobs: 240
 trainer:
   learning_rate: 0.01

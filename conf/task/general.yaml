@@ -8,5 +8,5 @@ task:
   families: {gpu: 0, resumable: 0.34, overloaded: 0.26, team: 0.12, batch: 0.12, gangs: 0.1, light: 0.06}
   validation_cases: 24
 trainer:
-  steps: 450000
+  steps: 300000
   validate_every: 75000

@@ -6,12 +6,13 @@ defaults:
   - _self_
 
 task:
-  families: {resumable: 0.22, overloaded: 0.42, batch: 0.08, light: 0.03}
+  families: {resumable: 0.34, research: 0.24, overloaded: 0.1, team: 0.17, batch: 0.07, gangs: 0.05, light: 0.03}
+  family_jobs: 300
 trainer:
-  steps: 1100000
-  validate_every: 275000
-  learning_rate: 0.015
+  steps: 2600000
+  validate_every: 325000
+  learning_rate: 0.035
   schedule: {final: 0.25}
   rollouts: 8
-  deviation: 0.5
+  deviation: 0.22
   max_gradient_norm: 100

@@ -8,6 +8,7 @@ from libc.math cimport INFINITY, asinh, exp, fabs, log, log1p, pow, sqrt
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy, memset
 
+from duetto.policies.dual.siblings cimport Siblings
 from duetto.policies.rounds.candidates cimport MOVABLE, RoundJob
 from duetto.policies.rounds.options cimport BOOK, PASS, START, STAY, Group, Option, OptionFinder
 from duetto.policies.rounds.round cimport Round
@@ -39,6 +40,8 @@ cdef enum:  # the positions of a job's inputs
     # Of any job:
     LOAD
     NO_ACCELERATOR
+    # Of one that can be stopped:
+    WINNER_SIZE
 
 
 cdef enum:  # the positions of an option's inputs
@@ -108,6 +111,7 @@ JOB_INPUTS = by_position({
     UNKNOWN_RUNNING: "that it is running, as its length is unknown",
     LOAD: "the load",
     NO_ACCELERATOR: "that it needs no accelerator",
+    WINNER_SIZE: "its size, as it can pay the going price",
 })
 GROUP_INPUTS = ("worth", "share that is free", "going price", "share of its kind", "fee")
 OPTION_INPUTS = by_position({
@@ -153,7 +157,7 @@ cdef double LEAST_WORTH = 0.05  # a model that nobody has wanted yet is not free
 cdef double MOST_LOAD = 4  # a burst is not taken for a lasting rate above this many times the capacity
 cdef double MOST_WEIGHT = 30
 cdef double SMALL_SURPLUS = 0.02  # as a share of the highest price
-cdef double STAYING = 1.1  # a job bids this much more for the model that it runs on
+cdef double LEAST_TAKEN = 0.05  # of its size, by a part of a GPU whose room only other parts could use
 cdef float PART = 0.2  # the scale of the parts of a total
 
 
@@ -167,20 +171,27 @@ cdef inline float squashed(double value) noexcept:
     return 0 if value == 0 else 3 * value / (3 + fabs(value))
 
 
+cdef inline double restart_share(RoundJob job) noexcept:
+    return min(job.expectation.restart / job.seconds_left, 1)
+
+
 cdef class AgentInputs:
-    def __init__(self, objective):
+    def __init__(self, objective, dict coefficients):
+        self.coefficients, self.siblings = coefficients, Siblings()
         self.slowdown_weight, self.fee_weight, self.patience = objective.slowdown, objective.fee, objective.patience
 
     def __dealloc__(self):
         free(self.worth)
         free(self.speed_behind)
+        free(self.booked_behind)
         free(self.top_bids)
 
     def add_groups(self, int known, int count):
         """Groups keep their numbers for good, and new ones come after the `known` ones."""
         self.worth = <double*>realloc(self.worth, (count + 1) * sizeof(double))
         self.speed_behind = <double*>realloc(self.speed_behind, (count + 1) * sizeof(double))
-        if not (self.worth and self.speed_behind):
+        self.booked_behind = <double*>realloc(self.booked_behind, (count + 1) * sizeof(double))
+        if not (self.worth and self.speed_behind and self.booked_behind):
             raise MemoryError
         for group in range(known, count):
             self.worth[group] = 1
@@ -189,6 +200,7 @@ cdef class AgentInputs:
         cdef double best = job.expectation.best_speed
         if best <= 0:
             return
+        self.siblings.note_arrival(job)
         cdef Demand* demand = &self.demands[job.kind]
         cdef double seconds = max(job.expectation.left / best, 1e-3), gap = max(job.submitted - demand.last_arrival, 0)
         demand.arrivals += 1
@@ -219,7 +231,7 @@ cdef class AgentInputs:
         cdef Demand* demand
         cdef Group* group
         cdef bint any_resumable = False
-        cdef double bid, quiet, relative
+        cdef double quiet, unseen
         if count > self.capacity:
             self.capacity = 0
             self.top_bids = <double*>realloc(self.top_bids, 2 * count * sizeof(double))
@@ -231,7 +243,7 @@ cdef class AgentInputs:
             demand = &self.demands[kind]
             demand.jobs = 0
             demand.size = demand.capacity = demand.room = demand.mean_price = demand.top_bid_price = 0
-            demand.weight_behind = demand.size_behind = 0
+            demand.weight_behind = demand.size_behind = demand.booked_behind = 0
         for number in range(groups):
             group = &finder.groups[number]
             demand = &self.demands[group.kind]
@@ -239,7 +251,7 @@ cdef class AgentInputs:
             demand.capacity += group.size * self.worth[number]
             demand.room += group.room * self.worth[number]
             demand.mean_price += group.size * group.price
-            self.speed_behind[number] = round.prices[number] = 0
+            self.speed_behind[number] = self.booked_behind[number] = round.prices[number] = 0
         for row in range(count):
             job = round.jobs[row]
             demand = &self.demands[job.kind]
@@ -249,63 +261,109 @@ cdef class AgentInputs:
             demand.weight_behind += self.weight(job)
             demand.size_behind += job.size
             any_resumable |= job.resumable
+            if job.earlier_booking >= 0:
+                demand.booked_behind += self.weight(job)
+                self.booked_behind[job.earlier_booking] += self.weight(job)
             for number in range(groups):
                 self.speed_behind[number] += job.size * job.expectation.speeds[number] / job.expectation.best_speed
-        for row in range(count if any_resumable else 0):
-            # A job with little left gains most from a device. Where that is unknown, one that has done little does.
-            job = round.jobs[row]
-            relative = exp(self.demands[job.kind].log_seconds)
-            if job.expectation.known or not job.resumable:
-                bid = pow(job.seconds_left / relative * job.size / 1000, -0.4)
-            else:
-                bid = pow(job.seconds_done / relative + 0.1, -0.7) / (job.size / 1000)
-            self.top_bids[row] = bid
-            for number in range(groups):
-                round.bids[row * groups + number] = bid * job.expectation.speeds[number] / job.expectation.best_speed
-            if job.role == MOVABLE:
-                round.bids[row * groups + round.timeline.sites[job.first_site].group] *= STAYING
         if any_resumable:
+            self.make_bids(round)
             round.find_prices()
         for kind in range(KIND_COUNT):
             demand = &self.demands[kind]
             if demand.jobs:
                 demand.mean_price /= max(demand.size, 1)
-                demand.load = log((demand.size_behind * (1 + round.unseen / <double>count)) / max(demand.size, 1) + 0.2)
-                demand.weight_behind += demand.weight * round.unseen * demand.jobs / count
+                unseen = max(round.unseen[kind], 0)
+                demand.load = log(demand.size_behind * (1 + unseen / demand.jobs) / max(demand.size, 1) + 0.2)
+                demand.weight_behind += demand.weight * unseen
                 quiet = max(round.now - demand.last_arrival, 0) / demand.seconds
-                demand.expected = 0.35 * demand.recent * exp(-quiet) + 0.065 * demand.lasting * exp(-quiet / 10)
+                demand.expected = self.coefficients.recent * demand.recent * exp(-quiet)
+                demand.expected += 0.065 * demand.lasting * exp(-quiet / 10)
                 demand.expected = min(demand.expected, MOST_LOAD * demand.capacity * demand.seconds / demand.work)
         for number in range(groups):
             demand = &self.demands[finder.groups[number].kind]
             demand.top_bid_price = max(demand.top_bid_price, round.prices[number])
         return 0
 
+    cdef int make_bids(self, Round round) except -1:
+        """A job with little left gains most from a device. Where that is unknown, one that has done little does."""
+        cdef Coefficients* powers = &self.coefficients
+        cdef int groups = round.finder.group_count, row, number
+        cdef double usual[KIND_COUNT]
+        cdef double least[KIND_COUNT]
+        cdef double bid, length, size, capacity, staying
+        cdef RoundJob job
+        for number in range(KIND_COUNT):
+            usual[number] = exp(self.demands[number].log_seconds)
+            least[number] = powers.least_length * usual[number]
+        self.siblings.begin(round.jobs, least)
+        for row, job in enumerate(round.jobs):
+            size, capacity = log(job.size / 1000), log(self.least_capacity(round, job))
+            if job.expectation.known or not job.resumable:
+                length = log(job.seconds_left / usual[job.kind])
+                bid = exp(powers.known_length * length + powers.known_size * size + powers.known_capacity * capacity)
+                staying = powers.known_staying + powers.restart * sqrt(restart_share(job))
+            else:
+                length = log((job.seconds_done + least[job.kind]) / usual[job.kind])
+                length += powers.siblings * self.siblings.log_ratio(job, least[job.kind])
+                bid = powers.unknown_length * length + powers.unknown_size * size + powers.unknown_capacity * capacity
+                bid, staying = powers.unknown_level * exp(bid), powers.unknown_staying
+            self.top_bids[row] = bid
+            for number in range(groups):
+                round.bids[row * groups + number] = bid * job.expectation.speeds[number] / job.expectation.best_speed
+            if job.role == MOVABLE:
+                round.bids[row * groups + round.timeline.sites[job.first_site].group] *= 1 + staying
+        return 0
+
+    cdef double least_capacity(self, Round round, RoundJob job) noexcept:
+        """The least worth of the devices that it would use up, over all models, for each second on its best one."""
+        cdef double least = INFINITY
+        cdef int number
+        for number in range(round.finder.group_count):
+            if job.expectation.speeds[number] > 0:
+                least = min(least, self.worth[number] * job.expectation.best_speed / job.expectation.speeds[number])
+        return least
+
+    cdef double taken_over_asked(self, Round round, RoundJob job) noexcept:
+        """What a part of a GPU keeps from other jobs, over its size.
+
+        Beside running parts it takes next to nothing. After that it holds a whole GPU, with the waiting parts.
+        """
+        cdef double shared = round.timeline.shared_seconds(job) / job.seconds_left, together = 0
+        cdef RoundJob other
+        for other in round.jobs:
+            if other.is_part:
+                together += other.amount * min(other.seconds_left / job.seconds_left, 1)
+        return shared * LEAST_TAKEN + (1 - shared) * 1000 / min(together, 1000)
+
     cdef void of_job(self, Round round, int row, float* out) noexcept:
         cdef RoundJob job = round.jobs[row]
         cdef Demand* demand = &self.demands[job.kind]
         cdef int number
-        cdef double relative, cheapest = INFINITY, surplus = -INFINITY
-        for number in range(round.finder.group_count):
-            relative = job.expectation.speeds[number] / job.expectation.best_speed
-            if relative > 0:
-                cheapest = min(cheapest, self.worth[number] / relative)
-                if job.resumable:
-                    surplus = max(surplus, round.bids[row * round.finder.group_count + number] - round.prices[number])
+        cdef double surplus = -INFINITY, capacity, area
         cdef float length = bounded((log(job.seconds_left) - demand.log_seconds) / 4)
         cdef float size = bounded((log(job.size) - demand.log_size) / 3)
         memset(out, 0, JOB_WIDTH * sizeof(float))
         out[LOAD], out[NO_ACCELERATOR] = bounded(demand.load / 2), 0.3 * (job.kind == CPU)
         if not job.resumable:
-            out[AREA] = length + 0.75 * size + bounded(log(sqrt(cheapest) / self.weight(job)) / 4)
-            out[LENGTH], out[SIZE], out[CHEAPEST] = PART * length, PART * size, PART * bounded(log(cheapest) / 2)
+            capacity = log(self.least_capacity(round, job))
+            area = self.coefficients.area_capacity * capacity - log(self.weight(job))
+            if job.is_part:
+                area += self.coefficients.area_part * log(self.taken_over_asked(round, job))
+            out[AREA] = length + 0.75 * self.coefficients.area_size * size + bounded(area / 4)
+            out[LENGTH], out[SIZE], out[CHEAPEST] = PART * length, PART * size, PART * bounded(capacity / 2)
             out[BREVITY], out[SHARE] = PART * log(self.weight(job)) / 4, PART * job.size / max(demand.size, 1)
             out[WAITED] = bounded(log1p(3 * max(round.now - job.submitted, 0) / (self.patience * demand.seconds)) / 3)
             out[WAITED] *= PART
             return
+        for number in range(round.finder.group_count):
+            if job.expectation.speeds[number] > 0:
+                surplus = max(surplus, round.bids[row * round.finder.group_count + number] - round.prices[number])
         out[STOPPABLE], out[RUNNING] = 0.3, 0.05 * (job.role == MOVABLE)
         # Small differences matter most among the jobs that only just win or lose a device.
         out[SURPLUS] = bounded(asinh(surplus / max(SMALL_SURPLUS * demand.top_bid_price, 1e-3)) / 3)
         out[MARGIN] = PART * squashed(surplus / self.top_bids[row])
+        out[WINNER_SIZE] = 0.5 * bounded(max(log(job.size / 1000), 0)) * (surplus > 0)
         if job.expectation.known:
             out[KNOWN_LENGTH], out[KNOWN_SIZE] = PART * length, PART * size
         else:
@@ -334,6 +392,9 @@ cdef class AgentInputs:
             job = round.jobs[round.order[self.passed].index]
             self.demands[job.kind].weight_behind -= self.weight(job)
             self.demands[job.kind].size_behind -= job.size
+            if job.earlier_booking >= 0:
+                self.demands[job.kind].booked_behind -= self.weight(job)
+                self.booked_behind[job.earlier_booking] -= self.weight(job)
             for number in range(round.finder.group_count):
                 self.speed_behind[number] -= job.size * job.expectation.speeds[number] / job.expectation.best_speed
             self.passed += 1
@@ -385,12 +446,17 @@ cdef class AgentInputs:
     cdef double of_costs(self, Round round, RoundJob job, Option* option, float* out) noexcept:
         """Costs in seconds of the job's own time, not yet scaled. Returns a rough total, to scale them by."""
         cdef Demand* demand = &self.demands[job.kind]
-        cdef double weight = self.weight(job), worth = self.worth[option.group]
+        cdef Coefficients* prices = &self.coefficients
+        cdef double weight = self.weight(job), worth = self.worth[option.group] * option.hidden_speed
         cdef double behind = max(demand.weight_behind, 0) / weight, coming = demand.expected * demand.weight / weight
-        cdef double held = option.seconds * job.size * worth * sqrt(worth) / demand.capacity
+        cdef double relative_price = pow(worth * demand.size / demand.capacity, prices.worth)
+        cdef double held = option.seconds * job.size / demand.size * relative_price
+        cdef double share = round.finder.groups[option.group].size * self.worth[option.group] / demand.capacity
+        cdef double excess = (self.booked_behind[option.group] / share - demand.booked_behind) / weight
         cdef double overrun = max(option.seconds - option.conflict, 0)
         out[WAIT], out[RUN_TIME] = option.wait, option.seconds
-        out[DENIED_TO_QUEUE], out[DENIED_TO_ARRIVALS] = held * behind, held * coming
+        out[DENIED_TO_QUEUE] = held * max(behind + prices.contention * excess, 0)
+        out[DENIED_TO_ARRIVALS] = held * coming * pow(1 + option.seconds / demand.seconds, prices.long_run)
         out[IDLE] = option.idle * worth * (behind + coming / 2) / demand.capacity
         out[OUTLAST] = option.outlast * demand.wide / 4
         if demand.mean_price:
@@ -399,8 +465,10 @@ cdef class AgentInputs:
         out[OVERRUN], out[OVERRUN_LENGTH] = overrun, squashed(log1p(10 * overrun / demand.seconds)) / 2
         out[OVERRUN_RISK] = max(option.seconds * job.expectation.ceiling - option.conflict, 0) - overrun
         out[IS_BOOKING], out[NODE_DOUBT] = 0.02 * (option.action == BOOK), PART * option.deviation
-        out[TOTAL] = 1.3 * option.wait + option.seconds + held * (0.8 * behind + 0.5 * coming) + 3 * overrun
-        out[TOTAL] += (out[IDLE] + out[OUTLAST]) / 2 + out[FEE]
+        out[TOTAL] = option.seconds + out[FEE] + prices.overrun * overrun
+        out[TOTAL] += prices.wait * exp(prices.doubt * min(job.expectation.sigma, 1)) * option.wait
+        out[TOTAL] += prices.queue * out[DENIED_TO_QUEUE] + prices.arrivals * out[DENIED_TO_ARRIVALS]
+        out[TOTAL] += prices.idle * out[IDLE] + prices.outlast * out[OUTLAST]
         return out[TOTAL]
 
     cdef void of_resumable_start(self, Round round, int row, Option* option, float* out) noexcept:
@@ -416,5 +484,5 @@ cdef class AgentInputs:
             out[FEE_RATE] = squashed(self.fee_weight * round.finder.groups[option.group].price / demand.mean_price / 2)
         out[STAYS], out[SAME_MODEL] = 0.1 * (option.action == STAY), 0.1 * same_model
         if option.action == START and job.seconds_done > 0:
-            out[RESTART] = min(sqrt(job.expectation.restart / job.seconds_left), 1)
+            out[RESTART] = sqrt(restart_share(job))
         out[SPEED_DOUBT] = job.expectation.speed_deviation * (not same_model) / 4

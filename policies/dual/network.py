@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Meta
 
 from duetto.platform.topology import Document
+from duetto.policies.dual.coefficients import COEFFICIENTS
 from duetto.policies.dual.inputs import GROUP_INPUTS, JOB_INPUTS, OPTION_INPUTS
 from duetto.policies.training.task import Weights
 
@@ -47,7 +48,15 @@ class NetworkSize(Document, frozen=True):
     def shapes(self) -> Shapes:
         critic: Shapes = {"critic_in": (CRITIC_INPUTS, _CRITIC_WIDTH), "critic_in_bias": (_CRITIC_WIDTH,)}
         critic |= {"critic_out": (_CRITIC_WIDTH, CRITIC_SPANS), "critic_out_bias": (CRITIC_SPANS,)}
-        return self.ordering_shapes() | self.placement_shapes() | critic
+        return self.ordering_shapes() | self.placement_shapes() | {"coefficients": (len(COEFFICIENTS),)} | critic
+
+
+def upgraded(weights: Weights) -> Weights:
+    """A policy file without coefficients gets their starting values, and ignores the input that came with them."""
+    if "coefficients" in weights or not {"job_in", "ordering_skip"} <= weights.keys():
+        return weights
+    longer = {name: np.insert(weights[name], len(weights[name]), 0, axis=0) for name in ("job_in", "ordering_skip")}
+    return weights | longer | {"coefficients": np.zeros(len(COEFFICIENTS), np.float32)}
 
 
 def random_weights(shapes: Shapes, seed: int) -> Weights:

@@ -1,5 +1,6 @@
 """Training the dual agents: each scenario is played with sampled decisions, and a critic judges each round."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from statistics import fmean
@@ -7,6 +8,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace as with_changes
 
 from duetto.platform.core.rules import LIVE_RULES, Rules
 from duetto.platform.errors import InputError
@@ -14,9 +16,10 @@ from duetto.platform.formats.documents import validate
 from duetto.platform.simulation.simulator import Simulation, simulate
 from duetto.platform.topology import Document
 from duetto.platform.workloads.sessions import Workload
+from duetto.policies.dual.coefficients import COEFFICIENTS, Jobs
 from duetto.policies.dual.episodes import Play, judge, to_rollout
 from duetto.policies.dual.inputs import JOB_INPUTS, OPTION_INPUTS
-from duetto.policies.dual.network import NetworkSize
+from duetto.policies.dual.network import NetworkSize, upgraded
 from duetto.policies.dual.policy import KIND, AgentsPolicy
 from duetto.policies.dual.trainable import TorchAgents
 from duetto.policies.training.scenarios import NOTHING_TO_PLAY, ScenarioTask
@@ -26,6 +29,13 @@ from duetto.policies.training.task import Rollout, Weights
 # A waiting job is placed afresh at every round, so even a small chance of a poor start soon comes true. An agent that
 # samples must therefore be keener to wait than one that serves, unless its temperature ends low.
 _FIRST_TEMPERATURE, _LAST_TEMPERATURE = 0.08, 0.008
+
+# A job that can be stopped runs several times, so fewer of them give an episode of the same length. What a very long
+# job denies to later ones shows only in a long episode.
+_JOBS_BY_FAMILY = {"resumable": 1 / 3, "research": 2}
+_STOPS_WEIGHT = 0.03  # in an evolution strategy's cost, 1% more runs count as much as a JCT this many percent longer
+_LEAST_PROBED, _PROBED_SHARE = 48, 0.2  # of a scenario's jobs
+_COEFFICIENT_SCALE = 1.8
 
 # When the agents are trained separately, each has a simple rule for its partner: the smallest job first, and the
 # earliest end. Both are linear in the inputs, so they can be written as weights.
@@ -87,13 +97,15 @@ class AgentsTask(ScenarioTask):
     def network(self) -> TorchAgents:
         return TorchAgents(self.size)
 
+    def upgraded(self, weights: Weights) -> Weights:
+        return upgraded(weights)
+
     def policy(self, weights: Weights) -> AgentsPolicy:
         return AgentsPolicy(weights, self.objective)
 
     def job_count(self, family: str, validation: bool) -> int:
         jobs = self._family_jobs * (2 if validation else 1)
-        # A job that can be stopped runs several times, so fewer of them give an episode of the same length.
-        return max(jobs // 3, 1) if family == "resumable" else jobs
+        return max(int(jobs * _JOBS_BY_FAMILY.get(family, 1)), 1)
 
     def collect(self, weights: Weights, seed: int) -> Rollout:
         family, (topology, trace) = self.scenario(seed)
@@ -123,15 +135,22 @@ class AgentsTask(ScenarioTask):
 
     def cost(self, weights: Weights, seed: int) -> tuple[float, int]:
         _, scenario = self.scenario(seed)
-        return self._play(scenario, self.policy(weights))["cost"], len(scenario[1])
+        metrics = self._play(scenario, self.policy(weights))
+        return metrics["cost"] + _STOPS_WEIGHT * math.log1p(metrics["stops_per_job"]), len(scenario[1])
 
     def search_scales(self, weights: Weights, seed: int) -> Weights:
-        """Only the linear weights, and of those only the ones whose inputs vary in this scenario."""
+        """The coefficients and the last layers. A weight that has no effect on this scenario would only gain noise."""
         _, (topology, trace) = self.scenario(seed)
         policy = self.policy(weights)
         recording = policy.agents.explore(seed, _FIRST_TEMPERATURE)
-        simulate(trace[: len(trace) // 3 + 1], topology, policy, self.rules)
-        scales = {}
+        # Some of the jobs, submitted together, soon show which inputs vary.
+        first = trace[: max(_LEAST_PROBED, int(_PROBED_SHARE * len(trace)))]
+        probe = [with_changes(each, job=with_changes(each.job, submitted=0.0)) for each in first]
+        simulate(probe, topology, policy, self.rules)
+        present = set().union(*map(Jobs.of, trace))
+        applies = np.array([each.jobs in present for each in COEFFICIENTS.values()], np.float32)
+        scales = {name: np.abs(weights[name]) for name in ("ordering_out", "placement_out")}
+        scales["coefficients"] = _COEFFICIENT_SCALE * applies
         for name, rows in (("ordering_skip", recording.jobs), ("placement_skip", recording.options)):
             inputs = np.asarray(rows).reshape(-1, len(weights[name]))
             scales[name] = (np.abs(weights[name]) + np.abs(weights[name]).mean()) * (inputs != inputs[:1]).any(0)

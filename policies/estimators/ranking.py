@@ -15,6 +15,7 @@ from duetto.policies.heuristics.correction import name_of
 
 _TOLERANCE = 0.1  # a rank that has moved by less than this share is left as it is
 _GROUPS_PER_END = 4  # of the ended job's user, and as many of its name, are ranked again
+_MANY_GROUPS = 10_000  # among more, a few more revisions hardly change the order, so only one is ranked again
 _REVISIONS_PER_DECISION = 32
 
 
@@ -101,7 +102,8 @@ class Ranking:
 
     def learnt_from(self, job: Job) -> None:
         """Call when the job has ended or reported progress, which changes forecasts for its user and its name."""
-        for history in _histories(job):
+        histories = _histories(job)
+        for history in histories if len(self._groups) <= _MANY_GROUPS else histories[-1:]:
             if history in self._by_history:
                 self._changed_histories[history] = None
 
@@ -124,7 +126,7 @@ class Ranking:
         return revisions
 
     def _rank_again(self, groups: OrderedDict[_LikeJobs, None], view: View) -> None:
-        for group in list(islice(groups, _GROUPS_PER_END)):
+        for group in list(islice(groups, _GROUPS_PER_END if len(self._groups) <= _MANY_GROUPS else 1)):
             groups.move_to_end(group)
             rank = self._rank_now(next(self._members_of(group))[3], view)
             if abs(rank - group.rank) > _TOLERANCE * abs(group.rank):
@@ -146,6 +148,6 @@ class Ranking:
 
 
 def _histories(job: Job) -> tuple[tuple[str, str], ...]:
-    """The records of past runs that the job's forecast is made from."""
+    """The records of past runs that the job's forecast is made from. The last says most about it."""
     name = name_of(job)
     return (("user", job.user), ("name", name)) if name else (("user", job.user),)

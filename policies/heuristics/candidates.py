@@ -1,7 +1,7 @@
 """A bounded choice of waiting jobs, so that a policy's work does not grow with the backlog."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from itertools import chain, islice
 from operator import attrgetter, methodcaller
 
 from duetto.platform.core.jobs import Job, Request
@@ -21,6 +21,7 @@ _WINDOW = 128
 _REQUEST = attrgetter("request")
 _PER_SHAPE = 4
 _FEW_SHAPES = 32
+_BACKFILLED = 16
 
 
 def candidates(view: View, order: Order, with_room: list[Request], depth: int = DEPTH) -> list[Job]:
@@ -36,6 +37,22 @@ def candidates(view: View, order: Order, with_room: list[Request], depth: int = 
     for request in with_room[:_WINDOW]:
         jobs.update((job.id, job) for job in islice(order(shapes[request]), _PER_SHAPE))
     return list(jobs.values())
+
+
+def leading_jobs(view: View, count: int, most_oldest: int) -> list[Job]:
+    """The jobs that rank first, and the oldest ones."""
+    waiting, oldest = view.waiting, min(most_oldest, count // 2)
+    if len(waiting) <= count:
+        return list(waiting.by_rank())
+    jobs = chain(islice(waiting.by_rank(), count - oldest), islice(waiting.by_arrival(), oldest))
+    return list({job.id: job for job in jobs}.values())
+
+
+def backfill_jobs(view: View, shapes: Iterable[Request], seen: Container[int]) -> list[Job]:
+    """The best few jobs of these shapes, for the room that the leading jobs have left."""
+    waiting, shapes = view.waiting.shapes(), list(islice(shapes, _BACKFILLED))
+    unseen = ((job for job in waiting[request].by_rank() if job.id not in seen) for request in shapes)
+    return [job for jobs in unseen for job in islice(jobs, _BACKFILLED // len(shapes))]
 
 
 def still_with_room(view: View, shapes: Collection[Request]) -> set[Request]:

@@ -1,18 +1,13 @@
 """The bounded set of waiting jobs that are priced."""
 
 import math
-from collections.abc import Container, Iterable
-from itertools import chain, islice
 
 import numpy as np
 
-from duetto.platform.core.jobs import Job, Request
+from duetto.platform.core.jobs import Job
 from duetto.platform.core.policy import View
 from duetto.policies.estimators.beliefs import Beliefs
 from duetto.policies.priced.site_groups import SiteGroup
-
-_OLDEST = 6  # so many of the oldest jobs are always priced, whatever their rank
-_BACKFILLED = 16
 
 
 class Candidate:
@@ -42,19 +37,3 @@ class Candidate:
             math.inf if job.limit is None else job.limit,
             job.told is not None,
         )
-
-
-def leading_jobs(view: View, count: int) -> list[Job]:
-    """The jobs that rank first, and the oldest ones."""
-    waiting, oldest = view.waiting, min(_OLDEST, count // 2)
-    if len(waiting) <= count:
-        return list(waiting.by_rank())
-    jobs = chain(islice(waiting.by_rank(), count - oldest), islice(waiting.by_arrival(), oldest))
-    return list({job.id: job for job in jobs}.values())
-
-
-def backfill_jobs(view: View, shapes: Iterable[Request], seen: Container[int]) -> list[Job]:
-    """The best few jobs of these shapes, for the room that the leading jobs have left."""
-    waiting, shapes = view.waiting.shapes(), list(islice(shapes, _BACKFILLED))
-    unseen = ((job for job in waiting[request].by_rank() if job.id not in seen) for request in shapes)
-    return [job for jobs in unseen for job in islice(jobs, _BACKFILLED // len(shapes))]

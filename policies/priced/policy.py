@@ -16,11 +16,12 @@ from duetto.platform.errors import InputError
 from duetto.platform.formats.documents import validate
 from duetto.policies.estimators.beliefs import Beliefs
 from duetto.policies.estimators.ranking import Ranking
+from duetto.policies.heuristics.candidates import backfill_jobs, leading_jobs
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME
 from duetto.policies.objective import Objective
 from duetto.policies.priced.arrivals import ArrivalStatistics
 from duetto.policies.priced.booking import Booker
-from duetto.policies.priced.candidates import Candidate, backfill_jobs, leading_jobs
+from duetto.policies.priced.candidates import Candidate
 from duetto.policies.priced.price_cache import PriceCache
 from duetto.policies.priced.prices import Prices, configured_prices
 from duetto.policies.priced.pricing import PriceList, price_lists
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 DEPTH = 96
 """The most jobs that are priced in one round. That is enough for bookings to reach the least wanted sites."""
 
+_OLDEST = 6  # so many of the oldest jobs are always priced, whatever their rank
 _FEW_SITES = 8  # half the depth is enough for so few, and also for a large group, where few jobs are booked for later
 _SPARE_CANDIDATES = 1024
 _MOST_SHAPES = 256  # the number of shapes that are considered for backfilling
@@ -92,7 +94,7 @@ class BookingPolicy(Policy):
 
     def _pass(self, view: View) -> Generator[Proposal, None, bool]:
         """Books the leading jobs, then others in the room that is left. Returns whether another pass is needed."""
-        waiting, jobs, booker = len(view.waiting), leading_jobs(view, self._depth), self._booker
+        waiting, jobs, booker = len(view.waiting), leading_jobs(view, self._depth, _OLDEST), self._booker
         others = waiting - len(jobs)
         booker.begin(view)
         for group, own in self._by_group(jobs, view):

@@ -24,11 +24,14 @@ cdef class RoundJob:
     cdef readonly bint resumable, is_part, needs_check
     cdef readonly tuple sites
     cdef int first_site
-    cdef public double end, speed, revised_at
+    cdef public double end, speed, revised_at, stoppable_from
     cdef public object placement_inputs
+    cdef int booked_group  # where it was last booked, or -1
 
     # These hold for one round.
     cdef Role role
-    cdef int position
+    cdef int position, earlier_booking  # the latter is `booked_group` as the round began
     cdef bint placed, stays, named
     cdef readonly double seconds_left, seconds_done
+
+    cpdef double work_done_at(self, double now)

@@ -1,9 +1,11 @@
 from collections.abc import Hashable
 from typing import Any
 
-from duetto.platform.core.jobs import Job
+from duetto.platform.core.jobs import Job, Request
 
 KINDS: tuple[str, ...]
+
+def kind_of(request: Request) -> int: ...
 
 class Expectation:
     left: float
@@ -23,6 +25,7 @@ class RoundJob:
     job: Job
     expectation: Expectation
     id: int
+    kind: int
     nodes: int
     size: float
     resumable: bool
@@ -32,6 +35,8 @@ class RoundJob:
     end: float
     speed: float
     revised_at: float
+    stoppable_from: float
     placement_inputs: Any
     def __init__(self, job: Job, expectation: Expectation) -> None: ...
     def set_running(self, sites: tuple[int, ...]) -> None: ...
+    def work_done_at(self, now: float) -> float: ...

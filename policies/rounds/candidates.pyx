@@ -45,7 +45,11 @@ cdef class RoundJob:
         self.resumable = job.resumable and not self.is_part
         several_kinds = bool(request.milligpus) + bool(request.fpgas) + bool(request.cpu_units) > 1
         self.needs_check = several_kinds or request.bitstream is not None or (self.is_part and request.gpu_memory > 0)
-        self.sites, self.first_site = (), -1
+        self.sites, self.first_site, self.booked_group = (), -1, -1
+
+    cpdef double work_done_at(self, double now):
+        """Of a running job."""
+        return self.expectation.work_done + (now - self.revised_at) * self.speed
 
     def set_running(self, tuple sites):
         self.sites, self.first_site, self.role = sites, sites[0], FIXED

@@ -48,8 +48,9 @@ class GroupTraits(NamedTuple):
 class Expectations:
     """Has a `RoundJob` for each running job, and for the waiting jobs that were looked at lately."""
 
-    def __init__(self, beliefs: Beliefs, schedule: RoundSchedule) -> None:
-        self._beliefs, self._schedule = beliefs, schedule
+    def __init__(self, beliefs: Beliefs, schedule: RoundSchedule, least_run: float) -> None:
+        """A resumed job is not stopped until it has run for `least_run` times its restart."""
+        self._beliefs, self._schedule, self._least_run = beliefs, schedule, least_run
         self.waiting: dict[int, RoundJob] = {}
         self.running: dict[int, RoundJob] = {}
         self.fixed_runs = 0  # of jobs that no round stops
@@ -134,7 +135,10 @@ class Expectations:
         self._note_parts(candidate, view)
         if candidate.resumable:
             poll = is_measured or (job.estimate is None and not run.resumed)
-            self._schedule.note_start(job.id, run.started, view.stoppable_from(job.id), poll)
+            restart = max(job.restart, candidate.expectation.restart) if run.resumed else 0.0
+            candidate.stoppable_from = run.started + self._least_run * restart
+            stoppable_from = max(view.stoppable_from(job.id), candidate.stoppable_from)
+            self._schedule.note_start(job.id, run.started, stoppable_from, poll)
 
     def end_run(self, run: Run, outcome: Outcome, view: View) -> None:
         job, candidate = run.job, self._remove_run(run.job.id, view)
@@ -146,8 +150,7 @@ class Expectations:
         if not run.resumed and (job.estimate is not None or not job.resumable):
             self._beliefs.learn(run, outcome, view.now)
         elif outcome is Outcome.SUCCEEDED and candidate:
-            work = candidate.expectation.work_done + (view.now - candidate.revised_at) * candidate.speed
-            self._beliefs.run_times.learn(job, work, complete=True)
+            self._beliefs.run_times.learn(job, candidate.work_done_at(view.now), complete=True)
         if (
             job.estimate is None
             or not candidate

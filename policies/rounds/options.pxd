@@ -14,6 +14,7 @@ cdef struct Option:
     int group
     int* sites
     double speed, deviation  # the job's speed there, and the uncertainty of the node's hidden speed
+    double hidden_speed  # of its sites, on average
     double wait, seconds  # until it would start, and from then until it would end
     double displaced  # thousandths of a device that running jobs would lose
     double conflict  # seconds until a booking needs the room
@@ -44,7 +45,9 @@ cdef class OptionFinder:
     cdef readonly int group_count
     cdef Option* options
     cdef int count
+    cdef int sites_with_room  # that the search for these options found
     cdef bint looks_ahead, has_fixed_jobs
+    cdef public bint must_start  # a job that can start without delaying anyone is then offered no booking
     cdef object check
     cdef int* members
     cdef int* site_buffer
@@ -55,6 +58,7 @@ cdef class OptionFinder:
     cdef void reset(self) noexcept
     cdef bint could_start(self, RoundJob job) noexcept
     cdef int find(self, RoundJob job) except -1
+    cdef int find_starts(self, RoundJob job) except -1
     cdef void forget_victim(self, int site) noexcept
     cdef Option* new_option(self, Action action, int group, RoundJob job) noexcept
     cdef int add_stay(self, RoundJob job) except -1

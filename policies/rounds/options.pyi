@@ -4,6 +4,7 @@ from duetto.policies.rounds.candidates import RoundJob
 from duetto.policies.rounds.timeline import CapacityTimeline
 
 class OptionFinder:
+    must_start: bool
     def __init__(
         self,
         timeline: CapacityTimeline,

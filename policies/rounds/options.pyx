@@ -101,10 +101,12 @@ cdef class OptionFinder:
         cdef bint can_start = False
         cdef double least_hidden_speed
         cdef Option* option
-        self.count = 0
+        self.count = self.sites_with_room = 0
         # A booking that rests on guesses alone leaves devices idle for nothing. The core's ageing bounds such a wait.
         if not (job.resumable or job.expectation.known or job.limit < INFINITY or self.could_start(job)):
             return 0
+        if self.must_start and not job.resumable and self.find_starts(job):
+            return self.count
         if job.role == MOVABLE and self.add_stay(job):
             own_group, can_start = self.options[0].group, True
         for number in range(self.group_count):
@@ -134,12 +136,20 @@ cdef class OptionFinder:
             self.count += 1
         return self.count
 
+    cdef int find_starts(self, RoundJob job) except -1:
+        """Fill `options` with the starts that delay no booking."""
+        cdef int number
+        for number in range(self.group_count):
+            if job.expectation.speeds[number] > 0 and self.add_start(job, number, 0):
+                self.count -= self.options[self.count - 1].conflict < self.options[self.count - 1].seconds
+        return self.count
+
     cdef Option* new_option(self, Action action, int group, RoundJob job) noexcept:
         """It counts as an option only once `count` has been raised."""
         cdef Option* option = &self.options[self.count]
         option.action, option.group, option.sites = action, group, self.site_buffer + self.count * job.nodes
         option.speed = option.deviation = option.wait = option.seconds = option.displaced = 0
-        option.idle = option.outlast = option.leftover = 0
+        option.idle = option.outlast = option.leftover = option.hidden_speed = 0
         option.conflict, option.victim = INFINITY, NOBODY
         return option
 
@@ -189,6 +199,7 @@ cdef class OptionFinder:
                         key += DELAYS_BOOKING * max(1 - timeline.first_conflict(job, index) / seconds, 0)
                 self.keyed[found].key, self.keyed[found].index = key, index
                 found += 1
+        self.sites_with_room += found
         cdef Option* option = self.new_option(START, number, job)
         return self.choose_sites(job, number, found, option.sites) and self.describe(job, option)
 
@@ -204,6 +215,8 @@ cdef class OptionFinder:
             group = &self.groups[other]
             for member in range(group.first, group.first + group.count):
                 index = self.members[member]
+                if least_hidden_speed and job.nodes == 1 and timeline.has_room(job, index):
+                    continue  # Its start passed this site over, and would do so again when the booking came due.
                 if job.expectation.usable[index] and timeline.sites[index].hidden_speed >= least_hidden_speed:
                     start = timeline.rough_start(job, index) if group.count > MANY_SITES else 0
                     if start < bound:
@@ -283,6 +296,7 @@ cdef class OptionFinder:
             site = &timeline.sites[option.sites[member]]
             option.speed = min(option.speed, job.expectation.speeds[site.group] * site.hidden_speed)
             option.deviation = max(option.deviation, site.deviation)
+            option.hidden_speed += site.hidden_speed / job.nodes
         if option.speed <= 0:  # it runs on a node that has been drained since
             option.speed = job.speed
         option.seconds = job.seconds_left * job.expectation.best_speed / option.speed

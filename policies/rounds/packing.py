@@ -22,9 +22,9 @@ class Packing:
             self._prices = np.array([site.price for site in view.sites])
         sites, is_part = np.array([chosen]), 0 < job.request.milligpus < MILLI
         if may_move:
-            speeds = view.speeds(job)
-            alike = (speeds == speeds[chosen]) & (self._prices == self._prices[chosen])
-            sites = np.flatnonzero(view.fits(job) & alike & (hidden > _AS_FAST * hidden[chosen]))
+            sites, speeds = view.fits(job).nonzero()[0], view.speeds(job)
+            alike = (speeds[sites] == speeds[chosen]) & (self._prices[sites] == self._prices[chosen])
+            sites = sites[alike & (hidden[sites] > _AS_FAST * hidden[chosen])]
         elif not view.room_on(job.request, (chosen,)):
             sites = sites[:0]
         if not len(sites):
@@ -32,5 +32,5 @@ class Packing:
         if len(sites) == 1 and not (is_part and len(set(view.free_parts(sites.item(0))) - {0}) > 1):
             return Proposal(job, (sites.item(0),))
         growth = self.fragmentation.growth(job.request, view, sites)
-        best = np.lexsort((sites != chosen, growth.amount.round(6)))[0]
+        best = np.lexsort((sites != chosen, growth.amount.round(6)))[0] if len(sites) > 1 else 0
         return Proposal(job, (sites.item(best),), growth.part.item(best) if is_part else None)

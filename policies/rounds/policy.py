@@ -11,16 +11,20 @@ from duetto.platform.errors import InputError
 from duetto.policies.estimators.beliefs import Beliefs
 from duetto.policies.estimators.ranking import Ranking
 from duetto.policies.heuristics.correction import DEFAULT_RUNTIME
-from duetto.policies.rounds.candidates import RoundJob
+from duetto.policies.rounds.candidates import KINDS, RoundJob
 from duetto.policies.rounds.expectations import Expectations
 from duetto.policies.rounds.options import OptionFinder
 from duetto.policies.rounds.packing import Packing
 from duetto.policies.rounds.round import Round, Scorer
 from duetto.policies.rounds.schedule import RoundSchedule
+from duetto.policies.rounds.window import (
+    FEW_JOBS,
+    first_few_jobs,
+    is_large,
+    is_long_backlog_on_large_cluster,
+    jobs_for_round,
+)
 
-_OLDEST = 4  # so many of the oldest jobs are always looked at, whatever their rank
-_WITH_ROOM = 12  # and so many of those that have room
-_MANY_SITES, _FEW_JOBS = 256, 12  # on a larger cluster a device comes free soon, so few jobs are worth a booking
 _MOST_STOPPABLE = 512  # running jobs that one round looks at; with more, rounds take them in turn
 
 Decision = Proposal | StopProposal
@@ -30,6 +34,7 @@ class RoundPolicy(Policy):
     """Up to `window` waiting jobs are looked at in a round. A scorer that `looks_ahead` may book jobs for later."""
 
     stops_jobs = True
+    least_run = 0.0  # of a resumed job before it is stopped again, as a multiple of its restart
 
     def __init__(
         self,
@@ -41,14 +46,15 @@ class RoundPolicy(Policy):
     ) -> None:
         if not 0 < default_runtime < math.inf:
             raise InputError("policy.default_runtime must be a positive number of seconds")
-        self._scorer, self._window, self._looks_ahead = scorer, max(window, _FEW_JOBS), looks_ahead
+        self._scorer, self._window, self._looks_ahead = scorer, max(window, FEW_JOBS), looks_ahead
         self.beliefs = Beliefs(default_runtime, gaussian_process)
         self._schedule = RoundSchedule()
-        self.expectations = Expectations(self.beliefs, self._schedule)
+        self.expectations = Expectations(self.beliefs, self._schedule, self.least_run)
         self._ranking = Ranking(self._rank_now, self._window)
         self._packing: Packing | None = None  # made when a job first asks for part of a GPU
         self._layout_version: int | None = None
         self._planned: set[int] = set()  # jobs that the core will start where a round put them
+        self._waiting: list[set[int]] = [set() for _ in KINDS]  # the jobs of all tiers
         self._rotation = 0
 
     def sort_key(self, candidate: RoundJob) -> float:
@@ -68,6 +74,7 @@ class RoundPolicy(Policy):
         if job.id in self._planned:
             return 0.0  # it is being moved, and the core holds its new room
         candidate = self.expectations.add_waiting(job, view)
+        self._waiting[candidate.kind].add(job.id)
         has_run = candidate.expectation.work_done > 0
         if job.id != self.expectations.last_stopped:
             self._schedule.note_arrival()
@@ -94,17 +101,32 @@ class RoundPolicy(Policy):
         if schedule.is_due(view.now):
             # The core may end the turn at any proposal, and this generator with it.
             was_unfinished, schedule.is_unfinished, self._is_unfinished = schedule.is_unfinished, True, False
-            while (yield from self._one_round(view)):
-                pass
+            yield from self._rounds(view)
             schedule.is_unfinished = was_unfinished or self._is_unfinished
 
-    def _one_round(self, view: View) -> Generator[Decision, None, bool]:
+    def _rounds(self, view: View) -> Iterator[Decision]:
+        # A round sees so little of such a backlog that a device which one job turned down might stay idle.
+        is_long = self.round.finder.must_start = is_long_backlog_on_large_cluster(view)
+        if is_long and not (view.movable() or view.displaceable()):
+            waiting = len(view.waiting)
+            while (jobs := first_few_jobs(view)) and (yield from self._round_of(jobs, [], [], view)):
+                pass
+            # Room that is left goes to other jobs at a later event, which is never far off on such a cluster.
+            if not jobs or len(view.waiting) < waiting:
+                return
+        could_start_more = True
+        while could_start_more:
+            movable, displaceable = self._stoppable(view.movable()), self._stoppable(view.displaceable())
+            jobs = jobs_for_round(view, self._window, may_stop=bool(movable or displaceable))
+            could_start_more = yield from self._round_of(jobs, movable, displaceable, view)
+
+    def _round_of(
+        self, jobs: list[Job], movable: list[RoundJob], displaceable: list[RoundJob], view: View
+    ) -> Generator[Decision, None, bool]:
         """Returns whether another round could start more."""
-        movable, displaceable = self._stoppable(view.movable()), self._stoppable(view.displaceable())
-        jobs = self._jobs_to_look_at(view, bool(movable or displaceable))
         if not jobs and not (movable and self.expectations.has_choice_of_speed):
             return False
-        known, add, unseen = self.expectations.waiting, self.expectations.add_waiting, len(view.waiting) - len(jobs)
+        known, add, is_exact = self.expectations.waiting, self.expectations.add_waiting, len(view.waiting) == len(jobs)
         reserved = [(known.get(job.id) or add(job, view), sites, start) for job, sites, start in view.reservations()]
         if reserved:
             self._is_unfinished |= any(start is None for *_, start in reserved)
@@ -116,11 +138,11 @@ class RoundPolicy(Policy):
             waiting = [self.expectations.restrict(candidate, view) for candidate in waiting]
             movable = [self.expectations.restrict(candidate, view) for candidate in movable]
         plan = self.round.plan(
-            self._scorer, view.now, view.free, waiting, movable, displaceable, reserved, unseen,
+            self._scorer, view.now, view.free, waiting, movable, displaceable, reserved, self.waiting_by_kind(),
             self.expectations.fixed_runs > 0,
         )  # fmt: skip
         self._schedule.request_round(self.round.wake_at)
-        has_started, has_stopped, is_exact = False, False, not unseen
+        has_started = has_stopped = False
         for candidate, sites, stops in plan:
             decision: Decision
             if stops is not None:
@@ -128,7 +150,7 @@ class RoundPolicy(Policy):
                 self._is_unfinished |= bool(displaceable)  # their own turn may come before they have stopped
             elif self._packing and candidate.nodes == 1 and not self.round.stops:
                 # Another site might be booked for a job that comes earlier in the order.
-                may_move = not self.round.bookings or len(view.sites) > _MANY_SITES
+                may_move = self.round.has_other_sites and (not self.round.bookings or is_large(view))
                 hidden = self.beliefs.site_speeds(view.now)[0]
                 decision = self._packing.proposal(candidate.job, sites[0], may_move, hidden, view)
                 is_exact &= not candidate.is_part
@@ -143,23 +165,15 @@ class RoundPolicy(Policy):
                 self._is_unfinished, is_exact = True, False
         return has_started and not (has_stopped or is_exact) and bool(view.waiting)
 
-    def _jobs_to_look_at(self, view: View, may_stop: bool) -> list[Job]:
-        waiting = view.waiting
-        window = self._window if len(view.sites) <= _MANY_SITES else _FEW_JOBS
-        if len(waiting) <= window:
-            return list(waiting.by_arrival())
-        with_room = view.waiting_with_room(_WITH_ROOM)
-        if not with_room and not may_stop:
-            return []
-        jobs = chain(islice(waiting.by_rank(), window - _OLDEST), islice(waiting.by_arrival(), _OLDEST), with_room)
-        return list({job.id: job for job in jobs}.values())
+    def waiting_by_kind(self) -> list[int]:
+        return [len(jobs) for jobs in self._waiting]
 
     def _stoppable(self, jobs: Sequence[int]) -> list[RoundJob]:
         if len(jobs) > _MOST_STOPPABLE:
             self._rotation = (self._rotation + _MOST_STOPPABLE) % len(jobs)
             jobs = list(islice(chain(jobs[self._rotation :], jobs), _MOST_STOPPABLE))
-        running = self.expectations.running
-        return [candidate for job in jobs if (candidate := running[job]).resumable]
+        running, now = self.expectations.running, self._view.now
+        return [each for job in jobs if (each := running[job]).resumable and each.stoppable_from <= now]
 
     def _setup_seconds(self, candidate: RoundJob, site: int) -> float:
         """What the job would need there before its work begins, or -1 if the core would not start it."""
@@ -170,7 +184,7 @@ class RoundPolicy(Policy):
 
     def started(self, run: Run, view: View) -> None:
         self._follow_layout(view)
-        self._ranking.remove(run.job)
+        self._stop_waiting(run.job)
         self._schedule.has_news |= run.job.id not in self._planned
         self._planned.discard(run.job.id)
         self.expectations.add_run(run, view)
@@ -191,8 +205,13 @@ class RoundPolicy(Policy):
     def withdrawn(self, job: Job, view: View) -> None:
         self._schedule.has_news = True
         self._planned.discard(job.id)
-        self._ranking.remove(job)
+        self._stop_waiting(job)
         self.expectations.waiting.pop(job.id, None)
+
+    def _stop_waiting(self, job: Job) -> None:
+        self._ranking.remove(job)
+        for waiting in self._waiting:  # A job with alternatives may start on another kind of device.
+            waiting.discard(job.id)
 
     def wake_at(self, view: View) -> float | None:
         expectations = self.expectations

@@ -8,7 +8,9 @@ cdef class Round:
     cdef readonly OptionFinder finder
     cdef readonly list jobs
     cdef readonly double now, wake_at
-    cdef readonly int unseen, bookings, stops
+    cdef readonly int bookings, stops
+    cdef readonly bint has_other_sites  # some start of the plan may also have room on a site that was not chosen
+    cdef list unseen  # by kind, the number of waiting jobs that are not among `jobs`
     cdef Keyed* order
     cdef double* bids
     cdef double* prices

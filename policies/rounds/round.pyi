@@ -14,8 +14,10 @@ class TableScorer(Scorer):
     def __init__(self, score: Callable[[Round], tuple[_Floats, _Floats, _Floats]]) -> None: ...
 
 class Round:
+    finder: OptionFinder
     wake_at: float
     bookings: int
+    has_other_sites: bool
     stops: int
     jobs: list[RoundJob]
     def __init__(
@@ -30,7 +32,7 @@ class Round:
         movable: list[RoundJob],
         displaceable: list[RoundJob],
         reservations: list[tuple[RoundJob, tuple[int, ...], float | None]],
-        unseen: int,
+        all_waiting: list[int],
         has_fixed_jobs: bool,
     ) -> list[tuple[RoundJob, tuple[int, ...], tuple[int, ...] | None]]: ...
     def begin(
@@ -40,7 +42,7 @@ class Round:
         waiting: list[RoundJob],
         movable: list[RoundJob],
         displaceable: list[RoundJob],
-        unseen: int,
+        all_waiting: list[int],
     ) -> None: ...
     def update(self, job: RoundJob) -> None: ...
     def clearing_prices(self, bids: _Floats) -> _Floats: ...

@@ -75,17 +75,18 @@ cdef class Round:
         free(self.prices)
 
     def plan(self, Scorer scorer not None, double now, const long long[::1] free, list waiting, list movable,
-             list displaceable, list reservations, int unseen, bint has_fixed_jobs):
+             list displaceable, list reservations, list all_waiting, bint has_fixed_jobs):
         """The starts and moves, each as a job, its sites, and the ids to stop first, or None if it can start at once.
 
-        `reservations` are the core's, as a candidate, its sites, and its start or None. `unseen` counts the waiting
-        jobs that are not among the candidates.
+        `reservations` are the core's, as a candidate, its sites, and its start or None. `all_waiting` counts the
+        waiting jobs of each kind, whether or not they are candidates.
         """
         cdef RoundJob job
         cdef int site
         self.changes, self.bookings, self.stops, self.wake_at = [], 0, 0, INFINITY
+        self.has_other_sites = False
         try:
-            self.begin(now, free, waiting, movable, displaceable, unseen)
+            self.begin(now, free, waiting, movable, displaceable, all_waiting)
             self.finder.has_fixed_jobs = has_fixed_jobs
             for job, sites, start in reservations:
                 self.enter(job)
@@ -96,19 +97,22 @@ cdef class Round:
                         if not job.resumable:
                             self.timeline.book(job, site, max(start - now, LEAST_SECONDS), job.seconds_left)
                         self.timeline.nodes[self.timeline.sites[site].node].reserved = True
-            self.finder.reset()
+            if reservations:
+                self.finder.reset()
             self.place_all(scorer, displaceable)
             return self.as_proposals() if self.changes else []
         finally:
             for job in self.running:
                 job.role = FIXED
 
-    def begin(self, double now, const long long[::1] free, list waiting, list movable, list displaceable, int unseen):
+    def begin(self, double now, const long long[::1] free, list waiting, list movable, list displaceable,
+              list all_waiting):
         cdef RoundJob job
-        self.now, self.unseen, self.jobs, self.running = now, unseen, [], movable + displaceable
+        self.now, self.unseen, self.jobs, self.running = now, all_waiting.copy(), [], movable + displaceable
         self.timeline.reset(now, free)
         for job in waiting:
             job.role = WAITING
+            self.unseen[job.kind] -= 1
             if self.enter(job):
                 self.jobs.append(job)
         for job in movable:
@@ -146,9 +150,10 @@ cdef class Round:
         cdef double left = expected.left, done = expected.work_done, best = expected.best_speed or 1
         if job.first_site >= 0:
             left = (job.end - self.now) * job.speed
-            done += (self.now - job.revised_at) * job.speed
+            done = job.work_done_at(self.now)
         job.seconds_left, job.seconds_done = max(left / best, LEAST_SECONDS), done / best
         job.placed = job.stays = job.named = False
+        job.earlier_booking = job.booked_group
         return expected.best_speed > 0
 
     cdef int place_all(self, Scorer scorer, list displaceable) except -1:
@@ -196,6 +201,7 @@ cdef class Round:
 
     cdef int carry_out(self, RoundJob job, Option* option) except -1:
         cdef int member, site
+        job.booked_group = option.group if option.action == BOOK else -1
         if option.action == PASS:
             return 0
         for member in range(job.nodes):
@@ -209,6 +215,7 @@ cdef class Round:
         self.bookings += option.action == BOOK
         job.stays = option.action == STAY
         if option.action == START:
+            self.has_other_sites |= bool(self.changes) or self.finder.sites_with_room > job.nodes
             self.changes.append((job, tuple([option.sites[member] for member in range(job.nodes)])))
         return 0
 

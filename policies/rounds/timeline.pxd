@@ -34,6 +34,7 @@ cdef class CapacityTimeline:
     cdef int reset(self, double now, const long long[::1] free) except -1
     cdef void count_as_unplaced(self, RoundJob job, double sign) noexcept
     cdef bint has_room(self, RoundJob job, int site) noexcept
+    cdef double shared_seconds(self, RoundJob job) noexcept
     cdef double displaced(self, RoundJob job, int site) noexcept
     cdef int take(self, RoundJob job, int site, double seconds) except -1
     cdef int book(self, RoundJob job, int site, double start, double seconds) except -1

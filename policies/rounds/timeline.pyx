@@ -128,6 +128,20 @@ cdef class CapacityTimeline:
         cdef NodeState* node = &self.nodes[site.node]
         return self.sites[node.first_site].room >= job.cpus and node.memory_room >= job.memory
 
+    cdef double shared_seconds(self, RoundJob job) noexcept:
+        """How long a part of a GPU could run beside other parts, which hold that GPU anyway. At most its time left."""
+        cdef double longest = 0
+        cdef RoundJob other
+        cdef int index
+        for index in range(self.site_count):
+            if self.sites[index].largest_part >= job.amount and job.expectation.usable[index]:
+                for other in <list>self.runs[self.sites[index].node]:
+                    if other.is_part:
+                        longest = max(longest, other.end - self.now)
+                if longest >= job.seconds_left:
+                    return job.seconds_left
+        return longest
+
     cdef double displaced(self, RoundJob job, int index) noexcept:
         """The thousandths of a device that running jobs would lose if the job started there."""
         cdef SiteState* site = &self.sites[index]

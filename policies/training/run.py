@@ -137,7 +137,7 @@ class TrainingRun:
     def _load(self, path: Path) -> Description:
         policy = read_policy_file(path, self._task.kind)
         try:
-            load_weights(self._learner.network, policy.weights)
+            load_weights(self._learner.network, self._task.upgraded(policy.weights))
         except RuntimeError as error:
             mine, theirs = self._task.describe()["network"], policy.description.network
             raise InputError(f"{path}: its network is {theirs}, which does not fit the task's {mine}") from error

@@ -52,6 +52,7 @@ class ScenarioTask(TrainingTask):
             raise InputError("task.family_jobs, task.validation_cases and task.exploration must be positive")
         self._family_jobs, self._cases, self._exploration = family_jobs, validation_cases, exploration
         self._baselines: dict[int, dict[str, float]] = {}
+        self._latest: dict[tuple[int, bool], tuple[str, Scenario]] = {}
 
     @abstractmethod
     def policy(self, weights: Weights) -> Policy:
@@ -61,7 +62,12 @@ class ScenarioTask(TrainingTask):
         return self._family_jobs
 
     def scenario(self, seed: int, validation: bool = False) -> tuple[str, Scenario]:
-        """The family's name, and the cluster and jobs that the seed draws."""
+        """The family's name, and the cluster and jobs that the seed draws. The latest is kept, to be played again."""
+        if (seed, validation) not in self._latest:
+            self._latest = {(seed, validation): self._draw(seed, validation)}
+        return self._latest[seed, validation]
+
+    def _draw(self, seed: int, validation: bool) -> tuple[str, Scenario]:
         if not any(self._families.values()):
             workload = self.validation_workload if validation else self.workload
             return "", (self.topology, workload.generate(self.topology, seed))

@@ -56,6 +56,10 @@ class TrainingTask(ABC):
     def network(self) -> "nn.Module":
         """A fresh network. Called on `Rollout.inputs`, as tensors, it returns a `Judgement`."""
 
+    def upgraded(self, weights: Weights) -> Weights:
+        """The weights of a policy file, in the shapes that the network has now."""
+        return weights
+
     @abstractmethod
     def collect(self, weights: Weights, seed: int) -> Rollout:
         """Act with these weights on the training problem that `seed` draws."""

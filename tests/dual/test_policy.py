@@ -1,5 +1,6 @@
 """The shipped agents, and what must hold whatever weights the agents have."""
 
+from functools import partial
 from statistics import geometric_mean
 
 import numpy as np
@@ -53,8 +54,9 @@ def test_the_weights_are_what_beats_the_planner():
     zeros = {name: 0 * array for name, array in read_policy_file(SHIPPED_WEIGHTS).weights.items()}
     assert shipped < 0.9
     assert mean_jct_over_planners(lambda: AgentsPolicy(zeros, Objective())) > 1.3 * shipped
-    assert mean_jct_over_planners(lambda: DualPolicy(ordering_agent=False)) > 1.1 * shipped
-    assert mean_jct_over_planners(lambda: DualPolicy(placement_agent=False)) > 1.1 * shipped
+    for agent in ("ordering_agent", "placement_agent"):
+        draws = [partial(DualPolicy, untrained_seed=seed, **{agent: False}) for seed in range(4)]
+        assert geometric_mean(map(mean_jct_over_planners, draws)) > 1.1 * shipped
 
 
 def test_a_large_cluster_with_a_long_backlog_runs_every_kind_of_job():
@@ -104,3 +106,11 @@ def test_no_room_is_kept_idle_for_a_job_of_unknown_length():
     wide, long = Job(2, Request(milligpus=4000), 1), Job(3, GPU, 1, estimate=1e6)
     core.step([Submitted(1, wide), Submitted(1, long)])
     assert sorted(core.running) == [1, 3]
+
+
+def test_a_resumed_job_is_never_stopped_before_it_has_got_further():
+    topology, trace = FAMILIES["resumable"](0, 30)
+    records = simulate(trace, topology, random_agents(0), NO_RULES).records
+    resumed = [each for record in records for each in record.runs[1:-1]]
+    assert len(resumed) > 100
+    assert all(each.end - each.run.started > 1.99 * trace[0].job.restart for each in resumed)

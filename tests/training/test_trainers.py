@@ -186,3 +186,10 @@ def test_the_schedule_warms_up_then_decays():
     assert [Schedule("linear", 0.2, 0.2).at(done) for done in points] == pytest.approx([0.5, 1, 0.8, 0.2])
     assert [Schedule("cosine", 0.2, 0).at(done) for done in points] == pytest.approx([0.5, 1, 0.85355, 0], abs=1e-5)
     assert Schedule("constant", 0, 0).at(1) == 1
+
+
+def test_the_evolution_strategy_lowers_the_cost(plan, train, curve):
+    made = plan(HERE, "trainer=es", "trainer.steps=80000", "trainer.validate_every=80000")
+    train(made)
+    scores = [score for _, score in curve(made.folder, "validation/score")]
+    assert scores[0] > 1.25 > 1.06 > scores[-1]

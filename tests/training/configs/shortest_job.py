@@ -43,6 +43,12 @@ class ShortestJob(TrainingTask):
     def demonstrate(self, weights, seed):
         return self._play(weights, seed, taught=True)
 
+    def cost(self, weights, seed):
+        return self._play(weights, seed, taught=False).metrics["regret"], DECISIONS
+
+    def search_scales(self, weights, seed):
+        return {"score.weight": np.ones((1, 1), np.float32)}
+
     def validation_cases(self):
         return 2
 
