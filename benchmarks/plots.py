@@ -58,7 +58,7 @@ def completion_against_wait(results: dict) -> Figure:
             is_learnt = policy == "dual"
             colour = LEARNT if is_learnt else HAND_WRITTEN
             axes.scatter(*point, color=colour, marker="*" if is_learnt else "o", s=130 if is_learnt else 36, zorder=3)
-            offset = (0, 8) if is_learnt else (0, -13)
+            offset = (0, 8) if is_learnt else (0, -17)
             axes.annotate(policy, point, offset, textcoords="offset points", color=colour, ha="center")
         axes.margins(0.15)
         axes.locator_params("x", nbins=5)
