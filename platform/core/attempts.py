@@ -238,12 +238,15 @@ class Attempts:
             return
         entry, run = state.entries[event.job], attempt.run
         history = entry.history = entry.history or JobHistory()
+        # A report that was delayed on its way seems newer than it is, so the next one may be dated before it.
+        is_later = attempt.reports is None or event.time > attempt.reports.time
         if reports := progress.take_report(history, attempt.reports, event.time, event.done):
             if attempt.reports is None:
                 for site in run.sites:
                     state.speeds.note_model(state.cluster.sites[site].model, state.cluster.sites[site].speed)
             attempt.reports = reports
-            progress.measure(history, reports, run, state.pace(run), state.speeds)
+            if is_later:
+                progress.measure(history, reports, run, state.pace(run), state.speeds)
             if self.loses_its_work(entry) or event.done == 1:
                 state.stoppable.discard(event.job)
 

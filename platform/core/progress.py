@@ -81,8 +81,8 @@ def take_report(history: JobHistory, reports: Reports | None, time: float, done:
             kept = done >= history.checkpoint_due
             history.losses = 0 if kept else history.losses + (not history.killed)
             history.checkpoint_due = None
-    elif done > reports.done and time > reports.time:
-        reports.time, reports.done = time, done
+    elif done > reports.done:
+        reports.time, reports.done = max(time, reports.time), done
     else:
         return None
     history.done = done

@@ -60,7 +60,7 @@ def test_the_expected_end_is_within_the_limit():
     ("time", "attempt", "done"),
     [
         *((300, 1, done) for done in (math.nan, math.inf, -0.1, 1.1, 0.15, 0.2)),
-        *((time, 1, 0.9) for time in (math.nan, math.inf, -math.inf, 200, 50)),
+        *((time, 1, 0.9) for time in (math.nan, math.inf, -math.inf)),
         (300, 2, 0.9),
     ],
 )
@@ -71,6 +71,18 @@ def test_a_report_that_cannot_be_true_changes_nothing(time, attempt, done):
     before = rig.core.progress(number)
     rig.core.step([ev.Progressed(time, number, attempt, done), ev.Progressed(200, 99, 1, 0.5)])
     assert rig.core.progress(number) == before and rig.core.view.now <= 300
+
+
+@pytest.mark.parametrize("time", [200, 199.9, 50])
+@pytest.mark.parametrize("done", [0.9, 1.0])
+def test_further_progress_that_is_dated_no_later_counts_but_measures_no_speed(time, done):
+    rig = two_models()
+    number = rig.submit(gpus=1, resumable=True)
+    reports(rig, number, (100, 0.1), (100, 0.2))
+    rig.core.step([ev.Progressed(time, number, 1, done)])
+    progress = rig.core.view.progress(rig.core.job(number))
+    assert (progress.done, progress.work_left) == (done, pytest.approx((1 - done) * 1000))
+    assert [each for view in rig.core.tiers() for each in view.movable()] == ([number] if done < 1 else [])
 
 
 def test_vanishing_progress_gives_no_endless_time():

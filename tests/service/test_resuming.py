@@ -50,6 +50,15 @@ def test_reports_cost_no_write_and_give_the_expected_end(moving):
     assert (moving.status(job).progress, moving.status(job).expected_end) == (0.25, pytest.approx(moving.now + 300))
 
 
+def test_the_last_report_is_kept_when_the_one_before_it_arrived_late(moving):
+    job = moving.submit(gpus=1)
+    work(moving, job, 10, 0.98)  # It spent 0.3 s on its way, which its age leaves out.
+    moving.now += 0.01
+    moving.scheduler.progressed([ProgressReport(job, 1, 1.0, age=0.25)])
+    moving.finish(job, Outcome.SUCCEEDED)
+    assert moving.status(job).progress == 1
+
+
 def test_a_stop_outlives_a_crash_and_costs_neither_a_retry_nor_waiting_time(moving):
     job = moving.submit(gpus=1, resumable=True, stop_signal="USR1", grace=7, time_limit=100)
     work(moving, job, 30, 0.3)
