@@ -320,7 +320,7 @@ def test_a_suspended_supervisor_still_ends_its_job(machine, ending):
 
 def test_a_job_that_ignores_its_stop_is_killed_and_the_result_says_so(machine):
     machine.launch(1, "trap '' TERM; echo >deaf; sleep 600")
-    machine.launch(2, "trap 'exit 0' TERM; echo >willing; sleep 600 & wait")
+    machine.launch(2, "trap 'exit 0' TERM; sh -c 'echo >willing; exec sleep 600' & wait")
     machine.text("deaf"), machine.text("willing")
     machine.stop(1, outcome=Outcome.STOPPED, grace=0.1)
     machine.stop(2, outcome=Outcome.STOPPED, grace=60)
